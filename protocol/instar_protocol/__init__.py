@@ -1,0 +1,1 @@
+"""The wire between Instar's services. docs/protocol.md describes it for other languages."""

@@ -1,0 +1,13 @@
+class InstarError(Exception):
+    """A failure whose message tells the user all they need, so it is shown without a traceback."""
+
+
+class MalformedMessage(InstarError):
+    """Bytes that are not a message which this version can read."""
+
+
+def describe(error: BaseException) -> str:
+    """One phrase for any exception, also for those whose own text is empty."""
+    if isinstance(error, InstarError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,262 @@
+"""Every type that travels on the bus or is stored in a run's trajectory file."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+
+FORMAT = 1
+NO_VERSION = -1  # the version of a token that no policy sampled
+
+Role = Literal["agent-pool", "router", "engine", "trainer", "broadcaster"]
+Purpose = Literal["train", "eval"]
+Finish = Literal["stop_token", "stop_string", "length"]
+StopReason = Literal["done", "truncated", "max_turns", "max_length"]
+FailReason = Literal["agent_error", "engine_error", "timeout", "bad_reward", "prompt_too_long"]
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class Message(Struct, tag_field="type", tag=True, kw_only=True):
+    format: int = FORMAT
+
+
+def _check_vectors(**arrays: tuple[np.ndarray, str]) -> None:
+    for name, (array, dtype) in arrays.items():
+        if array.ndim != 1 or array.dtype != dtype:
+            raise ValueError(f"{name} must be a vector of {dtype}")
+    if len({len(array) for array, _ in arrays.values()}) > 1:
+        raise ValueError(f"{', '.join(arrays)} must be equally long")
+
+
+# Envelopes
+
+
+class Reference(Message):
+    """Stands in for a message above the server's payload limit, which lies in an object store."""
+
+    bucket: str
+    name: str
+
+
+class Done(Message):
+    """The answer to a request that has no result."""
+
+
+class Failure(Message):
+    """The answer to a request that failed."""
+
+    error: str
+
+
+# Presence
+
+
+class EngineState(Struct):
+    version: int | None  # None until a push completes, and again after one breaks off
+    gpus: list[str | None]  # for each rank that receives shards, its GPU's UUID
+    keeps_kv: bool = False  # whether running requests go on with the old weights' keys and values
+
+
+class Heartbeat(Message):
+    role: Role
+    id: str
+    host: str
+    pid: int
+    started: float  # tells a restarted service from the one that had its id before
+    metrics_url: str
+    state: Literal["starting", "up", "draining"]
+    engine: EngineState | None = None
+
+
+# Generation
+
+
+class Sampling(Struct):
+    """All that shapes a sampled token's distribution, and all that ends a reply."""
+
+    max_tokens: Positive
+    temperature: Annotated[float, Meta(ge=0)] = 1.0  # 0 takes the likeliest token
+    stop: list[str] = []
+    stop_token_ids: list[int] = []
+
+
+class Generate(Message):
+    request_id: str
+    token_ids: np.ndarray
+    sampling: Sampling
+    seed: Count = 0
+    sampled: Count = 0  # how many of the last token_ids an earlier attempt at this request sampled
+    min_version: int = 0
+    affinity: str = ""  # requests with the same key share a prefix, so they should share an engine
+    reply_to: str = ""  # id of the service that gets the Tokens
+
+    def __post_init__(self) -> None:
+        _check_vectors(token_ids=(self.token_ids, "int32"))
+
+
+class Tokens(Message):
+    """The next sampled tokens of a request. The last chunk has `finish` or `error`."""
+
+    request_id: str
+    offset: Count  # tokens of this reply before this chunk
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    versions: list[int] = []
+    finish: Finish | None = None
+    error: str | None = None
+
+    def __post_init__(self) -> None:
+        if not len(self.token_ids) == len(self.logprobs) == len(self.versions):
+            raise ValueError("token_ids, logprobs and versions must be equally long")
+
+    def extend(self, later: "Tokens") -> None:
+        self.token_ids += later.token_ids
+        self.logprobs += later.logprobs
+        self.versions += later.versions
+        self.finish = later.finish
+
+
+class Cancel(Message):
+    request_id: str
+
+
+# Trajectories
+
+
+class Prompt(Struct):
+    content: str | list[dict[str, Any]]  # text, or chat messages
+    label: Any = None
+    tools: list[dict[str, Any]] | None = None
+    row: dict[str, Any] = {}
+
+
+class Task(Message):
+    """One prompt to roll out `samples` times."""
+
+    task_id: str
+    purpose: Purpose
+    prompt: Prompt
+    samples: Positive
+    sampling: Sampling
+    max_length: Positive
+    seed: Count
+    min_version: int
+
+
+class Segment(Struct):
+    """Tokens that the model saw as one sequence. Where loss_mask is set, the policy sampled them."""
+
+    token_ids: np.ndarray
+    loss_mask: np.ndarray
+    logprobs: np.ndarray
+    versions: np.ndarray
+    temperatures: np.ndarray
+
+    def __post_init__(self) -> None:
+        _check_vectors(
+            token_ids=(self.token_ids, "int32"),
+            loss_mask=(self.loss_mask, "bool"),
+            logprobs=(self.logprobs, "float32"),
+            versions=(self.versions, "int32"),
+            temperatures=(self.temperatures, "float32"),
+        )
+        if self.loss_mask[:1].any():
+            raise ValueError("a segment must start with context, not with a sampled token")
+
+
+class Turn(Struct):
+    """One reply: tokens start to end of a segment."""
+
+    segment: Count
+    start: Count
+    end: Count
+    finish: Finish
+    reward: float = 0.0
+
+
+class Episode(Struct):
+    episode_id: str
+    reward: float
+    score: float
+    stop_reason: StopReason
+    segments: list[Segment]
+    turns: list[Turn]
+    info: dict[str, Any] = {}
+
+
+class FailedEpisode(Struct):
+    """A type of its own, with no reward, so that it cannot slip into a baseline as a zero."""
+
+    episode_id: str
+    reason: FailReason
+    error: str
+
+
+class Group(Message):
+    """The result of a task."""
+
+    task_id: str
+    purpose: Purpose
+    prompt: Prompt
+    episodes: list[Episode]
+    failed: list[FailedEpisode] = []
+
+
+class StepEvent(Message):
+    step: int
+    version: int
+    trained: list[str]  # task ids
+    dropped: dict[str, str]  # task id to reason
+    metrics: dict[str, int | float | None]
+
+
+# Weights
+
+
+class TensorSpec(Struct):
+    name: str
+    dtype: str
+    shape: list[Count]
+
+
+class VersionReady(Message):
+    """The trainer's request to push. The answer is a PushPlan."""
+
+    version: Count
+    tensors: list[TensorSpec]
+    store_host: str  # where the trainer's torch.distributed store listens
+    store_port: int
+    gpu: str | None
+    timeout: float
+
+
+class PushPlan(Message):
+    push_id: str
+    offer: VersionReady
+    group_id: str  # unchanged for as long as the same process group can be used
+    backend: Literal["nccl", "gloo"]
+    world_size: int  # the trainer is rank 0
+    first_ranks: dict[str, int]  # engine id to the first of its consecutive ranks
+
+
+class PrepareWeights(Message):
+    """Asks an engine whether it can take these tensors. It changes nothing."""
+
+    tensors: list[TensorSpec]
+
+
+class LoadWeights(Message):
+    """Has an engine pause, receive the shards and resume. It answers when it serves them."""
+
+    plan: PushPlan
+
+
+class PolicyEvent(Message):
+    """The outcome of a push."""
+
+    push_id: str
+    version: int
+    loaded: list[str]  # engine ids
+    failed: dict[str, str]  # engine id to error
+    seconds: float

@@ -1,0 +1,48 @@
+"""Who is alive, as told by heartbeats."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from instar_protocol.messages import Heartbeat, Role
+
+T = TypeVar("T")
+
+HEARTBEAT_SECONDS = 1.0
+MISSED_BEATS = 15
+
+
+class Roster:
+    def __init__(self) -> None:
+        self._beats: dict[str, Heartbeat] = {}
+        self._missed: dict[str, int] = {}
+        self._changed = asyncio.Event()
+
+    def up(self, role: Role) -> list[Heartbeat]:
+        """The services that take new work, by id."""
+        return [beat for _, beat in sorted(self._beats.items()) if beat.role == role and beat.state == "up"]
+
+    def alive(self, service: Heartbeat) -> bool:
+        latest = self._beats.get(service.id)
+        return latest is not None and latest.started == service.started
+
+    def hear(self, beat: Heartbeat) -> None:
+        self._missed[beat.id] = 0
+        if self._beats.get(beat.id) != beat:
+            self._beats[beat.id] = beat
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    def tick(self) -> None:
+        """Counts silence in our own beats, not in seconds, so that our stall is not taken for their death."""
+        for service_id in list(self._beats):
+            self._missed[service_id] += 1
+            if self._missed[service_id] > MISSED_BEATS:
+                del self._beats[service_id], self._missed[service_id]
+
+    async def wait_for(self, find: Callable[[], T], timeout: float) -> T:
+        """Returns find()'s first true result, trying again at each change."""
+        async with asyncio.timeout(timeout):
+            while not (found := find()):
+                await self._changed.wait()
+            return found

@@ -1,0 +1,42 @@
+"""Instar's library: what a training loop needs. Agents import `instar.agents`, losses `instar.algorithms`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from instar.prompts import read_prompts
+from instar.sampling_params import SamplingParams
+from instar_protocol.errors import InstarError
+from instar_protocol.messages import Prompt
+
+if TYPE_CHECKING:
+    from instar.batch import Batch
+    from instar.policy.packing import Part
+    from instar.policy.policy import Policy
+    from instar.run.handle import Run, connect
+
+__all__ = [
+    "Batch",
+    "InstarError",
+    "Part",
+    "Policy",
+    "Prompt",
+    "Run",
+    "SamplingParams",
+    "connect",
+    "read_prompts",
+]
+
+# These need torch, which takes seconds to import, so they load on first use.
+_LAZY = {
+    "Batch": "instar.batch",
+    "Part": "instar.policy.packing",
+    "Policy": "instar.policy.policy",
+    "Run": "instar.run.handle",
+    "connect": "instar.run.handle",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'instar' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

@@ -1,0 +1,1 @@
+"""Token ids in; token ids, log-probs and policy versions out."""

@@ -1,0 +1,1 @@
+"""The engine that needs only Transformers: on a CPU or one GPU."""

@@ -1,0 +1,163 @@
+"""The built-in engine's requests, its stepping loop, and its weights."""
+
+import asyncio
+import itertools
+import logging
+import math
+import time
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+from instar.engines.builtin.forward import SeparateForward, SharedForward
+from instar.engines.builtin.sequence import Sequence, sample
+from instar.engines.interface import EngineStats
+from instar.models import attention_windows, gpu_uuid, layer_kinds, named_weights
+from instar.weights.shards import check_tensors
+from instar.weights.transfer import Receiver
+from instar_protocol.errors import InstarError, describe
+from instar_protocol.messages import Generate, PushPlan, TensorSpec, Tokens
+
+log = logging.getLogger("instar.engine")
+T = TypeVar("T")
+
+# A group's requests arrive within moments of each other. Starting them together lets them share rows.
+_GATHER_SECONDS = 0.02
+
+
+class BuiltinEngine:
+    """Implements `Engine`. Its state changes on the event loop; the model runs on one thread beside it."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        host: str = "127.0.0.1",
+        max_batch: int = 256,
+        cache_tokens: int = 65536,
+        step_tokens: int = 2048,
+        keeps_kv: bool = False,
+    ) -> None:
+        self.version: int | None = None
+        self.gpus = [gpu_uuid(model.device)]
+        self.keeps_kv = keeps_kv
+        self.stats = EngineStats()
+        self._model = model
+        self._tokenizer = tokenizer
+        self._max_batch = max_batch
+        self._cache_tokens = cache_tokens
+        self._receiver = Receiver(host, model.device)
+        self._forward: SharedForward | SeparateForward
+        if windows := attention_windows(model):
+            by_layer = [windows[kind] for kind in layer_kinds(model)]
+            self._forward = SharedForward(model, by_layer, cache_tokens, step_tokens, self.stats)
+        else:
+            log.warning("%s cannot share prefixes, so requests run one by one, slowly", type(model).__name__)
+            self._forward = SeparateForward(model, self.stats)
+        self._open: dict[Sequence, asyncio.Queue[Tokens]] = {}  # oldest first; max_tokens bounds each queue
+        self._compute = ThreadPoolExecutor(1, "compute")
+        self._turn = asyncio.Lock()  # held for each step, and for the whole of a pause
+        self._stepping: asyncio.Task[None] | None = None
+
+    async def generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
+        self._check_request(request)
+        sequence = Sequence(request, request.token_ids.tolist())
+        queue = self._open[sequence] = asyncio.Queue()
+        self._wake()
+        try:
+            while True:
+                chunk = await queue.get()
+                if chunk.error is not None:
+                    raise InstarError(chunk.error)
+                yield chunk
+                if chunk.finish:
+                    return
+        finally:
+            self._open.pop(sequence, None)
+
+    def check_weights(self, tensors: list[TensorSpec]) -> None:
+        check_tensors(tensors, named_weights(self._model))
+
+    async def pause(self) -> None:
+        await self._turn.acquire()
+
+    async def load_weights(self, plan: PushPlan, first_rank: int) -> None:
+        def receive() -> None:
+            weights = named_weights(self._model)
+            for name, tensor in self._receiver.receive(plan, first_rank):
+                weights[name].copy_(tensor)
+
+        self.check_weights(plan.offer.tensors)
+        self.version = None
+        await self._on_compute_thread(receive)
+        self._forward.forget(keep_running=self.keeps_kv)
+        self.version = plan.offer.version
+
+    async def resume(self) -> None:
+        self._turn.release()
+        self._wake()
+
+    async def close(self) -> None:
+        if self._stepping:
+            self._stepping.cancel()
+        self._compute.shutdown(wait=False, cancel_futures=True)
+
+    def _check_request(self, request: Generate) -> None:
+        ids, vocabulary = request.token_ids, self._model.get_input_embeddings().num_embeddings
+        if len(ids) <= request.sampled or request.sampled >= request.sampling.max_tokens:
+            raise InstarError("a request needs context, and room for at least one more token")
+        if ids.min() < 0 or ids.max() >= vocabulary:
+            raise InstarError(f"a request has token ids outside the model's vocabulary of {vocabulary}")
+        if (length := len(ids) - request.sampled + request.sampling.max_tokens) > self._cache_tokens:
+            raise InstarError(
+                f"a request may reach {length} tokens; engine.cache_tokens is {self._cache_tokens}"
+            )
+
+    def _wake(self) -> None:
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_while_busy())
+
+    async def _step_while_busy(self) -> None:
+        await asyncio.sleep(_GATHER_SECONDS)
+        while True:
+            async with self._turn:
+                if self.version is None or not self._open:
+                    return
+                batch = list(itertools.islice(self._open, self._max_batch))
+                started = time.monotonic()
+                try:
+                    chunks = await self._on_compute_thread(self._step, batch, self.version)
+                except Exception as error:
+                    log.exception("a forward pass failed")
+                    self._forward.forget(keep_running=False)  # some slots were promised and never written
+                    chunks = {
+                        s: Tokens(s.request.request_id, s.sampled, error=describe(error)) for s in batch
+                    }
+                self.stats.busy_seconds += time.monotonic() - started
+            for sequence, chunk in chunks.items():
+                if queue := self._open.get(sequence):
+                    queue.put_nowait(chunk)
+                    if chunk.finish or chunk.error is not None:
+                        del self._open[sequence]
+
+    @torch.inference_mode()
+    def _step(self, batch: list[Sequence], version: int) -> dict[Sequence, Tokens]:
+        ready, logits = self._forward(batch)
+        if not ready:  # a long prompt is still being read
+            return {}
+        chunks = {}
+        for sequence, token, logprob in zip(ready, *sample(logits, ready), strict=True):
+            chunk = chunks[sequence] = Tokens(
+                sequence.request.request_id, sequence.sampled, [token], [logprob], [version]
+            )
+            sequence.tokens.append(token)
+            chunk.finish = sequence.finish(self._tokenizer)
+            if not math.isfinite(logprob):
+                chunk.error = f"the model's logits are not finite at version {version}"
+        return chunks
+
+    async def _on_compute_thread(self, work: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._compute, work, *args)

@@ -1,0 +1,54 @@
+"""One open request, and the sampling of its next token."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from instar.seeds import derive_seed
+from instar_protocol.messages import Finish, Generate
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Generate
+    tokens: list[int]  # the context, then what has been sampled
+    cached: int = 0  # how many of them have their keys and values in the cache
+    slots: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # where, in the shared cache
+    cache: Any = None  # what the forward pass keeps to tell whether `cached` still holds
+
+    @property
+    def sampled(self) -> int:
+        return self.request.sampled + len(self.tokens) - len(self.request.token_ids)
+
+    def finish(self, tokenizer: Any) -> Finish | None:
+        sampling = self.request.sampling
+        if self.tokens[-1] in sampling.stop_token_ids:
+            return "stop_token"
+        if sampling.stop:
+            # A token holds at least one byte, so a stop string that has just ended lies within this tail.
+            reach = min(self.sampled, max(len(stop.encode()) for stop in sampling.stop) + 1)
+            tail = tokenizer.decode(self.tokens[-reach:], clean_up_tokenization_spaces=False)
+            if any(stop in tail for stop in sampling.stop):
+                return "stop_string"
+        return "length" if self.sampled >= sampling.max_tokens else None
+
+
+def sample(logits: torch.Tensor, sequences: list[Sequence]) -> tuple[list[int], list[float]]:
+    """A token and its log-prob for each row.
+
+    The random draw depends only on the request's seed and the position, not on what else is in the batch
+    or on which engine continues the request.
+    """
+    temperatures = torch.tensor([[s.request.sampling.temperature] for s in sequences], device=logits.device)
+    draws = [[derive_seed(s.request.seed, len(s.tokens)) / 2**63] for s in sequences]
+    greedy = temperatures == 0
+    logprobs = (logits.float() / temperatures.masked_fill(greedy, 1)).log_softmax(-1)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    targets = torch.tensor(draws, dtype=torch.float64, device=logits.device) * cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, targets, right=True).clamp(max=logits.shape[-1] - 1)
+    if greedy.any():
+        tokens = torch.where(greedy, logprobs.argmax(-1, keepdim=True), tokens)
+    chosen = logprobs.gather(-1, tokens) * ~greedy  # a greedy choice is certain; NaN stays NaN
+    return tokens.flatten().tolist(), chosen.flatten().tolist()

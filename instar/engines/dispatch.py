@@ -1,0 +1,180 @@
+"""Generation over the bus. The agent pool reaches routers this way, and a router reaches engines."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections import Counter, OrderedDict
+from collections.abc import AsyncGenerator, Callable
+
+import msgspec
+import numpy as np
+
+from instar_protocol.actor import Actor
+from instar_protocol.errors import InstarError
+from instar_protocol.messages import Cancel, Generate, Heartbeat, Message, Role, Tokens
+from instar_protocol.roster import HEARTBEAT_SECONDS
+
+ATTEMPTS = 4  # in a row that yield no token
+SERVER_WAIT_SECONDS = 600.0
+CHUNK_SECONDS = 0.25
+MAX_OPEN_REQUESTS = 65536
+_OVERLOAD_SLACK = 32  # requests; below this, a warm prefix cache is worth more than an even load
+
+
+class GenerationError(InstarError):
+    """No server could finish a request."""
+
+
+class Dispatcher:
+    """Sends requests to the services of one role, and moves a request on when its server fails."""
+
+    def __init__(self, actor: Actor, role: Role) -> None:
+        self._actor = actor
+        self._role = role
+        self._chunks: dict[str, asyncio.Queue[Tokens]] = {}  # each is bounded by its request's max_tokens
+        self._load: Counter[str] = Counter()
+        self._homes: OrderedDict[str, str] = OrderedDict()  # affinity key to server, oldest first
+        self._sent = actor.counter("requests_sent", "Generation requests sent, by server", "to")
+        self._retried = actor.counter("requests_retried", "Generation requests moved to another attempt")
+
+    def deliver(self, chunk: Tokens) -> None:
+        if queue := self._chunks.get(chunk.request_id):
+            queue.put_nowait(chunk)
+
+    async def generate(self, request: Generate, only: str | None = None) -> Tokens:
+        """The whole reply, from any server or from the one named."""
+        reply = Tokens(request.request_id, request.sampled)
+        async with contextlib.aclosing(self.stream(request, only)) as chunks:
+            async for chunk in chunks:
+                reply.extend(chunk)
+        return reply
+
+    async def stream(self, request: Generate, only: str | None = None) -> AsyncGenerator[Tokens, None]:
+        received: list[int] = []
+        failed: list[str] = []
+        while True:
+            server = await self._choose(request, only, avoid=failed)
+            attempt = msgspec.structs.replace(
+                request,
+                request_id=uuid.uuid4().hex,
+                reply_to=self._actor.id,
+                token_ids=np.concatenate([request.token_ids, np.array(received, np.int32)]),
+                sampled=request.sampled + len(received),
+            )
+            try:
+                async with contextlib.aclosing(stream := self._attempt(server, attempt)):
+                    async for chunk in stream:
+                        received += chunk.token_ids
+                        failed.clear()
+                        yield msgspec.structs.replace(chunk, request_id=request.request_id)
+                return
+            except GenerationError:
+                failed.append(server.id)
+                if len(failed) == ATTEMPTS:
+                    raise
+                self._retried.inc()
+
+    async def _attempt(self, server: Heartbeat, request: Generate) -> AsyncGenerator[Tokens, None]:
+        queue = self._chunks[request.request_id] = asyncio.Queue()
+        self._load[server.id] += 1
+        self._sent.labels(server.id).inc()
+        offset, finished = request.sampled, False
+        try:
+            await self._actor.send(server.id, request)
+            while not finished:
+                try:
+                    async with asyncio.timeout(HEARTBEAT_SECONDS):
+                        chunk = await queue.get()
+                except TimeoutError:
+                    if self._actor.roster.alive(server):
+                        continue
+                    raise GenerationError(f"{server.id} went silent") from None
+                if chunk.error is not None:
+                    raise GenerationError(chunk.error)
+                if chunk.offset != offset:
+                    raise GenerationError(f"tokens from {server.id} were lost on the way")
+                offset += len(chunk.token_ids)
+                finished = chunk.finish is not None
+                yield chunk
+        finally:
+            del self._chunks[request.request_id]
+            self._load[server.id] -= 1
+            if not finished and self._actor.bus.connected:
+                await self._actor.send(server.id, Cancel(request.request_id))
+
+    async def _choose(self, request: Generate, only: str | None, avoid: list[str]) -> Heartbeat:
+        def able() -> list[Heartbeat]:
+            up = self._actor.roster.up(self._role)
+            return [s for s in up if only in (None, s.id) and _holds(s, request.min_version)]
+
+        try:
+            servers = await self._actor.roster.wait_for(able, SERVER_WAIT_SECONDS)
+        except TimeoutError:
+            raise GenerationError(f"no {self._role} could serve version {request.min_version}") from None
+        choices = {server.id: server for server in [s for s in servers if s.id not in avoid] or servers}
+        idlest = min(choices, key=self._load.__getitem__)
+        home = self._homes.pop(request.affinity, None)
+        if home not in choices or self._load[home] > 2 * self._load[idlest] + _OVERLOAD_SLACK:
+            home = idlest
+        if request.affinity:
+            self._homes[request.affinity] = home
+            if len(self._homes) > MAX_OPEN_REQUESTS:
+                self._homes.popitem(last=False)
+        return choices[home]
+
+
+def _holds(server: Heartbeat, version: int) -> bool:
+    return server.engine is None or (server.engine.version is not None and server.engine.version >= version)
+
+
+class Responder:
+    """The other end: streams each request's tokens back, in few messages."""
+
+    def __init__(
+        self, actor: Actor, generate: Callable[[Generate], AsyncGenerator[Tokens, None]], chunk_seconds: float
+    ) -> None:
+        self._actor = actor
+        self._generate = generate
+        self._chunk_seconds = chunk_seconds
+        self._open: dict[str, asyncio.Task[None]] = {}
+        self._requests = actor.counter("requests", "Generation requests ended, by outcome", "outcome")
+        self._tokens = actor.counter("generated_tokens", "Sampled tokens sent back")
+        self._seconds = actor.histogram("request_seconds", "Time from a request's arrival to its last token")
+        actor.gauge("open_requests", "Generation requests in hand").set_function(lambda: len(self._open))
+
+    def receive(self, message: Message) -> None:
+        if isinstance(message, Generate) and message.request_id not in self._open:
+            task = self._open[message.request_id] = self._actor.spawn(self._respond(message))
+            task.add_done_callback(lambda _: self._open.pop(message.request_id))
+        elif isinstance(message, Cancel) and message.request_id in self._open:
+            self._open[message.request_id].cancel()
+
+    async def drain(self) -> None:
+        while self._open:
+            await asyncio.wait(self._open.values())
+
+    async def _respond(self, request: Generate) -> None:
+        pending = Tokens(request.request_id, request.sampled)
+        started = sent = time.monotonic()
+        outcome = "cancelled"
+        try:
+            if len(self._open) > MAX_OPEN_REQUESTS:
+                raise InstarError(f"{self._actor.id} has too many open requests")
+            async with contextlib.aclosing(self._generate(request)) as chunks:
+                async for chunk in chunks:
+                    pending.extend(chunk)
+                    if pending.finish or time.monotonic() - sent >= self._chunk_seconds:
+                        await self._actor.send(request.reply_to, pending)
+                        self._tokens.inc(len(pending.token_ids))
+                        pending = Tokens(request.request_id, pending.offset + len(pending.token_ids))
+                        sent = time.monotonic()
+            outcome = "finished"
+            self._seconds.observe(time.monotonic() - started)
+        except InstarError as error:
+            outcome = "failed"
+            await self._actor.send(
+                request.reply_to, Tokens(request.request_id, pending.offset, error=str(error))
+            )
+        finally:
+            self._requests.labels(outcome).inc()

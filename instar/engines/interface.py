@@ -1,0 +1,42 @@
+"""What the engine service needs from a backend."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Protocol
+
+from instar_protocol.messages import Generate, PushPlan, TensorSpec, Tokens
+
+
+@dataclass
+class EngineStats:
+    """Totals since the engine started."""
+
+    computed_tokens: int = 0  # went through the model
+    reused_tokens: int = 0  # came from the prefix cache or from another request's work
+    busy_seconds: float = 0.0
+
+
+class Engine(Protocol):
+    version: int | None  # of the weights; with None the engine samples nothing, and requests wait
+    gpus: list[str | None]  # one entry for each rank that receives shards
+    keeps_kv: bool  # whether running requests keep their keys and values across a push
+    stats: EngineStats
+
+    def generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
+        """Yields tokens as they come, each with its log-prob under the version that sampled it.
+
+        Raises InstarError for a request that cannot be served. Closing the generator ends the request.
+        """
+
+    def check_weights(self, tensors: list[TensorSpec]) -> None:
+        """Raises InstarError, naming the tensor, unless these are exactly the weights that it holds."""
+
+    async def pause(self) -> None:
+        """Returns once no token is being sampled. Open requests stay open, and new ones wait."""
+
+    async def load_weights(self, plan: PushPlan, first_rank: int) -> None:
+        """Receives a push while paused. If it breaks off, `version` is None until another completes."""
+
+    async def resume(self) -> None: ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The trainable model: loading, packing and log-probs."""

@@ -1,0 +1,183 @@
+"""The trainer's presence on the bus. It lives on a thread of its own, beside the training loop."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from pathlib import Path
+from threading import Thread
+from typing import Any, TypeVar
+
+from instar.engines.dispatch import Dispatcher, GenerationError
+from instar.run import records
+from instar_protocol.actor import CONNECT_SECONDS, Actor, Placement
+from instar_protocol.errors import InstarError
+from instar_protocol.messages import (
+    EngineState,
+    Generate,
+    Group,
+    Message,
+    PolicyEvent,
+    Purpose,
+    PushPlan,
+    Role,
+    StepEvent,
+    Task,
+    Tokens,
+    VersionReady,
+)
+
+T = TypeVar("T")
+
+
+class TrainerActor(Actor):
+    role = "trainer"
+    watches = ("agent-pool", "router", "engine", "broadcaster")
+
+    def __init__(self, placement: Placement, folder: Path, timeout: float) -> None:
+        super().__init__(placement)
+        self.first_version = 0
+        self._folder = folder
+        self._timeout = timeout
+        self._outstanding: set[str] = set()
+        # Only outstanding tasks enter these, and the loop bounds their number.
+        self._finished: dict[Purpose, asyncio.Queue[Group]] = {
+            "train": asyncio.Queue(),
+            "eval": asyncio.Queue(),
+        }
+        self._last_push: PolicyEvent | None = None
+        self._pushed = asyncio.Condition()
+        self._engines = Dispatcher(self, "engine")
+        self._loop: Future[asyncio.AbstractEventLoop] = Future()
+        self._ended: Future[None] = Future()
+
+        self._groups = self.counter("groups_received", "Groups read from the stream", "purpose")
+        self._ignored = self.counter("groups_ignored", "Groups that no outstanding task asked for")
+        self._steps = self.counter("steps", "Training steps finished")
+        self._last_step = self.gauge("last_step", "The last step's line of metrics.jsonl", "name")
+        self.gauge("tasks_outstanding", "Tasks without a result").set_function(lambda: len(self._outstanding))
+
+    # For the training loop's thread
+
+    def open(self) -> None:
+        def live() -> None:
+            try:
+                self._ended.set_result(asyncio.run(self.run()))
+            except BaseException as error:
+                self._ended.set_exception(error)
+
+        Thread(target=live, name="bus", daemon=True).start()
+        self._result(self._loop, 2 * CONNECT_SECONDS)
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs one of the coroutines below, each of which has a timeout of its own."""
+        if self._ended.done():
+            work.close()
+            self._ended.result()
+            raise InstarError("this run is closed")
+        return self._result(asyncio.run_coroutine_threadsafe(work, self._loop.result()), None)
+
+    def close(self) -> None:
+        if not self._ended.done():
+            self._loop.result().call_soon_threadsafe(self.stop)
+            wait([self._ended], timeout=10)
+
+    def _result(self, future: "Future[T]", timeout: float | None) -> T:
+        either: list[Future[Any]] = [future, self._ended]
+        wait(either, timeout, FIRST_COMPLETED)
+        if self._ended.done():
+            self._ended.result()
+        return future.result(0)
+
+    # On the bus's thread
+
+    async def start(self) -> None:
+        # An earlier trainer may have used this run's name: its tasks are void, and its versions are taken.
+        await self.bus.purge("tasks")
+        if isinstance(event := await self.bus.last("policy"), PolicyEvent):
+            self.first_version = event.version + 1
+        await self.bus.subscribe(self.bus.subjects.stream("policy"), self._on_policy_event)
+        self.spawn(self._read_groups())
+        self._loop.set_result(asyncio.get_running_loop())
+
+    def receive(self, message: Message) -> None:
+        if isinstance(message, Tokens):
+            self._engines.deliver(message)
+
+    async def wait_until_up(self, role: Role, count: int = 1) -> str:
+        """Returns the id of the first."""
+        try:
+            await self.roster.wait_for(lambda: len(self.roster.up(role)) >= count, self._timeout)
+        except TimeoutError:
+            up = len(self.roster.up(role))
+            raise InstarError(
+                f"{up} of {count} {role} services came up in {self._timeout:g} seconds"
+            ) from None
+        return self.roster.up(role)[0].id
+
+    async def engines(self) -> dict[str, EngineState]:
+        return {beat.id: beat.engine for beat in self.roster.up("engine") if beat.engine}
+
+    async def missing_roles(self) -> list[Role]:
+        return [role for role in self.watches if not self.roster.up(role)]
+
+    async def submit(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            self._outstanding.add(task.task_id)
+            await self.bus.append("tasks", task, task.task_id)
+
+    async def next_group(self, purpose: Purpose, timeout: float) -> Group | None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                return await self._finished[purpose].get()
+        return None
+
+    async def record_step(self, event: StepEvent, key: str) -> None:
+        records.append_message(self._folder, event)
+        records.append_metrics(self._folder, event.metrics)
+        self._steps.inc()
+        for name, value in event.metrics.items():
+            self._last_step.labels(name).set(float("nan") if value is None else value)
+        await self.bus.append("trajectories", event, key)
+
+    async def plan_push(self, offer: VersionReady) -> PushPlan:
+        return await self.bus.request(await self.wait_until_up("broadcaster"), offer, PushPlan, offer.timeout)
+
+    async def push_outcome(self, plan: PushPlan) -> PolicyEvent:
+        async with asyncio.timeout(2 * plan.offer.timeout + 30), self._pushed:
+            await self._pushed.wait_for(lambda: self._last_push and self._last_push.push_id == plan.push_id)
+        assert self._last_push is not None
+        return self._last_push
+
+    async def probe(self, engine_ids: list[str], requests: list[Generate]) -> dict[str, list[Tokens]]:
+        """Has each engine answer each request. An engine that has died since its push is left out."""
+
+        async def ask(engine_id: str) -> list[Tokens]:
+            try:
+                async with asyncio.timeout(self._timeout):
+                    return await asyncio.gather(*(self._engines.generate(r, engine_id) for r in requests))
+            except (GenerationError, TimeoutError) as error:
+                if engine_id not in await self.engines():
+                    return []
+                raise InstarError(
+                    f"{engine_id} cannot sample from its new weights: {error or 'no answer'}"
+                ) from None
+
+        return dict(zip(engine_ids, await asyncio.gather(*map(ask, engine_ids)), strict=True))
+
+    async def _on_policy_event(self, message: Message, _: str) -> None:
+        if isinstance(message, PolicyEvent):
+            async with self._pushed:
+                self._last_push = message
+                self._pushed.notify_all()
+
+    async def _read_groups(self) -> None:
+        async for message, delivery in self.bus.consume("trajectories", "trainer"):
+            if isinstance(message, Group) and message.task_id in self._outstanding:
+                self._outstanding.remove(message.task_id)
+                records.append_message(self._folder, message)
+                self._finished[message.purpose].put_nowait(message)
+                self._groups.labels(message.purpose).inc()
+            elif isinstance(message, Group):
+                self._ignored.inc()
+            await delivery.ack()

@@ -1,0 +1,50 @@
+"""The figures that a run reports about a step or an evaluation."""
+
+from collections import Counter
+from statistics import fmean
+
+import numpy as np
+
+from instar.batch import Batch
+from instar_protocol.messages import Group
+
+
+def batch_metrics(batch: Batch, dropped: list[Group], seconds: float, probe_gap: float) -> dict[str, float]:
+    segments = [segment for _, segment in batch.segments()]
+    lags = np.concatenate([batch.version - segment.versions[segment.loss_mask] for segment in segments])
+    tally = batch.tally
+    return {
+        "reward": fmean(episode.reward for episode in batch.episodes),
+        "seconds": seconds,
+        # A step whose advantages are all zero scores no token, and then the probe is the one measurement.
+        "logprob_gap": tally.gap / tally.scored_tokens if tally.scored_tokens else probe_gap,
+        "gated_fraction": tally.gated / max(tally.sequences, 1),
+        "consistency_gap": probe_gap,
+        "lag": float(lags.mean()),
+        "max_lag": int(lags.max()),
+        "episodes": len(batch.episodes),
+        "failed_episodes": sum(len(group.failed) for group in batch.groups + dropped),
+        "truncated_episodes": sum(episode.stop_reason != "done" for episode in batch.episodes),
+        "dropped_groups": len(dropped),
+        "sampled_tokens": len(lags),
+        "stale_tokens": int((lags > batch.max_lag).sum()),
+        "forwarded_tokens": tally.forwarded_tokens,
+        "tokens_per_second": len(lags) / seconds,
+    }
+
+
+def eval_metrics(groups: list[Group]) -> dict[str, float]:
+    rewards = [episode.reward for group in groups for episode in group.episodes]
+    return {
+        "eval_reward": fmean(rewards),
+        "eval_episodes": len(rewards),
+        "eval_failed_episodes": sum(len(group.failed) for group in groups),
+    }
+
+
+def describe_failures(groups: list[Group]) -> str:
+    """Counts by reason, and one error of the commonest."""
+    failures = [failure for group in groups for failure in group.failed]
+    counts = Counter(failure.reason for failure in failures).most_common()
+    example = next(failure for failure in reversed(failures) if failure.reason == counts[0][0])
+    return f"{', '.join(f'{count} {reason}' for reason, count in counts)}. For example:\n{example.error}"

@@ -1,0 +1,1 @@
+"""Text to token ids, and the record of which ids were sampled."""

@@ -1,0 +1,1 @@
+"""The five services, their config, and the command line that starts them."""

@@ -1,0 +1,3 @@
+from instar_services.cli import main
+
+main()

@@ -1,0 +1,149 @@
+"""The agent pool: takes tasks, plays their episodes with the user's agent, and publishes each group."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Thread
+
+import numpy as np
+from nats.aio.msg import Msg
+
+from instar.agents.runner import EpisodeError, Rollout, Runner, load_runner, play
+from instar.engines.dispatch import Dispatcher, GenerationError
+from instar.seeds import derive_seed
+from instar.tokens.chat import ChatFormat
+from instar_protocol.actor import Actor, Placement
+from instar_protocol.bus import ACK_WAIT
+from instar_protocol.messages import Episode, FailedEpisode, Generate, Group, Message, Sampling, Task, Tokens
+from instar_services.config import AgentConfig, Config
+
+log = logging.getLogger("instar.agent_pool")
+
+
+class AgentPool(Actor):
+    role = "agent-pool"
+    watches = ("router",)
+
+    def __init__(
+        self, placement: Placement, runner: Runner, load_chat: Callable[[], ChatFormat], settings: AgentConfig
+    ) -> None:
+        super().__init__(placement)
+        self._runner = runner
+        self._load_chat = load_chat
+        self._settings = settings
+        self._routers = Dispatcher(self, "router")
+        self._groups: dict[asyncio.Task[None], int] = {}  # in progress, with their episode counts
+        # Users' code and tokenization run on this loop, in a thread of its own.
+        self._agent_loop = asyncio.new_event_loop()
+        self._agent_loop.set_default_executor(ThreadPoolExecutor(settings.concurrency, "agent"))
+        self._episodes = self.counter("episodes", "Episodes ended, by stop reason or failure", "outcome")
+        self._seconds = self.histogram("episode_seconds", "Time for one episode")
+        self.gauge("open_episodes", "Episodes of the groups in progress").set_function(self._open_episodes)
+
+    async def start(self) -> None:
+        self._chat = await asyncio.to_thread(self._load_chat)
+        Thread(target=self._agent_loop.run_forever, name="agents", daemon=True).start()
+        self._intake = self.spawn(self._take_tasks())
+
+    def receive(self, message: Message) -> None:
+        if isinstance(message, Tokens):
+            self._routers.deliver(message)
+
+    async def drain(self) -> None:
+        self._intake.cancel()
+        if self._groups:
+            await asyncio.wait(self._groups)
+
+    def _open_episodes(self) -> int:
+        return sum(episodes for group, episodes in self._groups.items() if not group.done())
+
+    async def _take_tasks(self) -> None:
+        async for task, delivery in self.bus.consume("tasks", "agent-pools"):
+            if not isinstance(task, Task):
+                await delivery.term()
+                continue
+            group = self.spawn(self._run_group(task, delivery))
+            self._groups[group] = task.samples
+            group.add_done_callback(self._groups.pop)
+            while self._open_episodes() >= self._settings.concurrency:
+                await asyncio.wait(
+                    [g for g in self._groups if not g.done()], return_when=asyncio.FIRST_COMPLETED
+                )
+
+    async def _run_group(self, task: Task, delivery: Msg) -> None:
+        holding = self.spawn(self._hold(delivery))
+        try:
+            results = await asyncio.gather(*(self._run_episode(task, index) for index in range(task.samples)))
+            episodes = [result for result in results if isinstance(result, Episode)]
+            failed = [result for result in results if isinstance(result, FailedEpisode)]
+            group = Group(task.task_id, task.purpose, task.prompt, episodes, failed)
+            await self.bus.append("trajectories", group, task.task_id)
+            await delivery.ack()
+        except asyncio.CancelledError:
+            with contextlib.suppress(Exception):
+                await delivery.nak()  # another pool can start on it at once
+            raise
+        finally:
+            holding.cancel()
+
+    async def _hold(self, delivery: Msg) -> None:
+        """Keeps the server from giving the task to another pool."""
+        while True:
+            await asyncio.sleep(ACK_WAIT / 3)
+            await delivery.in_progress()
+
+    async def _run_episode(self, task: Task, index: int) -> Episode | FailedEpisode:
+        episode_id, bus_loop, calls = f"{task.task_id}-{index}", asyncio.get_running_loop(), itertools.count()
+
+        async def generate(context: list[int], sampling: Sampling) -> Tokens:
+            call = next(calls)
+            request = Generate(
+                f"{episode_id}-{call}",
+                np.array(context, np.int32),
+                sampling,
+                seed=derive_seed(task.seed, index, call),
+                min_version=task.min_version,
+                affinity=task.task_id,
+            )
+            try:
+                return await asyncio.wrap_future(
+                    asyncio.run_coroutine_threadsafe(self._routers.generate(request), bus_loop)
+                )
+            except GenerationError as error:
+                raise EpisodeError("engine_error", str(error)) from None
+
+        rollout = Rollout(episode_id, task, self._chat, self._settings.max_turns, generate)
+        playing = asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(play(self._runner, rollout), self._agent_loop)
+        )
+        started = time.monotonic()
+        try:
+            await asyncio.wait(
+                [playing], timeout=self._settings.timeout
+            )  # timed here, as the agent may block
+        finally:
+            late = playing.cancel()
+        outcome: Episode | FailedEpisode
+        if late:
+            outcome = FailedEpisode(
+                episode_id, "timeout", f"an episode passed agent.timeout={self._settings.timeout:g}"
+            )
+        elif playing.cancelled():
+            outcome = FailedEpisode(episode_id, "agent_error", "the agent raised asyncio.CancelledError")
+        else:
+            outcome = playing.result()
+        if isinstance(outcome, FailedEpisode):
+            log.info("%s failed: %s", episode_id, outcome.error)
+        self._episodes.labels(outcome.stop_reason if isinstance(outcome, Episode) else outcome.reason).inc()
+        self._seconds.observe(time.monotonic() - started)
+        return outcome
+
+
+def serve(placement: Placement, config: Config) -> None:
+    runner = load_runner(Path(config.agent.path))
+    AgentPool(placement, runner, lambda: ChatFormat.load(config.model.name), config.agent).main()

@@ -1,0 +1,115 @@
+"""The broadcaster: forms the push group, orders each update and announces it. It holds no weights."""
+
+import asyncio
+import logging
+import time
+import uuid
+
+from instar_protocol.actor import Actor, Placement
+from instar_protocol.errors import InstarError
+from instar_protocol.messages import (
+    Done,
+    Heartbeat,
+    LoadWeights,
+    Message,
+    PolicyEvent,
+    PrepareWeights,
+    PushPlan,
+    VersionReady,
+)
+from instar_services.config import Config
+
+log = logging.getLogger("instar.broadcaster")
+
+_LOAD_TIMEOUTS = 2  # an engine's whole load may take this many of the offer's timeouts
+
+
+class Broadcaster(Actor):
+    role = "broadcaster"
+    watches = ("engine",)
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement)
+        self._one_push = asyncio.Lock()
+        self._members: object = None  # of the process group that still stands
+        self._group_id = ""
+        self._pushes = self.counter("pushes", "Pushes to one engine, by outcome", "outcome")
+        self._seconds = self.histogram("push_seconds", "Time from a push's plan to its last engine's resume")
+        self._version = self.gauge("policy_version", "The last version pushed")
+
+    async def answer(self, request: Message) -> Message:
+        if not isinstance(request, VersionReady):
+            return await super().answer(request)
+        await asyncio.wait_for(self._one_push.acquire(), request.timeout)
+        try:
+            plan = self._plan(request, await self._prepare(request))
+        except BaseException:
+            self._one_push.release()
+            raise
+        self.spawn(self._carry_out(plan)).add_done_callback(lambda _: self._one_push.release())
+        return plan
+
+    async def drain(self) -> None:
+        await self._one_push.acquire()
+
+    async def _prepare(self, offer: VersionReady) -> list[Heartbeat]:
+        """The engines that need this version and answer. One that is dead would stall all the others."""
+
+        async def answers(engine: Heartbeat) -> bool:
+            try:
+                await self.bus.request(engine.id, PrepareWeights(offer.tensors), Done, timeout=10)
+            except ConnectionError:
+                log.info("%s is left out of version %d", engine.id, offer.version)
+                return False
+            return True
+
+        behind = [
+            beat for beat in self.roster.up("engine") if beat.engine and beat.engine.version != offer.version
+        ]
+        return [
+            beat for beat, ok in zip(behind, await asyncio.gather(*map(answers, behind)), strict=True) if ok
+        ]
+
+    def _plan(self, offer: VersionReady, engines: list[Heartbeat]) -> PushPlan:
+        gpus, first_ranks = [offer.gpu], {}
+        for beat in engines:
+            assert beat.engine is not None
+            first_ranks[beat.id] = len(gpus)
+            gpus += beat.engine.gpus
+        members = (offer.store_host, offer.store_port, [(beat.id, beat.started) for beat in engines])
+        if engines and members != self._members:
+            self._members, self._group_id = members, uuid.uuid4().hex
+        own_gpus = None not in gpus and len(set(gpus)) == len(gpus)  # NCCL refuses two ranks on one GPU
+        return PushPlan(
+            uuid.uuid4().hex, offer, self._group_id, "nccl" if own_gpus else "gloo", len(gpus), first_ranks
+        )
+
+    async def _carry_out(self, plan: PushPlan) -> None:
+        if not plan.first_ranks:
+            return
+        failed: dict[str, str] = {}
+
+        async def load(engine_id: str) -> None:
+            try:
+                await self.bus.request(
+                    engine_id, LoadWeights(plan), Done, _LOAD_TIMEOUTS * plan.offer.timeout
+                )
+            except (InstarError, ConnectionError) as error:
+                failed[engine_id] = str(error)
+                self._members = None
+            self._pushes.labels("failed" if engine_id in failed else "loaded").inc()
+
+        started = time.monotonic()
+        await asyncio.gather(*map(load, plan.first_ranks))
+        loaded = [engine_id for engine_id in plan.first_ranks if engine_id not in failed]
+        event = PolicyEvent(plan.push_id, plan.offer.version, loaded, failed, time.monotonic() - started)
+        await self.bus.append("policy", event, plan.push_id)
+        self._seconds.observe(event.seconds)
+        self._version.set(event.version)
+        log.info(
+            "version %d went to %s over %s in %.2f s", event.version, loaded, plan.backend, event.seconds
+        )
+
+
+def serve(placement: Placement, config: Config) -> None:
+    Broadcaster(placement).main()

@@ -1,0 +1,147 @@
+"""The `instar` command. Each subcommand imports what it needs, so that the others stay quick."""
+
+import importlib
+import itertools
+import json
+import os
+import signal
+import sys
+import traceback
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from instar_protocol.errors import InstarError
+from instar_services import logs
+from instar_services.config import load_config
+
+app = typer.Typer(
+    help="Asynchronous reinforcement learning for LLM agents.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="The run's config.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.lr=1e-5.")
+]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")]
+
+
+class ServiceRole(StrEnum):
+    AGENT_POOL = "agent-pool"
+    ROUTER = "router"
+    ENGINE = "engine"
+    TRAINER = "trainer"
+    BROADCASTER = "broadcaster"
+
+
+@app.command()
+def run(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train on this machine: start a private bus and all five services, and watch over them."""
+    from instar_services.launch.launcher import launch
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
+            signal.signal(number, _interrupt)
+    launch(load_config(config, overrides or ()))
+
+
+@app.command()
+def demo(overrides: Overrides = None) -> None:
+    """Teach a small model to add, in a few minutes on a laptop's CPU."""
+    package = Path(__file__).parent
+    example = (
+        package / "demo" if (package / "demo").is_dir() else package.parents[1] / "examples" / "addition"
+    )
+    folders = (Path("runs", f"demo-{number}") for number in itertools.count(1))
+    fresh = next(folder for folder in folders if not folder.exists())
+    run(example / "addition.toml", [f"run.dir={fresh}", *(overrides or ())])
+
+
+@app.command()
+def serve(
+    role: Annotated[ServiceRole, typer.Argument(help="The service to run.")],
+    config: ConfigFile,
+    overrides: Overrides = None,
+    service_id: Annotated[str, typer.Option("--id", help="Its name in the run. By default a new one.")] = "",
+    host: Annotated[str, typer.Option(help="The address at which other services reach it.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="For metrics and probes. 0 takes a free one.")
+    ] = 0,
+) -> None:
+    """Run one service, on the bus in bus.url or INSTAR_BUS_URL, or else in the live run in run.dir."""
+    from instar_protocol.actor import Placement
+    from instar_protocol.bus import BusAddress
+    from instar_services.launch.status import find_bus
+
+    settings = load_config(config, overrides or ())
+    # Taken out of the environment, so that the programs which an agent starts do not inherit it.
+    token = os.environ.pop("INSTAR_BUS_TOKEN", None) or None
+    if url := settings.bus.url or os.environ.get("INSTAR_BUS_URL"):
+        address = BusAddress(url, settings.run.name, token)
+    else:
+        try:
+            found, _ = find_bus(Path(settings.run.dir))
+        except InstarError as error:
+            raise InstarError(f"serve needs bus.url or INSTAR_BUS_URL, since {error}") from None
+        address = BusAddress(found.url, found.run, found.token or token)
+    logs.configure()
+    placement = Placement(address, service_id or f"{role}-{os.urandom(3).hex()}", host, port)
+    importlib.import_module(f"instar_services.{role.replace('-', '_')}").serve(placement, settings)
+
+
+@app.command()
+def status(
+    folder: RunFolder, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """List the services of a live run."""
+    from rich.console import Console
+    from rich.table import Table
+
+    from instar_services.launch.status import services
+
+    rows = services(folder)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    table = Table(box=None)
+    for name in rows[0]:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*(str(value or "") for value in row.values()))
+    Console(markup=False, width=None if sys.stdout.isatty() else 200).print(table)
+
+
+@app.command()
+def export(folder: RunFolder, out: Annotated[Path, typer.Option(help="The .jsonl file to write.")]) -> None:
+    """Write a run's trajectories, a row for each segment, during the run or after it."""
+    from instar.run.export import export
+
+    print(f"Wrote {export(folder, out)} rows to {out}")
+
+
+def _interrupt(number: int, _: object) -> None:
+    print(f"\ninstar: stopping on {signal.Signals(number).name}", file=sys.stderr)
+    sys.exit(128 + number)
+
+
+def main() -> None:
+    from instar_services.launch.display import printable
+
+    code = 1
+    try:
+        app()
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except (InstarError, OSError) as error:
+        print(logs.ERROR_PREFIX + printable(str(error) or repr(error)), file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    # A thread that is stuck in an agent or a model load would hold up the usual exit without limit.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,1 @@
+"""`instar run`: a whole run on this machine."""

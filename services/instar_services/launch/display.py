@@ -1,0 +1,84 @@
+"""What the user sees of a run: a live line on a terminal, and plain lines anywhere else."""
+
+import json
+import re
+import statistics
+from collections import deque
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Errors quote users' and models' text, which must not steer the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+class Follower:
+    """The lines that a file has gained."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def read(self) -> list[str]:
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            data = file.read()
+        whole = data[: data.rfind(b"\n") + 1]
+        self._offset += len(whole)
+        return whole.decode(errors="replace").splitlines()
+
+
+class Display:
+    def __init__(self, steps: int, console: Console | None = None) -> None:
+        self._console = console or Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._steps = steps
+        self._seconds: deque[float] = deque(maxlen=10)
+        self._live = self._console.is_terminal and not self._console.is_dumb_terminal
+        columns = SpinnerColumn(), BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
+        self._progress = Progress(
+            *columns, console=self._console, refresh_per_second=2, disable=not self._live
+        )
+        self._task = self._progress.add_task("loading the model", total=steps)
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._progress.stop()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(printable(text), style=style)
+
+    def show_metrics(self, text: str) -> None:
+        line: dict[str, Any] = json.loads(text)
+        if "eval_reward" in line:
+            episodes = line["eval_episodes"]
+            self.say(
+                f"eval at step {line['step']}: reward {line['eval_reward']:.3f} over {episodes} episodes",
+                "bold",
+            )
+            if not self._seconds:
+                self._progress.update(self._task, description="first step")
+            return
+        self._seconds.append(line["seconds"])
+        left = timedelta(seconds=round(statistics.median(self._seconds) * (self._steps - line["step"])))
+        summary = (
+            f"step {line['step']}/{self._steps}  reward {line['reward']:.3f}  "
+            f"{line['tokens_per_second']:,.0f} tokens/s  lag {line['lag']:.1f}  {left} left"
+        )
+        if self._live:
+            self._progress.update(self._task, completed=line["step"], description=summary)
+        else:
+            self.say(summary)

@@ -1,0 +1,31 @@
+"""The mistakes that can be found before any process starts."""
+
+from pathlib import Path
+
+from instar.prompts import read_prompts
+from instar_protocol.errors import InstarError, describe
+from instar_services.config import Config
+
+
+def check_files(config: Config) -> None:
+    if not Path(config.agent.path).is_file():
+        raise InstarError(f"agent.path: there is no file {config.agent.path}")
+    for path in filter(None, (config.data.train, config.data.eval)):
+        read_prompts(path, config.data.prompt_key, config.data.label_key)
+
+
+def check_model(name: str) -> None:
+    """That it exists. For a hub model this fetches only its config."""
+    if Path(name).is_dir():
+        if not Path(name, "config.json").is_file():
+            raise InstarError(f"model.name: the folder {name} has no config.json")
+        return
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name, "config.json")
+    except Exception as error:  # the hub's client raises many kinds, and the remedy is the same
+        cause = describe(error).strip().splitlines()[0][:200]
+        raise InstarError(
+            f"model.name: {name!r} is neither a folder nor a model that the hub serves ({cause})"
+        ) from None

@@ -1,0 +1,32 @@
+"""The router: decides which engine serves a request, and moves it on when that engine fails."""
+
+from instar.engines.dispatch import Dispatcher, Responder
+from instar_protocol.actor import Actor, Placement
+from instar_protocol.messages import Message, Tokens
+from instar_services.config import Config
+
+
+class Router(Actor):
+    role = "router"
+    watches = ("engine",)
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement)
+        self._engines = Dispatcher(self, "engine")
+        self._responder = Responder(self, self._engines.stream, chunk_seconds=0)  # engines coalesce already
+        self.gauge("engines", "Engines that take requests").set_function(
+            lambda: len(self.roster.up("engine"))
+        )
+
+    def receive(self, message: Message) -> None:
+        if isinstance(message, Tokens):
+            self._engines.deliver(message)
+        else:
+            self._responder.receive(message)
+
+    async def drain(self) -> None:
+        await self._responder.drain()
+
+
+def serve(placement: Placement, config: Config) -> None:
+    Router(placement).main()

@@ -86,6 +86,7 @@ class Run:
         if steps := records.trained_steps(folder):
             raise InstarError(f"{folder} already holds {steps} steps of a run; choose another folder")
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / records.METRICS).touch()
         self.folder = folder
         self._seed = seed
         self._engines = engines

@@ -187,12 +187,12 @@ def _parse_override(text: str) -> tuple[str, Any]:
     if not equals:
         raise InstarError(f"{text!r} is not of the form section.key=value")
     kind = _FIELDS[_known(key)].type
-    if kind is str or str in get_args(kind):  # "run.dir=2024" names a folder
+    if kind in (str, str | None, Text):  # "run.dir=2024" names a folder
         return key, value[1:-1] if re.fullmatch(r"\".*\"|'.*'", value) else value
     try:
         return key, tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:
-        return key, value
+    except tomllib.TOMLDecodeError:  # a bare word, or a number or truth value as Python spells it
+        return key, float(value) if re.fullmatch(r"\.\d+|\d+\.", value) else value
 
 
 def _resolve_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:

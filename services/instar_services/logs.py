@@ -4,6 +4,7 @@ import logging
 import re
 from pathlib import Path
 
+FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 ERROR_PREFIX = "instar: error: "
 _CONTINUED = "  | "
 _WARNING = re.compile(r"\S+ \S+ WARNING instar\S*: (.*)")
@@ -16,7 +17,7 @@ class _Formatter(logging.Formatter):
 
 def configure() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    handler.setFormatter(_Formatter(FORMAT))
     logging.getLogger().addHandler(handler)
     logging.getLogger("instar").setLevel(logging.INFO)
 

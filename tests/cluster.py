@@ -1,0 +1,83 @@
+"""Real services on a real bus, but on a thread of the test's process, where they start in moments."""
+
+import asyncio
+import threading
+import time
+
+import instar
+from instar.agents import StepEnvRunner
+from instar.engines.builtin.engine import BuiltinEngine
+from instar.tokens.chat import ChatFormat
+from instar_protocol.actor import Placement
+from instar_services.agent_pool import AgentPool
+from instar_services.broadcaster import Broadcaster
+from instar_services.config import AgentConfig
+from instar_services.engine import EngineService
+from instar_services.router import Router
+from tiny import tiny_model, tiny_tokenizer
+
+
+def wait_until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def metric(actor, name, **labels):
+    return actor.registry.get_sample_value(f"instar_{name}", labels) or 0
+
+
+class Cluster:
+    def __init__(self, address, folder):
+        self.address = address
+        self.folder = folder
+        self.actors = {}
+        self.lives = {}
+        self.loop = asyncio.new_event_loop()
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+
+    def add(self, service_id, kind, *args):
+        actor = self.actors[service_id] = kind(Placement(self.address, service_id), *args)
+        life = self.lives[service_id] = asyncio.run_coroutine_threadsafe(actor.run(), self.loop)
+        wait_until(lambda: actor.state == "up" or (life.done() and life.result()))
+        return actor
+
+    def add_engine(self, service_id="engine-0", model=None, kind=BuiltinEngine, **settings):
+        # Other weights than the trainer's, so that nothing matches unless the push works.
+        engine = kind(tiny_model(seed=99) if model is None else model, tiny_tokenizer(), **settings)
+        self.add(service_id, EngineService, lambda: engine)
+        return engine
+
+    def start(self, env, engines=1, **agent_settings):
+        self.add("router", Router)
+        self.add("broadcaster", Broadcaster)
+        settings = AgentConfig("unused", **agent_settings)
+        self.add("pool", AgentPool, StepEnvRunner(env), lambda: ChatFormat(tiny_tokenizer()), settings)
+        return [self.add_engine(f"engine-{index}") for index in range(engines)]
+
+    def connect(self, **settings):
+        url, name, token = self.address.url, self.address.run, self.address.token
+        return instar.connect(
+            url, name=name, token=token, **{"folder": self.folder, "timeout": 60} | settings
+        )
+
+    def kill(self, service_id):
+        """Ends it with no drain and no last word."""
+        actor = self.actors.pop(service_id)
+        asyncio.run_coroutine_threadsafe(actor.bus.close(), self.loop).result(10)
+        self.lives.pop(service_id).cancel()
+
+    def close(self):
+        for life in self.lives.values():
+            assert not life.done() or life.result() is None
+        for life in self.lives.values():
+            life.cancel()
+
+        async def settle():
+            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others, timeout=5)
+
+        asyncio.run_coroutine_threadsafe(settle(), self.loop).result(10)
+        self.loop.call_soon_threadsafe(self.loop.stop)

@@ -1,0 +1,143 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import instar
+from instar import InstarError, read_prompts
+from instar_services import config as config_module
+from instar_services.config import dump_config, load_config
+from instar_services.launch.plan import plan_services
+
+ROOT = Path(__file__).parents[1]
+MINIMAL = "model.name = 'org/model'\nagent.path = 'agent.py'\ndata.train = 'data/train.jsonl'\n"
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "run.toml").write_text(MINIMAL)
+    return tmp_path / "run.toml"
+
+
+def test_paths_are_relative_to_the_file_or_for_overrides_to_the_working_folder(path, tmp_path, monkeypatch):
+    (tmp_path / "here" / "local").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    config = load_config(
+        path, ["run.dir=2024", "train.lr=0", "rollout.stop=['a=b']", "rollout.temperature=.7"]
+    )
+    assert (config.agent.path, config.run.dir) == (
+        str(tmp_path / "agent.py"),
+        str(tmp_path / "here" / "2024"),
+    )
+    assert (config.model.name, config.train.lr, config.rollout.stop) == ("org/model", 0, ["a=b"])
+    assert load_config(path, ["model.name=local"]).model.name == str(tmp_path / "here" / "local")
+
+    (tmp_path / "saved.toml").write_text(dump_config(config))
+    assert load_config(tmp_path / "saved.toml") == config
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=3", "did you mean train.steps"),
+        ("train.temperature=1", "did you mean"),
+        ("lr=1", "did you mean train.lr"),
+        ("train.zzz=1", r"\[train\] has steps"),
+        ("train.steps", "section.key=value"),
+        ("train.steps=0", "train.steps cannot be 0"),
+        ("train.lr=fast", "train.lr cannot be 'fast'"),
+        ("train.lr=inf", "finite"),
+        ("model.dtype=half", "expected 'auto' or"),
+        ("rollout.top_p=0.7", "biases the gradient"),
+        ("rollout.samples_per_prompt=1", "GRPO compares"),
+        ("rollout.ahead=9", "train.max_lag"),
+        ("run.name=a.b", "letters, digits"),
+        ("bus.url=nats://secret@127.0.0.1", "INSTAR_BUS_TOKEN"),
+    ],
+)
+def test_a_bad_setting_is_named(path, override, message):
+    with pytest.raises(InstarError, match=message):
+        load_config(path, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model.name = 'm'", "must set agent.path"),
+        ("[model", "not valid TOML"),
+        ("[trian]\nlr = 1", "train.lr"),
+    ],
+)
+def test_a_bad_file_is_explained(path, text, message):
+    path.write_text(text)
+    with pytest.raises(InstarError, match=message):
+        load_config(path)
+
+
+def test_every_shipped_config_loads_and_every_key_is_documented():
+    shipped = list(ROOT.glob("examples/**/*.toml"))
+    assert shipped and all(Path(load_config(path).agent.path).is_file() for path in shipped)
+    documented = re.findall(
+        r"^\| `(\w+\.\w+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE
+    )
+    assert documented == list(config_module._FIELDS)
+
+
+def test_the_addition_example_never_trains_on_an_evaluation_sum():
+    train, held_out = (
+        {
+            frozenset(re.findall(r"\d+", p.content))
+            for p in read_prompts(ROOT / "examples" / "addition" / name)
+        }
+        for name in ("train.jsonl", "eval.jsonl")
+    )
+    assert len(held_out) >= 96 and not train & held_out
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"prompt": "a"}\n\n{"prompt": ', "line 3: not JSON"),
+        (b'{"question": "a", "answer": 1}', "no column 'prompt'; this row has question, answer"),
+        (b'{"prompt": 5}', "string or a list of chat messages"),
+        (b'{"prompt": "\xff"}', "UTF-8"),
+        (b'{"prompt": "\\ud800"}', "UTF-8"),
+        (b"[]", "JSON object"),
+        (b"\n", "no prompts"),
+    ],
+)
+def test_a_bad_prompt_file_is_explained(tmp_path, content, message):
+    (tmp_path / "data.jsonl").write_bytes(content)
+    with pytest.raises(InstarError, match=message):
+        read_prompts(tmp_path / "data.jsonl")
+
+
+def test_prompts_keep_their_labels_and_rows(tmp_path):
+    (tmp_path / "data.jsonl").write_text('\ufeff{"q": "a\u2028b", "a": "007"}\r\n', encoding="utf-8")
+    (prompt,) = read_prompts(tmp_path / "data.jsonl", "q", "a")
+    assert (prompt.content, prompt.label, prompt.row) == ("a\u2028b", "007", {"q": "a\u2028b", "a": "007"})
+    with pytest.raises(InstarError, match="no column 'answer'"):
+        read_prompts(tmp_path / "data.jsonl", "q", "answer")
+
+
+def test_cores_and_gpus_are_shared_out(path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    def shares(variable, *overrides, gpus=()):
+        plan = plan_services(load_config(path, ["engine.replicas=2", *overrides]), 8, list(gpus))
+        return [service.environment[variable] for service in plan if service.role in ("engine", "trainer")]
+
+    assert shares("OMP_NUM_THREADS") == ["2", "2", "4"]
+    assert shares("OMP_NUM_THREADS", "rollout.ahead=0") == ["4", "4", "8"]
+    assert shares("CUDA_VISIBLE_DEVICES", gpus="abc") == ["b", "c", "a"]
+    assert shares("CUDA_VISIBLE_DEVICES", gpus="a") == ["a", "a", "a"]
+
+
+def test_the_light_parts_load_no_torch():
+    modules = "instar, instar.agents, instar.run.export, instar_services.cli, instar_services.router, "
+    modules += "instar_services.broadcaster, instar_services.launch.launcher"
+    code = f"import sys, {modules}; assert not {{'torch', 'transformers'}} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+    assert all(getattr(instar, name) for name in instar.__all__)

@@ -1,0 +1,227 @@
+"""The Engine contract, on the built-in engine. Weights arrive by a real push."""
+
+import asyncio
+import uuid
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from instar.engines.builtin.engine import BuiltinEngine
+from instar.engines.builtin.sequence import Sequence, sample
+from instar.models import named_weights
+from instar.weights import shards
+from instar.weights.shards import describe_tensors
+from instar.weights.transfer import Sender
+from instar_protocol.errors import InstarError
+from instar_protocol.messages import Generate, PushPlan, Sampling, Tokens
+from tiny import FAMILIES, plain_logprobs, tiny_model, tiny_tokenizer
+
+PROMPT = [5, 9, 14, 80, 33, 21, 7, 100, 42, 8]
+
+
+def request(prompt=PROMPT, max_tokens=8, seed=0, sampled=0, **sampling):
+    return Generate("r", np.array(prompt, np.int32), Sampling(max_tokens, **sampling), seed, sampled)
+
+
+def serving(family="llama", device="cpu", **settings):
+    engine = BuiltinEngine(tiny_model(family).to(device), tiny_tokenizer(), **settings)
+    engine.version = 0
+    return engine
+
+
+async def complete(engine, generate):
+    reply = Tokens("r", 0)
+    async for chunk in engine.generate(generate):
+        reply.extend(chunk)
+    return reply
+
+
+async def push(engine, model, version, weights=None):
+    sender = Sender("127.0.0.1", model.device)
+    offer = sender.offer(version, describe_tensors(named_weights(model), torch.float32), timeout=20)
+    plan = PushPlan("push", offer, uuid.uuid4().hex, "gloo", 2, {"engine": 1})
+    await engine.pause()
+    try:
+        sending = asyncio.to_thread(sender.send, plan, weights or named_weights(model))
+        return await asyncio.gather(sending, engine.load_weights(plan, 1), return_exceptions=bool(weights))
+    finally:
+        await engine.resume()
+
+
+@torch.no_grad()
+def gaps(model, prompt, reply, temperature=1.0):
+    expected = plain_logprobs(model, [*prompt, *reply.token_ids], temperature)[len(prompt) :]
+    return (expected.cpu() - torch.tensor(reply.logprobs)).abs()
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_logprobs_match_transformers_in_a_mixed_batch(family, device):
+    engine = serving(family, device, step_tokens=7)
+    cases = [(PROMPT, 1.0), (PROMPT, 0.7), (PROMPT[:4], 1.3), ([*PROMPT[:6], 1, 2, 3], 1.0), ([9], 0.5)]
+    asked = [request(prompt, 5 + 2 * i, seed=i, temperature=heat) for i, (prompt, heat) in enumerate(cases)]
+    replies = await asyncio.gather(*(complete(engine, generate) for generate in asked))
+    assert [len(reply.token_ids) for reply in replies] == [5, 7, 9, 11, 13]
+    for (prompt, heat), reply in zip(cases, replies, strict=True):
+        assert gaps(tiny_model(family), prompt, reply, heat).max() < 1e-4
+
+
+@given(
+    st.lists(
+        st.tuples(st.lists(st.integers(3, 5), min_size=1, max_size=16), st.integers(1, 8), st.integers(0, 2)),
+        min_size=1,
+        max_size=10,
+    ),
+    st.integers(24, 80),
+    st.integers(1, 40),
+    st.integers(1, 8),
+)
+def test_eviction_and_chunked_prefill_change_no_logprob(cases, cache_tokens, step_tokens, max_batch):
+    async def check():
+        engine = serving(cache_tokens=cache_tokens, step_tokens=step_tokens, max_batch=max_batch)
+        for _ in range(2):  # the second round meets a used cache
+            replies = await asyncio.gather(*(complete(engine, request(*case)) for case in cases))
+            for (prompt, max_tokens, _), reply in zip(cases, replies, strict=True):
+                assert len(reply.token_ids) == max_tokens
+                assert gaps(model, prompt, reply).max() < 1e-4
+
+    model = tiny_model()
+    asyncio.run(check())
+
+
+async def test_a_group_computes_its_prompt_once_and_a_later_turn_only_what_is_new():
+    engine = serving()
+    replies = await asyncio.gather(*(complete(engine, request(max_tokens=4, seed=seed)) for seed in range(8)))
+    distinct = {tuple(reply.token_ids[:length]) for reply in replies for length in (1, 2, 3)}
+    assert engine.stats.computed_tokens == len(PROMPT) + len(distinct)
+
+    before = engine.stats.computed_tokens
+    await complete(engine, request([*PROMPT, *replies[0].token_ids, 11, 12], max_tokens=1))
+    assert engine.stats.computed_tokens - before == 3
+
+
+async def test_a_short_request_joins_a_running_batch_and_leaves_first():
+    engine = serving()
+    long = engine.generate(request(max_tokens=3000))
+    await anext(long)
+    await complete(engine, request([4, 5], max_tokens=2))
+    assert engine.stats.computed_tokens < 1000
+    await long.aclose()
+
+
+async def test_replies_end_at_stop_tokens_and_at_stop_strings_across_tokens_and_attempts():
+    engine, tokenizer = serving(), tiny_tokenizer()
+    free = (await complete(engine, request(max_tokens=60))).token_ids
+    at_token = await complete(engine, request(max_tokens=60, stop_token_ids=[free[3]]))
+    assert (at_token.token_ids, at_token.finish) == (free[: free.index(free[3]) + 1], "stop_token")
+
+    cut = next(i for i in range(3, 60) if tokenizer.decode(free[i - 1 : i + 1]).isascii())
+    stop = tokenizer.decode(free[cut - 1 : cut + 1])
+    at_string = await complete(engine, request(max_tokens=60, stop=[stop]))
+    assert (at_string.token_ids, at_string.finish) == (free[: cut + 1], "stop_string")
+
+    continued = await complete(engine, request(PROMPT + free[:cut], 60, sampled=cut, stop=[stop]))
+    assert (continued.token_ids, continued.finish) == ([free[cut]], "stop_string")
+    in_the_prompt = await complete(engine, request(PROMPT + free[:cut], 2, stop=[stop]))
+    assert in_the_prompt.finish == "length"
+
+
+def test_sampling_follows_the_tempered_distribution():
+    sequences = [Sequence(request(seed=seed, temperature=0.5), PROMPT) for seed in range(20000)]
+    tokens, logprobs = sample(torch.tensor([[2.0, 0.0]]).expand(20000, 2), sequences)
+    assert logprobs[tokens.index(0)] == pytest.approx(-0.0181, abs=1e-4)
+    assert np.mean(tokens) == pytest.approx(1 - np.exp(-0.01815), abs=0.003)
+    assert sample(torch.tensor([[0.0, 0.1]]), [Sequence(request(temperature=0), PROMPT)]) == ([1], [0.0])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+async def test_weights_swap_under_a_running_request(family, device, monkeypatch):
+    monkeypatch.setattr(shards, "BUCKET_BYTES", 10_000)
+    engine, models = serving(family, device), [tiny_model(family), tiny_model(family, seed=1).to(device)]
+    reply = Tokens("r", 0)
+    async for chunk in engine.generate(request(max_tokens=40)):
+        assert chunk.offset == len(reply.token_ids)
+        reply.extend(chunk)
+        if len(reply.token_ids) == 5:
+            await push(engine, models[1], version=1)
+
+    assert len(reply.token_ids) == 40
+    assert reply.versions == sorted(reply.versions) and set(reply.versions) == {0, 1}
+    for version, model in enumerate(models):
+        own = torch.tensor(reply.versions) == version
+        assert gaps(model, PROMPT, reply)[own].max() < 1e-4
+        assert gaps(model, PROMPT, reply)[~own].mean() > 0.1
+
+
+@pytest.mark.parametrize("keeps_kv", [False, True])
+async def test_no_old_kv_serves_a_new_request(keeps_kv):
+    engine, new = serving(keeps_kv=keeps_kv), tiny_model(seed=1)
+    running = engine.generate(request(max_tokens=3000))
+    reply = await anext(running)
+    await push(engine, new, version=1)
+    assert gaps(new, PROMPT, await complete(engine, request())).max() < 1e-4
+
+    while reply.versions.count(1) < 5:
+        reply.extend(await anext(running))
+    await running.aclose()
+    assert (gaps(new, PROMPT, reply)[-5:].max() > 0.01) == keeps_kv
+
+
+async def test_the_same_weights_pushed_twice_leave_an_moe_engine_unchanged():
+    engine, model, replies = serving("qwen3_moe"), tiny_model("qwen3_moe", seed=1), []
+    for version in (1, 2):
+        await push(engine, model, version)
+        replies.append(await complete(engine, request()))
+    assert replies[0].logprobs == replies[1].logprobs
+    assert gaps(model, PROMPT, replies[1]).max() < 1e-4
+
+
+async def test_half_loaded_weights_never_serve(monkeypatch):
+    monkeypatch.setattr(shards, "BUCKET_BYTES", 10_000)
+    engine, model = serving(), tiny_model(seed=1)
+    half = dict(list(named_weights(model).items())[:8])
+    sent, received = await push(engine, model, 1, weights=half)
+    assert isinstance(sent, KeyError) and isinstance(received, RuntimeError)
+    assert engine.version is None
+
+    waiting = asyncio.ensure_future(complete(engine, request()))
+    await asyncio.sleep(0.2)
+    assert engine.stats.computed_tokens == 0
+    await push(engine, model, 2)
+    assert gaps(model, PROMPT, await waiting).max() < 1e-4
+
+
+def test_a_push_that_does_not_fit_names_the_tensor():
+    specs = describe_tensors(named_weights(tiny_model()), torch.float32)
+    with pytest.raises(InstarError, match=r"model\.norm\.weight is missing"):
+        serving().check_weights(specs[:-1])
+    specs[0].shape[0] += 1
+    with pytest.raises(InstarError, match=r"embed_tokens\.weight has shape"):
+        serving().check_weights(specs)
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [(request([1, 300]), "vocabulary"), (request([]), "context"), (request(max_tokens=99), "cache_tokens")],
+)
+async def test_a_bad_request_fails_alone(bad, cause):
+    engine = serving(cache_tokens=64)
+    good = asyncio.ensure_future(complete(engine, request()))
+    with pytest.raises(InstarError, match=cause):
+        await complete(engine, bad)
+    assert (await good).finish == "length"
+
+
+async def test_logits_that_are_not_finite_fail_the_request():
+    engine, model = serving(), tiny_model()
+    model.model.norm.weight.data[0] = torch.nan
+    await push(engine, model, 1)
+    with pytest.raises(InstarError, match="not finite"):
+        await complete(engine, request())

@@ -1,0 +1,323 @@
+"""Training loops over the public library, against all the services."""
+
+import asyncio
+import copy
+import itertools
+import json
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from cluster import metric, wait_until
+from instar import InstarError, Policy, Prompt, SamplingParams
+from instar.agents import Env, Result
+from instar.algorithms import grpo, policy_loss
+from instar.engines import dispatch
+from instar.engines.builtin import engine as builtin
+from instar.engines.builtin.engine import BuiltinEngine
+from instar.run.export import export
+from instar_protocol import roster
+from instar_services import engine as engine_service
+from instar_services import trainer
+from instar_services.config import load_config
+from tiny import plain_logprobs, tiny_model, tiny_tokenizer
+
+PROMPTS = [Prompt(f"what is {number}", number) for number in range(16)]
+SHORT = {"groups": 2, "samples": 4, "sampling": SamplingParams(max_tokens=6)}
+
+
+class Letters(Env):
+    """Rewards the share of ASCII letters, which a random model can learn in a few steps."""
+
+    async def step(self, state):
+        text = state["action_message"]["content"]
+        return Result(sum(c.isascii() and c.isalpha() for c in text) / max(len(text), 1))
+
+
+@pytest.fixture
+def policy():
+    return Policy(tiny_model(), tiny_tokenizer())
+
+
+def learn(policy, batch, optimizer):
+    advantages = grpo(batch.rewards, batch.group_ids)
+    for part in policy.pack(batch):
+        policy_loss(policy.logprobs(part), part, advantages).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def metrics_of(cluster):
+    return lines(cluster.folder / "metrics.jsonl")
+
+
+def rows_of(cluster):
+    export(cluster.folder, cluster.folder / "rows.jsonl")
+    return lines(cluster.folder / "rows.jsonl")
+
+
+def test_a_plain_loop_learns_and_every_token_matches_its_own_version(cluster, policy):
+    cluster.start(Letters)
+    optimizer, versions = torch.optim.AdamW(policy.parameters(), lr=1e-2), {}
+    with cluster.connect() as run:
+        versions[run.publish(policy)] = copy.deepcopy(policy.model)
+        before = run.evaluate(PROMPTS, samples=4, sampling=SHORT["sampling"])
+        for batch in run.batches(PROMPTS, **SHORT | {"samples": 16}, steps=16):
+            learn(policy, batch, optimizer)
+            versions[run.publish(policy)] = copy.deepcopy(policy.model)
+        after = run.evaluate(PROMPTS, samples=4, sampling=SHORT["sampling"])
+    assert after > before + 0.1
+    assert [line["step"] for line in metrics_of(cluster)] == [0, *range(1, 17), 16]
+
+    rows = [row for row in rows_of(cluster) if row["purpose"] == "train"]
+    assert len(rows) == 16 * 32 and all(row["trained_step"] for row in rows)
+    assert len({row["prompt"] for row in rows[: 14 * 16]}) == 14  # no prompt returns within its epoch
+    for row in rows[::7]:
+        for version in set(row["versions"]) - {-1}:
+            own = np.array(row["versions"]) == version
+            expected = plain_logprobs(versions[version], row["token_ids"]).detach().numpy()
+            np.testing.assert_allclose(np.array(row["logprobs"])[own], expected[own], atol=1e-4)
+
+
+def test_engines_generate_while_the_trainer_trains(cluster, policy):
+    cluster.start(Letters)
+    with cluster.connect() as run:
+        run.publish(policy)
+        for batch in run.batches(PROMPTS, **SHORT, ahead=1, steps=4):
+            # The loop is in mid-step and asks for nothing, yet the whole next batch gets done.
+            done = 8 * min(batch.step + 1, 4)
+            wait_until(lambda n=done: metric(cluster.actors["pool"], "episodes_total", outcome="done") == n)
+            run.publish(policy)
+    assert [line["lag"] for line in metrics_of(cluster)] == [0, 1, 1, 1]
+
+
+def test_with_nothing_ahead_a_run_is_on_policy_and_repeats_from_its_seed(cluster, tmp_path):
+    cluster.start(Letters)
+    sampled, first_versions = [], []
+    for name, seed in [("a", 1), ("b", 1), ("c", 2)]:
+        policy = Policy(tiny_model(), tiny_tokenizer())
+        optimizer = torch.optim.SGD(policy.parameters(), lr=0.1)
+        with cluster.connect(folder=tmp_path / name, seed=seed) as run:
+            first_versions.append(run.publish(policy))
+            for batch in run.batches(PROMPTS, **SHORT, ahead=0, steps=2):
+                assert all(set(s.versions[s.loss_mask]) == {batch.version} for _, s in batch.segments())
+                learn(policy, batch, optimizer)
+                run.publish(policy)
+        sampled.append(sorted(s.token_ids.tolist() for _, s in batch.segments()))
+    assert sampled[0] == sampled[1] != sampled[2]
+    assert first_versions == [0, 3, 6]  # the engine has seen the earlier numbers, with other weights
+
+
+def test_a_push_lands_under_running_episodes_and_loses_no_token(cluster, policy):
+    (engine,) = cluster.start(Letters)
+    old, stop = copy.deepcopy(policy.model), policy.tokenizer.eos_token_id
+    with cluster.connect() as run:
+        run.publish(policy)
+        prompts = [Prompt("short"), Prompt("long")]
+
+        class Long(Env):
+            turns = 0
+
+            async def step(self, state):
+                self.turns += 1
+                last = "short" in state["observation_text"] or self.turns == 2
+                return Result(terminated=last, sampling_params={"max_tokens": 1500, "temperature": 0.3})
+
+        cluster.actors["pool"]._runner.env_cls = Long
+        for batch in run.batches(iter(prompts), groups=1, samples=1, sampling=SamplingParams(1)):
+            if batch.step == 1:
+                seen = engine.stats.computed_tokens
+                wait_until(lambda seen=seen: engine.stats.computed_tokens > seen + 40)
+                policy.model.load_state_dict(tiny_model(seed=1).state_dict())
+                run.publish(policy)
+    (segment,), turn = batch.episodes[0].segments, batch.episodes[0].turns[1]
+    assert set(segment.versions[turn.start :]) == {0, 1}
+    assert turn.end - turn.start == 1500 or segment.token_ids[-1] == stop
+    for version, model in enumerate([old, policy.model]):
+        own = segment.versions == version
+        expected = plain_logprobs(model, segment.token_ids, segment.temperatures).detach().numpy()
+        np.testing.assert_allclose(segment.logprobs[own], expected[own], atol=1e-3)
+
+
+def test_a_group_sticks_to_one_of_two_engines_that_share_the_load(cluster, policy):
+    cluster.start(Letters, engines=2)
+    with cluster.connect(engines=2) as run:
+        run.publish(policy)
+        wait_until(
+            lambda: sum(b.engine.version == 0 for b in cluster.actors["router"].roster.up("engine")) == 2
+        )
+        next(run.batches(PROMPTS, groups=4, samples=7, ahead=0, sampling=SamplingParams(30)))
+    sent = [metric(cluster.actors["router"], "requests_sent_total", to=f"engine-{i}") for i in (0, 1)]
+    assert sum(sent) == 28 and all(count and count % 7 == 0 for count in sent)
+
+
+def test_a_request_goes_on_elsewhere_when_its_engine_dies(cluster, policy, monkeypatch):
+    monkeypatch.setattr(roster, "MISSED_BEATS", 2)
+    monkeypatch.setattr(engine_service, "CHUNK_SECONDS", 0)
+    cluster.start(Letters)
+    router, sampling = cluster.actors["router"], SamplingParams(600, temperature=0.2)
+    with cluster.connect() as run:
+        run.publish(policy)
+
+        def replace_engine():
+            wait_until(lambda: metric(router, "generated_tokens_total") > 20)
+            cluster.kill("engine-0")
+            cluster.add_engine("engine-1")  # it gets its weights while the trainer waits for data
+
+        threading.Thread(target=replace_engine).start()
+        batch = next(run.batches(PROMPTS, groups=1, samples=1, ahead=0, sampling=sampling))
+    ((_, segment),) = batch.segments()
+    assert metric(router, "requests_retried_total") == 1
+    assert metric(router, "generated_tokens_total") == segment.loss_mask.sum()
+    expected = plain_logprobs(policy.model, segment.token_ids, 0.2).detach().numpy()
+    np.testing.assert_allclose(segment.logprobs[segment.loss_mask], expected[segment.loss_mask], atol=1e-3)
+
+
+def test_a_catch_up_never_sends_changed_weights_under_an_old_number(cluster, policy):
+    cluster.start(Letters)
+    with cluster.connect() as run:
+        run.publish(policy)
+        policy.model.model.norm.weight.data *= 1.5
+        late = cluster.add_engine("engine-1")
+        wait_until(
+            lambda: (
+                len(run._actor.roster.up("engine"))
+                == len(cluster.actors["broadcaster"].roster.up("engine"))
+                == 2
+            )
+        )
+        batch = next(run.batches(PROMPTS, **SHORT))
+    assert late.version == batch.version == 1
+
+
+def test_failed_episodes_are_left_out_and_counted(cluster, policy, caplog):
+    count = itertools.count()
+
+    class Flaky(Env):
+        async def step(self, state):
+            if state["label"] == "hopeless":
+                raise ValueError("no")
+            if (number := next(count)) == 0:
+                await asyncio.sleep(3600)
+            return Result(float("nan") if number == 1 else 5)
+
+    cluster.start(Flaky, timeout=2)
+    prompts = [Prompt("a", "hopeless"), Prompt("b"), Prompt("c " * 100)]
+    with cluster.connect() as run:
+        run.publish(policy)
+        (batch,) = run.batches(iter(prompts), **SHORT, max_length=50)
+    assert batch.rewards.tolist() == [5, 5]
+    assert sorted(failure.reason for failure in batch.groups[0].failed) == ["bad_reward", "timeout"]
+    (line,) = metrics_of(cluster)
+    assert (line["reward"], line["failed_episodes"], line["dropped_groups"]) == (5, 10, 2)
+    assert "4 agent_error" in caplog.text and "4 prompt_too_long" in caplog.text
+
+
+def test_requests_that_always_fail_are_retried_a_bounded_number_of_times(cluster, policy):
+    cluster.start(Letters, engines=0)
+    cluster.add_engine(cache_tokens=100)
+    with cluster.connect() as run:
+        run.publish(policy)
+        with pytest.raises(InstarError, match=r"1 engine_error(.|\n)*cache_tokens is 100"):
+            run.evaluate(PROMPTS[:1], sampling=SamplingParams(200))
+    assert metric(cluster.actors["engine-0"], "requests_total", outcome="failed") <= dispatch.ATTEMPTS**2
+    assert metric(cluster.actors["router"], "open_requests") == 0
+
+
+def test_an_engine_that_ignores_temperature_stops_the_run(cluster, policy, monkeypatch):
+    def untempered(logits, sequences, sample=builtin.sample):
+        tokens, _ = sample(logits, sequences)
+        return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+    monkeypatch.setattr(builtin, "sample", untempered)
+    cluster.start(Letters)
+    with cluster.connect() as run, pytest.raises(InstarError, match="before the temperature"):
+        run.publish(policy)
+
+
+def test_an_engine_with_another_model_config_stops_the_run(cluster, policy):
+    cluster.start(Letters, engines=0)
+    cluster.add_engine(model=tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 10.0}))
+    with cluster.connect() as run, pytest.raises(InstarError, match=r"engine-0 .* run the model differently"):
+        run.publish(policy)
+
+
+def test_an_engine_that_misses_a_tensor_of_a_later_push_stops_the_run(cluster, policy):
+    class Forgetful(BuiltinEngine):
+        async def load_weights(self, plan, first_rank):
+            kept = self._model.model.norm.weight.data.clone()
+            await super().load_weights(plan, first_rank)
+            self._model.model.norm.weight.data.copy_(kept)
+
+    cluster.start(Letters)
+    cluster.add_engine("engine-1", kind=Forgetful)
+    with cluster.connect(engines=2) as run:
+        run.publish(policy)
+        policy.model.model.norm.weight.data *= 1.05
+        with pytest.raises(InstarError, match=r"engine-1 .* missed part of the push"):
+            run.publish(policy)
+
+
+def test_an_engine_with_other_tensors_is_refused_by_name(cluster, policy):
+    cluster.start(Letters, engines=0)
+    cluster.add_engine(model=tiny_model(tie_word_embeddings=False))
+    with cluster.connect() as run, pytest.raises(InstarError, match=r"lm_head\.weight is missing"):
+        run.publish(policy)
+
+
+def test_ids_that_differ_from_what_the_engine_saw_stop_the_run(cluster, policy):
+    cluster.start(Letters)
+    with pytest.raises(InstarError, match="differ in log-prob"), cluster.connect() as run:
+        run.publish(policy)
+        for batch in run.batches(PROMPTS, **SHORT, steps=1):
+            for _, segment in batch.segments():
+                segment.token_ids = np.where(segment.loss_mask, segment.token_ids, 7).astype(np.int32)
+            learn(policy, batch, torch.optim.SGD(policy.parameters(), lr=0))
+            run.publish(policy)
+
+
+def test_a_gate_that_rejects_most_of_the_data_says_so(cluster, policy, caplog):
+    (engine,) = cluster.start(Letters)
+    with cluster.connect() as run:
+        run.publish(policy)
+        for batch in run.batches(PROMPTS, **SHORT, steps=2):
+            wait_until(lambda: metric(cluster.actors["pool"], "episodes_total", outcome="done") == 16)
+            learn(policy, batch, torch.optim.SGD(policy.parameters(), lr=10))
+            run.publish(policy)
+    assert [line["gated_fraction"] > 0.5 for line in metrics_of(cluster)] == [False, True]
+    assert "step 2: the gate rejected" in caplog.text
+
+    policy.model.model.norm.weight.data[0] = torch.inf
+    with (
+        cluster.connect(folder=cluster.folder / "next") as run,
+        pytest.raises(InstarError, match="not finite"),
+    ):
+        run.publish(policy)
+    assert engine.version == 2
+
+
+def test_the_stock_trainer_skips_a_step_whose_gradient_is_not_finite(
+    cluster, model_folder, tmp_path, monkeypatch
+):
+    def poisoned(logprobs, part, *rest):
+        return policy_loss(logprobs, part, *rest) * (torch.nan if next(calls) == 1 else 1)
+
+    calls = itertools.count()
+    monkeypatch.setattr(trainer, "policy_loss", poisoned)
+    (tmp_path / "data.jsonl").write_text('{"prompt": "a"}\n')
+    (tmp_path / "run.toml").write_text(
+        f"model = {{name = '{model_folder}', device = 'cpu'}}\nagent.path = 'unused'\neval.every = 2\n"
+        "data = {train = 'data.jsonl', eval = 'data.jsonl'}\nrollout.max_new_tokens = 6\ntrain.steps = 3"
+    )
+    cluster.start(Letters)
+    with cluster.connect() as run:
+        trainer.train(run, load_config(tmp_path / "run.toml"))
+    steps = [(line["skipped"], line["version"]) for line in metrics_of(cluster) if "reward" in line]
+    assert steps == [(0, 1), (1, 1), (0, 2)]
+    assert [line["step"] for line in metrics_of(cluster) if "eval_reward" in line] == [0, 2, 3]

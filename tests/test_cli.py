@@ -20,14 +20,15 @@ from tiny import plain_logprobs
 INSTAR = [sys.executable, "-m", "instar_services"]
 
 THREE_TURNS = """
-import asyncio, pathlib, subprocess
+import asyncio, subprocess
+from pathlib import Path
 from instar.agents import Env, Result, StepEnvRunner
 
 class Game(Env):
     turn = 0
 
     async def step(self, state):
-        while pathlib.Path("hold").exists() and pathlib.Path("run/metrics.jsonl").read_text().count("\\n") > 2:
+        while Path("hold").exists() and Path("run/metrics.jsonl").read_text().count("\\n") > 2:
             await asyncio.sleep(0.05)
         self.turn += 1
         observation = " again " if self.turn == 1 else [{"role": "user", "content": "wrong"}]

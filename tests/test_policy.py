@@ -135,7 +135,7 @@ def test_bfloat16_compute_keeps_float32_weights(model_folder):
     batch = batch_of(segment([3, 4, 5, 6], [0, 1, 1, 1]), segment([3, 4, 7, 8], [0, 1, 1, 1]))
     assert {p.dtype for p in policy.parameters()} == {torch.float32}
     rough, exact = (gradient(p, packed_losses(p, batch, torch.ones(2))) for p in (policy, policy_of()))
-    assert 0.99 < torch.cosine_similarity(rough, exact, dim=0) and not torch.equal(rough, exact)
+    assert torch.cosine_similarity(rough, exact, dim=0) > 0.99 and not torch.equal(rough, exact)
 
 
 def test_a_saved_policy_loads_in_transformers_and_never_overwrites(tmp_path):

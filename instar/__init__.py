@@ -6,22 +6,28 @@ from typing import TYPE_CHECKING, Any
 from instar.prompts import read_prompts
 from instar.sampling_params import SamplingParams
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Prompt
+from instar_protocol.messages import Episode, Group, Prompt, Segment, Turn
 
 if TYPE_CHECKING:
     from instar.batch import Batch
+    from instar.policy.optimizer import OffloadedAdamW
     from instar.policy.packing import Part
     from instar.policy.policy import Policy
     from instar.run.handle import Run, connect
 
 __all__ = [
     "Batch",
+    "Episode",
+    "Group",
     "InstarError",
+    "OffloadedAdamW",
     "Part",
     "Policy",
     "Prompt",
     "Run",
     "SamplingParams",
+    "Segment",
+    "Turn",
     "connect",
     "read_prompts",
 ]
@@ -29,6 +35,7 @@ __all__ = [
 # These need torch, which takes seconds to import, so they load on first use.
 _LAZY = {
     "Batch": "instar.batch",
+    "OffloadedAdamW": "instar.policy.optimizer",
     "Part": "instar.policy.packing",
     "Policy": "instar.policy.policy",
     "Run": "instar.run.handle",

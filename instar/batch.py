@@ -15,11 +15,17 @@ class Tally:
     """What the trainer saw of a batch. Packing and correction add to it, and the run reports it."""
 
     forwarded_tokens: int = 0
+    scored_parts: int = 0
     scored_tokens: int = 0
     gap: float = 0.0  # the sum of |trainer's log-prob - engine's| over them
     sequences: int = 0
     gated: int = 0
     fresh_gaps: list[float] = field(default_factory=list)  # of tokens that the trainer's own weights sampled
+
+    @classmethod
+    def total(cls, tallies: list["Tally"]) -> "Tally":
+        empty = vars(cls())
+        return cls(**{key: sum((getattr(tally, key) for tally in tallies), empty[key]) for key in empty})
 
 
 @dataclass

@@ -1,9 +1,18 @@
-"""What the trainer and the built-in engine both need to know about a Transformers model."""
+"""What the trainer and the engines need to know about a Transformers model."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+)
 
 from instar_protocol.errors import InstarError
 
@@ -13,7 +22,7 @@ def choose_device(device: str) -> torch.device:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if device.startswith("cuda") and not torch.cuda.is_available():
         raise InstarError(f"the device {device!r} was asked for, but torch {torch.__version__} finds no GPU")
-    return torch.device("cuda", 0) if device == "cuda" else torch.device(device)
+    return torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device(device)
 
 
 def choose_dtype(dtype: str, device: torch.device) -> torch.dtype:
@@ -28,25 +37,52 @@ def gpu_uuid(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
+def load_config(name: str) -> Any:
+    with _loading(name):
+        return AutoConfig.from_pretrained(name)
+
+
+def sees_images(config: Any) -> bool:
+    return hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     """Always in eval mode: dropout would make the trainer score another distribution than was sampled."""
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
-    except (OSError, ValueError) as error:
-        raise InstarError(f"cannot load the model {name!r}: {str(error).splitlines()[0]}") from error
-    model, report = loaded
+    with _loading(name):
+        model, report = _model_class(load_config(name)).from_pretrained(
+            name, dtype=dtype, output_loading_info=True
+        )
     if missing := sorted(report["missing_keys"]):
         raise InstarError(f"the model {name!r} has no weights for {', '.join(missing[:5])}")
     return model.to(device).eval()
 
 
-def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The model's state, with tied tensors once, under their first name."""
-    names: dict[int, str] = {}
-    state = model.state_dict(keep_vars=True)
-    for name, tensor in state.items():
-        names.setdefault(id(tensor), name)
-    return {name: state[name].detach() for name in names.values()}
+def blank_model(name: str) -> Any:
+    """The model in float32, with no data in its parameters. Buffers are real: no checkpoint holds some."""
+
+    def without_data(_: Any, __: str, parameter: Any) -> Any:
+        return (
+            None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        )
+
+    config = load_config(name)
+    with _loading(name), register_module_parameter_registration_hook(without_data):
+        model = _model_class(config).from_config(config, dtype=torch.float32)
+    with contextlib.suppress(OSError):  # not every model has one
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    return model.eval()
+
+
+def _model_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise InstarError(f"cannot load the model {name!r}: {str(error).splitlines()[0]}") from error
 
 
 def attention_windows(model: Any) -> dict[str, int | None] | None:

@@ -1,5 +1,6 @@
 """The sampling settings that users read and set."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,23 +11,30 @@ from instar_protocol.messages import Sampling
 
 @dataclass
 class SamplingParams:
-    max_tokens: int = 512  # for one reply
-    temperature: float = 1.0
-    top_p: float = 1.0
-    stop: Sequence[str] = ()
+    """A setting left at None stays as it was. A run starts from 512 tokens and temperature 1."""
+
+    max_tokens: int | None = None  # for one reply
+    temperature: float | None = None
+    top_p: float | None = None
+    stop: Sequence[str] | None = None
+
+    def over(self, earlier: "SamplingParams") -> "SamplingParams":
+        return dataclasses.replace(earlier, **{key: v for key, v in vars(self).items() if v is not None})
 
     def checked(self) -> Sampling:
         """The wire form, or an error that names the setting."""
+        max_tokens = 512 if self.max_tokens is None else self.max_tokens
+        temperature = 1.0 if self.temperature is None else self.temperature
         stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
-        if self.top_p != 1:
+        if self.top_p not in (None, 1):
             raise InstarError(
                 f"top_p={self.top_p} is refused: the engine would sample from a cut distribution that the "
                 "trainer does not score, which biases the gradient. Lower the temperature instead."
             )
-        if not 0 <= self.temperature < math.inf:
-            raise InstarError(f"temperature must be 0 or more, not {self.temperature}")
-        if self.max_tokens < 1:
-            raise InstarError(f"max_tokens must be 1 or more, not {self.max_tokens}")
+        if not (temperature == 0 or 0.01 <= temperature < math.inf):  # vLLM raises lower ones to 0.01
+            raise InstarError(f"temperature must be 0, or 0.01 or more, not {temperature}")
+        if max_tokens < 1:
+            raise InstarError(f"max_tokens must be 1 or more, not {max_tokens}")
         if not all(isinstance(text, str) and text for text in stop):
             raise InstarError(f"stop must hold non-empty strings, not {stop!r}")
-        return Sampling(int(self.max_tokens), float(self.temperature), stop)
+        return Sampling(int(max_tokens), float(temperature), stop)

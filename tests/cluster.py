@@ -59,9 +59,7 @@ class Cluster:
 
     def connect(self, **settings):
         url, name, token = self.address.url, self.address.run, self.address.token
-        return instar.connect(
-            url, name=name, token=token, **{"folder": self.folder, "timeout": 60} | settings
-        )
+        return instar.connect(url, name=name, token=token, **{"dir": self.folder, "timeout": 60} | settings)
 
     def kill(self, service_id):
         """Ends it with no drain and no last word."""

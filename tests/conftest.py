@@ -10,7 +10,7 @@ from cluster import Cluster
 from instar_protocol.bus import Bus
 from instar_services.launch.nats_server import find_server, start_server
 from instar_services.launch.processes import Children
-from tiny import tiny_model, tiny_tokenizer
+from tiny import saved, tiny_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)
@@ -56,7 +56,4 @@ def cluster(address, tmp_path):
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny-llama")
-    tiny_model().save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
+    return saved(tiny_model(), tmp_path_factory.mktemp("tiny-llama"))

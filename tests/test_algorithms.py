@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from instar import InstarError
 from instar.algorithms import grpo, importance_weights, policy_loss
 from instar.policy.packing import pack
 from tiny import batch_of, segment
@@ -47,3 +48,10 @@ def test_an_absurd_behaviour_logprob_leaves_loss_and_gradients_finite():
     loss = policy_loss(logprobs, part, torch.ones(1))
     loss.backward()
     assert math.isfinite(loss.item()) and logprobs.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("advantages", [torch.ones(3), torch.ones(2, 1)])
+def test_advantages_of_another_shape_are_refused(advantages):
+    (part,) = parts_of(segment([3, 4], [0, 1]), segment([5, 6, 7], [0, 1, 1]))
+    with pytest.raises(InstarError, match="for 2 episodes"):
+        policy_loss(part.behaviour_logprobs, part, advantages)

@@ -108,7 +108,13 @@ def scrape(url):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_whole_run_on_two_engines(start, model_folder, device):
-    launcher = start("train.lr=0", "rollout.temperature=0.7", "engine.replicas=2", f"model.device={device}")
+    launcher = start(
+        "engine.backend=builtin",
+        "train.lr=0",
+        "rollout.temperature=0.7",
+        "engine.replicas=2",
+        f"model.device={device}",
+    )
     family = family_of(launcher, steps=2)
 
     services = json.loads(instar("status", "run", "--json").stdout)
@@ -167,6 +173,28 @@ def test_a_whole_run_on_two_engines(start, model_folder, device):
     assert "no run is live" in instar("status", "run").stderr
 
 
+def test_two_ranks_train_and_push_a_tied_head(start, model_folder):
+    Path("hold").unlink()
+    launcher = start(
+        "train.ranks=2", "train.lr=1e-3", "train.checkpoint_every=4", "rollout.ahead=0", "model.device=cpu"
+    )
+    output, _ = launcher.communicate(timeout=200)
+    assert launcher.returncode == 0, output
+    steps = [line for line in lines("run/metrics.jsonl") if "reward" in line]
+    assert len(steps) == 6 and all(line["logprob_gap"] < 1e-4 and line["grad_norm"] > 0 for line in steps)
+    assert all(line["forwarded_tokens"] > line["sampled_tokens"] for line in steps)  # both ranks' parts count
+    before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (model_folder, "run/final"))
+    assert after.lm_head.weight is after.model.embed_tokens.weight
+    assert not after.lm_head.weight.equal(before.lm_head.weight)
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-4"]
+
+
+def test_check_reports_on_a_config_and_leaves_no_run(project):
+    result = instar("check", "run.toml", "train.ranks=2", "model.device=cpu")
+    assert result.returncode == 0, result.stderr
+    assert [line[:2] for line in result.stdout.splitlines()[1:]] == ["ok"] * 3 and not Path("run").exists()
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_the_launcher(start, number):
     launcher = start()
@@ -198,6 +226,8 @@ def test_on_a_given_bus_an_agent_that_always_raises_ends_the_run_with_its_traceb
         ("data.train=absent.jsonl", None, "absent.jsonl: No such file"),
         ("agent.path=absent.py", None, "no file"),
         ("model.name=no/such/model", None, "neither a folder nor a model"),
+        ("engine.backend=vllm", None, "need vLLM"),
+        ("train.loader=automodel", None, "need NeMo AutoModel"),
         ("run.dir=.", None, "files that are not a run's"),
         ("run.seed=0", "import absent_module", "No module named 'absent_module'"),
         ("run.seed=0", "def broken(:", "SyntaxError"),

@@ -9,7 +9,7 @@ import instar
 from instar import InstarError, read_prompts
 from instar_services import config as config_module
 from instar_services.config import dump_config, load_config
-from instar_services.launch.plan import plan_services
+from instar_services.launch.plan import plan_services, vllm_memory_share
 
 ROOT = Path(__file__).parents[1]
 MINIMAL = "model.name = 'org/model'\nagent.path = 'agent.py'\ndata.train = 'data/train.jsonl'\n"
@@ -53,13 +53,20 @@ def test_paths_are_relative_to_the_file_or_for_overrides_to_the_working_folder(p
         ("rollout.top_p=0.7", "biases the gradient"),
         ("rollout.samples_per_prompt=1", "GRPO compares"),
         ("rollout.ahead=9", "train.max_lag"),
+        ("rollout.n=4", r"\[rollout\] has"),
+        ("engine.vllm.logprobs_mode=raw_logprobs", "distribution that was sampled"),
+        ("engine.backend=builtin engine.tensor_parallel=2", "one rank"),
+        ("engine.tensor_parallel=4 engine.expert_parallel=2", "all ranks of an engine"),
+        ("train.ranks=2 train.tensor_parallel=2 train.context_parallel=2", "must be a multiple"),
+        ("train.ranks=2 train.expert_parallel=2 train.loader=transformers", "train.loader=automodel"),
+        ("train.routing_replay=true engine.vllm.enable_prefix_caching=false", "only with prefix caching"),
         ("run.name=a.b", "letters, digits"),
         ("bus.url=nats://secret@127.0.0.1", "INSTAR_BUS_TOKEN"),
     ],
 )
 def test_a_bad_setting_is_named(path, override, message):
     with pytest.raises(InstarError, match=message):
-        load_config(path, [override])
+        load_config(path, override.split())
 
 
 @pytest.mark.parametrize(
@@ -133,6 +140,25 @@ def test_cores_and_gpus_are_shared_out(path, monkeypatch):
     assert shares("OMP_NUM_THREADS", "rollout.ahead=0") == ["4", "4", "8"]
     assert shares("CUDA_VISIBLE_DEVICES", gpus="abc") == ["b", "c", "a"]
     assert shares("CUDA_VISIBLE_DEVICES", gpus="a") == ["a", "a", "a"]
+    wide = ["train.ranks=2", "engine.tensor_parallel=2"]
+    assert shares("CUDA_VISIBLE_DEVICES", *wide, gpus="abcdef") == ["c,d", "e,f", "a,b", "a,b"]
+    with pytest.raises(InstarError, match="3 GPUs do not fit"):
+        shares("CUDA_VISIBLE_DEVICES", *wide, gpus="abc")
+    config = load_config(path, ["engine.replicas=2"])
+    assert [vllm_memory_share(config, list(gpus)) for gpus in ("", "a", "ab", "abc")] == [
+        None,
+        0.15,
+        0.425,
+        None,
+    ]
+
+
+def test_vllm_arguments_pass_through_from_the_file_and_the_command_line(path):
+    path.write_text(MINIMAL + "[engine.vllm]\nenforce_eager = true")
+    assert load_config(path, ["engine.vllm.block_size=32"]).engine.vllm == {
+        "enforce_eager": True,
+        "block_size": 32,
+    }
 
 
 def test_the_light_parts_load_no_torch():

@@ -1,7 +1,6 @@
-"""The Engine contract, on the built-in engine. Weights arrive by a real push."""
+"""The built-in engine: the contract of all engines, and what is its own."""
 
 import asyncio
-import uuid
 
 import numpy as np
 import pytest
@@ -9,21 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine_contract import PROMPT, EngineContract, complete, gaps, push, request, served_model
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.engines.builtin.sequence import Sequence, sample
-from instar.models import named_weights
 from instar.weights import shards
-from instar.weights.shards import describe_tensors
-from instar.weights.transfer import Sender
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Generate, PushPlan, Sampling, Tokens
-from tiny import FAMILIES, plain_logprobs, tiny_model, tiny_tokenizer
-
-PROMPT = [5, 9, 14, 80, 33, 21, 7, 100, 42, 8]
-
-
-def request(prompt=PROMPT, max_tokens=8, seed=0, sampled=0, **sampling):
-    return Generate("r", np.array(prompt, np.int32), Sampling(max_tokens, **sampling), seed, sampled)
+from instar_protocol.messages import Tokens
+from tiny import FAMILIES, tiny_model, tiny_tokenizer
 
 
 def serving(family="llama", device="cpu", **settings):
@@ -32,29 +23,10 @@ def serving(family="llama", device="cpu", **settings):
     return engine
 
 
-async def complete(engine, generate):
-    reply = Tokens("r", 0)
-    async for chunk in engine.generate(generate):
-        reply.extend(chunk)
-    return reply
-
-
-async def push(engine, model, version, weights=None):
-    sender = Sender("127.0.0.1", model.device)
-    offer = sender.offer(version, describe_tensors(named_weights(model), torch.float32), timeout=20)
-    plan = PushPlan("push", offer, uuid.uuid4().hex, "gloo", 2, {"engine": 1})
-    await engine.pause()
-    try:
-        sending = asyncio.to_thread(sender.send, plan, weights or named_weights(model))
-        return await asyncio.gather(sending, engine.load_weights(plan, 1), return_exceptions=bool(weights))
-    finally:
-        await engine.resume()
-
-
-@torch.no_grad()
-def gaps(model, prompt, reply, temperature=1.0):
-    expected = plain_logprobs(model, [*prompt, *reply.token_ids], temperature)[len(prompt) :]
-    return (expected.cpu() - torch.tensor(reply.logprobs)).abs()
+class TestContract(EngineContract):
+    @pytest.fixture(scope="class")
+    def engine(self):
+        return BuiltinEngine(served_model(seed=99), tiny_tokenizer(), cache_tokens=2048)
 
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -106,6 +78,15 @@ async def test_a_group_computes_its_prompt_once_and_a_later_turn_only_what_is_ne
     assert engine.stats.computed_tokens - before == 3
 
 
+async def test_an_urgent_request_goes_ahead_of_a_full_batch():
+    engine = serving(max_batch=1)
+    long = engine.generate(request(max_tokens=3000))
+    await anext(long)
+    await complete(engine, request([4, 5], max_tokens=2, urgent=True))
+    assert engine.stats.computed_tokens < 1000
+    await long.aclose()
+
+
 async def test_a_short_request_joins_a_running_batch_and_leaves_first():
     engine = serving()
     long = engine.generate(request(max_tokens=3000))
@@ -113,23 +94,6 @@ async def test_a_short_request_joins_a_running_batch_and_leaves_first():
     await complete(engine, request([4, 5], max_tokens=2))
     assert engine.stats.computed_tokens < 1000
     await long.aclose()
-
-
-async def test_replies_end_at_stop_tokens_and_at_stop_strings_across_tokens_and_attempts():
-    engine, tokenizer = serving(), tiny_tokenizer()
-    free = (await complete(engine, request(max_tokens=60))).token_ids
-    at_token = await complete(engine, request(max_tokens=60, stop_token_ids=[free[3]]))
-    assert (at_token.token_ids, at_token.finish) == (free[: free.index(free[3]) + 1], "stop_token")
-
-    cut = next(i for i in range(3, 60) if tokenizer.decode(free[i - 1 : i + 1]).isascii())
-    stop = tokenizer.decode(free[cut - 1 : cut + 1])
-    at_string = await complete(engine, request(max_tokens=60, stop=[stop]))
-    assert (at_string.token_ids, at_string.finish) == (free[: cut + 1], "stop_string")
-
-    continued = await complete(engine, request(PROMPT + free[:cut], 60, sampled=cut, stop=[stop]))
-    assert (continued.token_ids, continued.finish) == ([free[cut]], "stop_string")
-    in_the_prompt = await complete(engine, request(PROMPT + free[:cut], 2, stop=[stop]))
-    assert in_the_prompt.finish == "length"
 
 
 def test_sampling_follows_the_tempered_distribution():
@@ -181,42 +145,6 @@ async def test_the_same_weights_pushed_twice_leave_an_moe_engine_unchanged():
         replies.append(await complete(engine, request()))
     assert replies[0].logprobs == replies[1].logprobs
     assert gaps(model, PROMPT, replies[1]).max() < 1e-4
-
-
-async def test_half_loaded_weights_never_serve(monkeypatch):
-    monkeypatch.setattr(shards, "BUCKET_BYTES", 10_000)
-    engine, model = serving(), tiny_model(seed=1)
-    half = dict(list(named_weights(model).items())[:8])
-    sent, received = await push(engine, model, 1, weights=half)
-    assert isinstance(sent, KeyError) and isinstance(received, RuntimeError)
-    assert engine.version is None
-
-    waiting = asyncio.ensure_future(complete(engine, request()))
-    await asyncio.sleep(0.2)
-    assert engine.stats.computed_tokens == 0
-    await push(engine, model, 2)
-    assert gaps(model, PROMPT, await waiting).max() < 1e-4
-
-
-def test_a_push_that_does_not_fit_names_the_tensor():
-    specs = describe_tensors(named_weights(tiny_model()), torch.float32)
-    with pytest.raises(InstarError, match=r"model\.norm\.weight is missing"):
-        serving().check_weights(specs[:-1])
-    specs[0].shape[0] += 1
-    with pytest.raises(InstarError, match=r"embed_tokens\.weight has shape"):
-        serving().check_weights(specs)
-
-
-@pytest.mark.parametrize(
-    ("bad", "cause"),
-    [(request([1, 300]), "vocabulary"), (request([]), "context"), (request(max_tokens=99), "cache_tokens")],
-)
-async def test_a_bad_request_fails_alone(bad, cause):
-    engine = serving(cache_tokens=64)
-    good = asyncio.ensure_future(complete(engine, request()))
-    with pytest.raises(InstarError, match=cause):
-        await complete(engine, bad)
-    assert (await good).finish == "length"
 
 
 async def test_logits_that_are_not_finite_fail_the_request():

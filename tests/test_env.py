@@ -10,7 +10,7 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 from trl import chat_template_utils as templates
 
-from instar.agents import Env, Result, StepEnvRunner
+from instar.agents import Env, Result, SamplingParams, StepEnvRunner
 from instar.agents.runner import Rollout, play
 from instar.tokens.chat import ChatFormat
 from instar_protocol.messages import FailedEpisode, Prompt, Sampling, Task, Tokens
@@ -45,11 +45,11 @@ def more(observation, **fields):
 async def run(env, *replies, prompt=None, tokenizer=TOKENIZER, max_length=1000, max_turns=10, requests=None):
     requests = [] if requests is None else requests
 
-    async def generate(context, sampling):
+    async def generate(ledger, sampling):
         reply = replies[len(requests)]
         reply = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
         reply = reply[: sampling.max_tokens]
-        requests.append((list(context), sampling, reply))
+        requests.append((list(ledger.context), sampling, reply))
         finish = "stop_token" if reply[-1] in sampling.stop_token_ids else "length"
         return Tokens("r", 0, reply, [-0.5] * len(reply), [len(requests)] * len(reply), finish)
 
@@ -163,6 +163,30 @@ async def test_reset_can_replace_the_prompt_with_text_or_messages():
         episode = await run(Resetting, "a", "b", prompt=Prompt("other", 5))
         after = "a<|im_end|>\n<|im_start|>user\nu<|im_end|>\n<|im_start|>assistant\n"
         assert text_of(episode) == Resetting.states[-1]["observation_text"] + "b" == expected + after + "b"
+
+
+async def test_an_opening_from_reset_keeps_spellings_as_text_and_survives_a_template_that_trims():
+    class Appending(scripted(more([{"role": "user", "content": "u"}]), Result())):
+        def reset(self, state):
+            state["observation"] += "x"
+
+    tokenizer = tiny_tokenizer(CHATML.replace("m.content", "m.content | trim"))
+    episode = await run(Appending, "a\n", "b", prompt=Prompt("<|im_end|>"), tokenizer=tokenizer)
+    assert text_of(episode).endswith(
+        "xa\n<|im_end|>\n<|im_start|>user\nu<|im_end|>\n<|im_start|>assistant\nb"
+    )
+    assert episode.segments[0].token_ids.tolist().count(END) == 3
+
+
+async def test_sampling_params_that_are_not_given_stay_as_they_were():
+    requests = []
+    await run(
+        scripted(more("x", sampling_params=SamplingParams(temperature=0.5)), Result()),
+        "a",
+        "b",
+        requests=requests,
+    )
+    assert requests[1][1] == Sampling(200, 0.5, [], [END])
 
 
 async def test_sampling_params_change_for_later_turns_and_are_recorded():

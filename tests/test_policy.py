@@ -18,7 +18,7 @@ from tiny import FAMILIES, batch_of, plain_logprobs, segment, tiny_model, tiny_t
 
 @functools.cache
 def policy_of(family="llama", device="cpu"):
-    return Policy(tiny_model(family).to(device), tiny_tokenizer(), "float32")
+    return Policy.wrap(tiny_model(family).to(device), tiny_tokenizer(), dtype="float32")
 
 
 def gradient(policy, losses):
@@ -105,7 +105,7 @@ class LargestTensor(TorchDispatchMode):
 
 def test_a_large_vocabulary_needs_no_full_logits_tensor():
     tokens, vocabulary = 2048, 150_000
-    policy = Policy(tiny_model(vocab_size=vocabulary), tiny_tokenizer())
+    policy = Policy.wrap(tiny_model(vocab_size=vocabulary), tiny_tokenizer())
     ids = np.random.default_rng(0).integers(vocabulary, size=(8, 1 + tokens // 8))
     batch = batch_of(*(segment(row, np.arange(len(row)) > 0) for row in ids))
     saved = []
@@ -118,16 +118,16 @@ def test_a_large_vocabulary_needs_no_full_logits_tensor():
 
 
 def test_dropout_never_touches_the_scores():
-    policy = Policy(tiny_model(attention_dropout=0.5).train(), tiny_tokenizer())
+    policy = Policy.wrap(tiny_model(attention_dropout=0.5).train(), tiny_tokenizer())
     (part,) = policy.pack(batch_of(segment([3, 4, 5, 6], [0, 1, 1, 1])))
     assert torch.equal(policy.logprobs(part), policy.logprobs(part))
 
 
 def test_a_model_with_an_unknown_step_after_its_head_is_refused():
     model = tiny_model()
-    model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits * 2))
+    model.register_forward_hook(lambda _, __, output: type(output)(**{**output, "logits": output.logits * 2}))
     with pytest.raises(InstarError, match="transforms its logits"):
-        Policy(model, tiny_tokenizer())
+        Policy.wrap(model, tiny_tokenizer())
 
 
 def test_bfloat16_compute_keeps_float32_weights(model_folder):

@@ -141,9 +141,9 @@ class Worker(Actor):
     def receive(self, message):
         self.heard.append(message.request_id)
         if message.request_id == "crash":
-            self.spawn(self.fail())
+            self.spawn(self.divide())
 
-    async def fail(self):
+    async def divide(self):
         raise ZeroDivisionError
 
     async def drain(self):

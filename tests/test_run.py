@@ -18,6 +18,7 @@ from instar.engines import dispatch
 from instar.engines.builtin import engine as builtin
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.run.export import export
+from instar.tokens.ledger import Ledger
 from instar_protocol import roster
 from instar_services import engine as engine_service
 from instar_services import trainer
@@ -38,7 +39,7 @@ class Letters(Env):
 
 @pytest.fixture
 def policy():
-    return Policy(tiny_model(), tiny_tokenizer())
+    return Policy.wrap(tiny_model(), tiny_tokenizer())
 
 
 def learn(policy, batch, optimizer):
@@ -101,9 +102,9 @@ def test_with_nothing_ahead_a_run_is_on_policy_and_repeats_from_its_seed(cluster
     cluster.start(Letters)
     sampled, first_versions = [], []
     for name, seed in [("a", 1), ("b", 1), ("c", 2)]:
-        policy = Policy(tiny_model(), tiny_tokenizer())
+        policy = Policy.wrap(tiny_model(), tiny_tokenizer())
         optimizer = torch.optim.SGD(policy.parameters(), lr=0.1)
-        with cluster.connect(folder=tmp_path / name, seed=seed) as run:
+        with cluster.connect(dir=tmp_path / name, seed=seed) as run:
             first_versions.append(run.publish(policy))
             for batch in run.batches(PROMPTS, **SHORT, ahead=0, steps=2):
                 assert all(set(s.versions[s.loss_mask]) == {batch.version} for _, s in batch.segments())
@@ -187,7 +188,7 @@ def test_a_catch_up_never_sends_changed_weights_under_an_old_number(cluster, pol
         late = cluster.add_engine("engine-1")
         wait_until(
             lambda: (
-                len(run._actor.roster.up("engine"))
+                len(run._leader.actor.roster.up("engine"))
                 == len(cluster.actors["broadcaster"].roster.up("engine"))
                 == 2
             )
@@ -237,7 +238,7 @@ def test_an_engine_that_ignores_temperature_stops_the_run(cluster, policy, monke
 
     monkeypatch.setattr(builtin, "sample", untempered)
     cluster.start(Letters)
-    with cluster.connect() as run, pytest.raises(InstarError, match="before the temperature"):
+    with cluster.connect() as run, pytest.raises(InstarError, match="sampling temperature"):
         run.publish(policy)
 
 
@@ -269,10 +270,106 @@ def test_an_engine_with_other_tensors_is_refused_by_name(cluster, policy):
     cluster.add_engine(model=tiny_model(tie_word_embeddings=False))
     with cluster.connect() as run, pytest.raises(InstarError, match=r"lm_head\.weight is missing"):
         run.publish(policy)
+    assert "lm_head.weight is missing" in str(cluster.lives.pop("engine-0").exception(10))
+
+
+def test_a_joiner_with_another_model_fails_alone(cluster, policy):
+    cluster.start(Letters)
+    with cluster.connect() as run:
+        run.publish(policy)
+        cluster.add_engine("stranger", model=tiny_model(hidden_size=16))
+        for _ in run.batches(PROMPTS, **SHORT, steps=2):
+            run.publish(policy)
+        assert "does not fit" in str(cluster.lives.pop("stranger").exception(10))
+
+
+def test_an_engine_that_leaves_before_its_probe_holds_nothing_up(cluster, policy):
+    class Leaving(BuiltinEngine):
+        async def resume(self):
+            await super().resume()
+            cluster.actors["leaver"].state = "draining"
+
+    cluster.start(Letters)
+    cluster.add_engine("leaver", kind=Leaving)
+    with cluster.connect(engines=2) as run:
+        run.publish(policy)
+        assert len(next(run.batches(PROMPTS, **SHORT)).episodes) == 8
+
+
+def test_a_second_loop_goes_on_with_the_prompts_and_gets_none_of_the_firsts_tasks(cluster, policy):
+    cluster.start(Letters)
+    with cluster.connect() as run:
+        run.publish(policy)
+        first = run.batches(PROMPTS, **SHORT, ahead=3)
+        batches = [next(first), *run.batches(PROMPTS, **SHORT | {"samples": 3}, steps=7)]
+        assert sorted(group.prompt.label for batch in batches for group in batch.groups) == list(range(16))
+        assert [len(batch.episodes) for batch in batches] == [8, *[6] * 7]
+        with pytest.raises(InstarError, match="has replaced this one"):
+            next(first)
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"prompts": [Prompt({"role": "user"})]}, {"prompts": ["a"]}, {"max_length": 4e3}]
+)
+def test_a_task_that_no_pool_could_read_is_refused_at_once(cluster, policy, mistake):
+    cluster.start(Letters)
+    with cluster.connect() as run, pytest.raises(InstarError, match=r"instar\.Prompt, with valid settings"):
+        run.publish(policy)
+        next(run.batches(**{"prompts": PROMPTS, **SHORT} | mistake))
+
+
+def test_a_loop_may_publish_every_other_step(cluster, policy):
+    cluster.start(Letters)
+    optimizer = torch.optim.SGD(policy.parameters(), lr=0.01)
+    with cluster.connect() as run:
+        run.publish(policy)
+        for batch in run.batches(PROMPTS, **SHORT, ahead=0, steps=4):
+            learn(policy, batch, optimizer)
+            if batch.step % 2 == 0:
+                run.publish(policy)
+    assert [line["version"] for line in metrics_of(cluster)] == [0, 1, 1, 2]
+
+
+def test_a_run_without_any_signal_says_so(cluster, policy, caplog):
+    class Constant(Env):
+        async def step(self, state):
+            return Result(0)
+
+    cluster.start(Constant)
+    with cluster.connect() as run:
+        run.publish(policy)
+        list(run.batches([Prompt("a")], **SHORT, steps=3))
+    assert "got the same reward" in caplog.text and "no labels" in caplog.text
+
+
+def test_a_timeout_shows_where_an_agent_blocks_the_pool(cluster, policy):
+    release = threading.Event()
+
+    class Blocking(Env):
+        async def step(self, state):
+            release.wait(30)
+
+    cluster.start(Blocking, timeout=1)
+    with cluster.connect() as run, pytest.raises(InstarError, match=r"release\.wait\(30\)"):
+        run.publish(policy)
+        run.evaluate(PROMPTS[:1], sampling=SamplingParams(1))
+    release.set()
 
 
 def test_ids_that_differ_from_what_the_engine_saw_stop_the_run(cluster, policy):
     cluster.start(Letters)
+    add_reply = Ledger.add_reply
+
+    def retokenize(ledger, reply, temperature):
+        ledger.context[1] += 1
+        return add_reply(ledger, reply, temperature)
+
+    with cluster.connect() as run, pytest.MonkeyPatch.context() as patch:
+        run.publish(policy)
+        patch.setattr(Ledger, "add_reply", retokenize)
+        with pytest.raises(InstarError, match="other token ids than its engine saw"):
+            next(run.batches(PROMPTS, **SHORT))
+
     with pytest.raises(InstarError, match="differ in log-prob"), cluster.connect() as run:
         run.publish(policy)
         for batch in run.batches(PROMPTS, **SHORT, steps=1):
@@ -295,7 +392,7 @@ def test_a_gate_that_rejects_most_of_the_data_says_so(cluster, policy, caplog):
 
     policy.model.model.norm.weight.data[0] = torch.inf
     with (
-        cluster.connect(folder=cluster.folder / "next") as run,
+        cluster.connect(dir=cluster.folder / "next") as run,
         pytest.raises(InstarError, match="not finite"),
     ):
         run.publish(policy)

@@ -53,7 +53,7 @@ async def _play(env: Env, rollout: Rollout) -> Episode:
     task, chat = rollout.task, rollout.chat
     prompt = copy.deepcopy(task.prompt)  # the group's other episodes must not see this one's changes
     given = {"label": prompt.label, "row": prompt.row}
-    params = SamplingParams(task.sampling.max_tokens, task.sampling.temperature, stop=task.sampling.stop)
+    params = SamplingParams(task.sampling.max_tokens, task.sampling.temperature, 1.0, task.sampling.stop)
     max_length = min(task.max_length, chat.context_limit or task.max_length)
 
     conversation = Conversation(chat, prompt.content, prompt.tools)
@@ -72,7 +72,7 @@ async def _play(env: Env, rollout: Rollout) -> Episode:
         budget = min(sampling.max_tokens, max_length - len(ledger.context))
         sampling = msgspec.structs.replace(sampling, max_tokens=budget, stop_token_ids=chat.stop_token_ids)
         observation_text = conversation.text
-        reply = await rollout.generate(ledger.context, sampling)
+        reply = await rollout.generate(ledger, sampling)
         turn, text, message = conversation.add_reply(reply, sampling.temperature)
 
         state = {"observation_text": observation_text, "action_text": text, "action_message": message}
@@ -118,7 +118,7 @@ async def _reset(env: Env, conversation: Conversation, given: dict[str, Any]) ->
 def _observe(conversation: Conversation, result: Result) -> None:
     observation: Any = result.observation or ""
     if result.images:
-        raise InstarError("Result.images needs a vision model, and Instar trains text models only")
+        raise InstarError("Result.images is not supported: an agent's observations must be text")
     if isinstance(observation, str):
         conversation.add_text(observation)
     elif is_messages(observation):
@@ -129,7 +129,7 @@ def _observe(conversation: Conversation, result: Result) -> None:
 
 def _next_params(current: SamplingParams, asked: SamplingParams | dict[str, Any] | None) -> SamplingParams:
     if isinstance(asked, SamplingParams):
-        return asked
+        return asked.over(current)
     if unknown := set(asked or ()) - {field.name for field in dataclasses.fields(current)}:
         raise InstarError(f"sampling_params has no setting {', '.join(sorted(unknown))}")
     return dataclasses.replace(current, **(asked or {}))

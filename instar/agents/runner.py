@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from instar.tokens.chat import ChatFormat
+from instar.tokens.ledger import Ledger
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, FailedEpisode, FailReason, Sampling, Task, Tokens
 
@@ -30,7 +31,7 @@ class Rollout:
     task: Task
     chat: ChatFormat
     max_turns: int
-    generate: Callable[[list[int], Sampling], Awaitable[Tokens]]
+    generate: Callable[[Ledger, Sampling], Awaitable[Tokens]]  # continues the ledger's open segment
 
 
 class Runner(ABC):

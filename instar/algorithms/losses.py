@@ -4,6 +4,7 @@ import torch
 
 from instar.algorithms.correction import importance_weights
 from instar.policy.packing import Part
+from instar_protocol.errors import InstarError
 
 
 def policy_loss(
@@ -15,4 +16,10 @@ def policy_loss(
     """
     if weights is None:
         weights = importance_weights(logprobs, part)
+    if advantages.shape != (part.batch_episodes,):  # another shape would index or broadcast without complaint
+        raise InstarError(f"advantages have shape {[*advantages.shape]} for {part.batch_episodes} episodes")
+    if not weights.shape == logprobs.shape == part.token_ids.shape:
+        raise InstarError(
+            f"log-probs and weights need an entry for each of the part's {len(part.token_ids)} tokens"
+        )
     return -(weights * advantages.to(logprobs)[part.episode_ids] * logprobs).sum() / part.batch_tokens

@@ -48,10 +48,13 @@ class Dispatcher:
         async with contextlib.aclosing(self.stream(request, only)) as chunks:
             async for chunk in chunks:
                 reply.extend(chunk)
+        if request.experts_from is not None:
+            _check_routes(reply, len(request.token_ids) + len(reply.token_ids) - 1 - request.experts_from)
         return reply
 
     async def stream(self, request: Generate, only: str | None = None) -> AsyncGenerator[Tokens, None]:
         received: list[int] = []
+        routed = 0
         failed: list[str] = []
         while True:
             server = await self._choose(request, only, avoid=failed)
@@ -61,11 +64,13 @@ class Dispatcher:
                 reply_to=self._actor.id,
                 token_ids=np.concatenate([request.token_ids, np.array(received, np.int32)]),
                 sampled=request.sampled + len(received),
+                experts_from=None if request.experts_from is None else request.experts_from + routed,
             )
             try:
                 async with contextlib.aclosing(stream := self._attempt(server, attempt)):
                     async for chunk in stream:
                         received += chunk.token_ids
+                        routed += 0 if chunk.experts is None else len(chunk.experts)
                         failed.clear()
                         yield msgspec.structs.replace(chunk, request_id=request.request_id)
                 return
@@ -109,9 +114,11 @@ class Dispatcher:
             return [s for s in up if only in (None, s.id) and _holds(s, request.min_version)]
 
         try:
-            servers = await self._actor.roster.wait_for(able, SERVER_WAIT_SECONDS)
+            servers = await self._actor.roster.wait_for(able, SERVER_WAIT_SECONDS if only is None else 2)
         except TimeoutError:
-            raise GenerationError(f"no {self._role} could serve version {request.min_version}") from None
+            raise GenerationError(
+                f"no {only or self._role} could serve version {request.min_version}"
+            ) from None
         choices = {server.id: server for server in [s for s in servers if s.id not in avoid] or servers}
         idlest = min(choices, key=self._load.__getitem__)
         home = self._homes.pop(request.affinity, None)
@@ -122,6 +129,13 @@ class Dispatcher:
             if len(self._homes) > MAX_OPEN_REQUESTS:
                 self._homes.popitem(last=False)
         return choices[home]
+
+
+def _check_routes(reply: Tokens, inputs: int) -> None:
+    if reply.experts is None or len(reply.experts) != inputs:
+        raise GenerationError("an engine did not return the experts of every input")
+    if (np.diff(np.sort(reply.experts, -1), axis=-1) == 0).any():  # such as a capture buffer left at zero
+        raise GenerationError("an engine returned the same expert twice for one token and layer")
 
 
 def _holds(server: Heartbeat, version: int) -> bool:

@@ -20,6 +20,7 @@ class Engine(Protocol):
     version: int | None  # of the weights; with None the engine samples nothing, and requests wait
     gpus: list[str | None]  # one entry for each rank that receives shards
     keeps_kv: bool  # whether running requests keep their keys and values across a push
+    has_experts: bool  # whether requests may set `experts_from`
     stats: EngineStats
 
     def generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:

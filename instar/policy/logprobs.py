@@ -1,27 +1,53 @@
 """From a model's hidden states to the log-probs of chosen tokens, without a full logits tensor."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.utils.checkpoint import checkpoint
 
 LOGITS_PER_CHUNK = 2**25
 
 
-def output_head(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+class OutputHead:
     """The model's last layer, with what some families do to its result."""
-    config = model.config.get_text_config()
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    cap = getattr(config, "final_logit_softcapping", None)
 
-    def head(hidden: torch.Tensor) -> torch.Tensor:
-        logits = model.get_output_embeddings()(hidden)
-        if scale != 1:
-            logits = logits * scale
-        return torch.tanh(logits / cap) * cap if cap else logits
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        config, layer = model.config.get_text_config(), model.get_output_embeddings()
+        self.width: int = layer.weight.shape[0]
+        self._tensors = [tensor for tensor in (layer.weight, layer.bias) if tensor is not None]
+        self._dtype = dtype
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (
+            getattr(config, "logits_scaling", None) or 1
+        )
+        self._cap = getattr(config, "final_logit_softcapping", None)
 
-    return head
+    def gathered(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Gathers the weights once, so that ranks need not apply the head equally often."""
+        tensors = [_whole(tensor).to(self._dtype) for tensor in self._tensors]
+
+        def head(hidden: torch.Tensor) -> torch.Tensor:
+            logits = torch.nn.functional.linear(hidden.to(self._dtype), *tensors)
+            if self._scale != 1:
+                logits = logits * self._scale
+            return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+
+        return head
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Its gradient goes back to the shards as FSDP's does: averaged over the ranks that see other tokens."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    mesh = tensor.device_mesh
+    same_tokens = [name == "tp" for name in mesh.mesh_dim_names or [""] * mesh.ndim]
+    whole = tensor.full_tensor(grad_placements=[Replicate() if same else Partial() for same in same_tokens])
+    if whole.requires_grad:
+        divisor = math.prod(size for size, same in zip(mesh.shape, same_tokens, strict=True) if not same)
+        whole.register_hook(lambda gradient: gradient / divisor)
+    return whole
 
 
 def chosen_logprobs(
@@ -39,8 +65,9 @@ def chosen_logprobs(
 
     # Tokens that follow the same node at the same temperature share one row of logits.
     heats, heat_ids = temperatures.unique(return_inverse=True)
-    keys, rows = (predictors * len(heats) + heat_ids).unique(return_inverse=True)
-    states, heat = hidden[keys // len(heats)], heats[keys % len(heats)]
+    kinds = max(len(heats), 1)
+    keys, rows = (predictors * kinds + heat_ids).unique(return_inverse=True)
+    states, heat = hidden[keys // kinds], heats[keys % kinds]
 
     size = max(1, LOGITS_PER_CHUNK // vocabulary)
     if len(keys) <= size:

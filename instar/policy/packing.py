@@ -1,13 +1,16 @@
 """Cuts a batch into parts that each fit one forward pass."""
 
-from collections.abc import Iterator
+import bisect
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from instar.batch import Batch, Tally
-from instar_protocol.messages import Segment
+from instar_protocol.errors import InstarError
+from instar_protocol.messages import Image, Segment
 
 
 @dataclass
@@ -18,6 +21,8 @@ class Layout:
     position_ids: torch.Tensor
     subtree_ends: torch.Tensor | None  # node j precedes node i if j <= i < subtree_ends[j]; None if causal
     predictors: torch.Tensor  # for each trained token, the flat index of the input that predicts it
+    experts: torch.Tensor | None  # [inputs, layers, top-k]: the routes to replay
+    images: list[Image]
 
 
 @dataclass
@@ -31,6 +36,7 @@ class Part:
     episode_ids: torch.Tensor  # indexes into the batch's episodes
     sequence_ids: torch.Tensor  # numbers the segments within this part
     batch_tokens: int  # trainable tokens in the whole batch: the divisor that makes the split irrelevant
+    batch_episodes: int
     layout: Layout
     tally: Tally
 
@@ -40,24 +46,59 @@ class _Sequence:
     episode: int
     segment: Segment
     trained: np.ndarray  # positions
+    length: int  # of the inputs that predict them
 
     @property
     def inputs(self) -> np.ndarray:
-        return self.segment.token_ids[: self.trained[-1]]
+        return self.segment.token_ids[: self.length]
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for image in self.segment.images if image.end <= self.length]
+
+    @cached_property
+    def routes(self) -> np.ndarray | None:
+        return None if self.segment.experts is None else np.sort(self.segment.experts[: self.length], -1)
+
+    @cached_property
+    def nodes(self) -> np.ndarray:
+        """A row for each input. Two sequences can share an input only if its token and its route agree."""
+        routes = [] if self.routes is None else [self.routes.reshape(self.length, -1)]
+        return np.concatenate([self.inputs[:, None], *routes], 1)
+
+
+@dataclass
+class _Members:
+    """The sequences of one part."""
+
+    sequences: list[_Sequence]
+    size: int
 
 
 def pack(
-    batch: Batch, keep: list[bool], max_tokens: int, as_tree: bool, device: torch.device
+    batch: Batch,
+    keep: list[bool],
+    max_tokens: int,
+    as_tree: bool,
+    device: torch.device,
+    rank: int = 0,
+    ranks: int = 1,
 ) -> Iterator[Part]:
     """A segment is never cut, so one that is longer than `max_tokens` gets a part of its own."""
-    sequences = [
-        _Sequence(i, segment, np.flatnonzero(batch.trainable(segment))) for i, segment in batch.segments()
+    masks = [
+        (episode, segment, np.flatnonzero(batch.trainable(segment))) for episode, segment in batch.segments()
     ]
-    batch_tokens = sum(len(sequence.trained) for sequence in sequences)
-    sequences = [sequence for sequence in sequences if len(sequence.trained) and keep[sequence.episode]]
-    split, lay_out = (_split_trees, _tree) if as_tree else (_split_rows, _rows)
-    for members in split(sequences, max_tokens):
-        layout = lay_out(members, device)
+    batch_tokens = sum(len(trained) for *_, trained in masks)
+    sequences = [_Sequence(e, s, trained, trained[-1]) for e, s, trained in masks if len(trained) and keep[e]]
+    if len({sequence.routes is None for sequence in sequences}) > 1:
+        raise InstarError("a batch mixes segments with and without expert ids")
+
+    texts = [sequence for sequence in sequences if not sequence.images]
+    text_parts = _balance((_tree_splitter if as_tree else _row_splitter)(texts), max_tokens, ranks)
+    # Ranks run images in the same rounds, since a sharded vision tower must run on all of them or on none.
+    image_parts = [_Members([sequence], sequence.length) for sequence in sequences if sequence.images]
+    for members in (*_deal(text_parts, rank, ranks), *_deal(image_parts, rank, ranks)):
+        layout = (_tree if as_tree else _rows)(members, device)
         batch.tally.forwarded_tokens += layout.input_ids.numel()
         yield Part(
             token_ids=_trained(members, "token_ids", device).long(),
@@ -67,69 +108,120 @@ def pack(
             episode_ids=_join([np.full(len(s.trained), s.episode) for s in members], device),
             sequence_ids=_join([np.full(len(s.trained), i) for i, s in enumerate(members)], device),
             batch_tokens=batch_tokens,
+            batch_episodes=len(keep),
             layout=layout,
             tally=batch.tally,
         )
 
 
-def _split_trees(sequences: list[_Sequence], max_tokens: int) -> Iterator[list[_Sequence]]:
-    # In sorted order, a sequence shares no more with any earlier one than with the one just before it.
-    members: list[_Sequence] = []
-    nodes = 0
-    for sequence in sorted(sequences, key=lambda s: s.inputs.tobytes()):
-        shared = _shared_length(members[-1].inputs, sequence.inputs) if members else 0
-        if members and nodes + len(sequence.inputs) - shared > max_tokens:
-            yield members
-            members, nodes, shared = [], 0, 0
-        members.append(sequence)
-        nodes += len(sequence.inputs) - shared
-    if members:
-        yield members
-
-
-def _tree(members: list[_Sequence], device: torch.device) -> Layout:
-    ids, positions, predictors = [], [], []
-    ends = np.zeros(sum(len(sequence.inputs) for sequence in members), np.int64)
-    path = previous = np.empty(0, np.int64)  # the last sequence's nodes, and its tokens
-    nodes = 0
-    for sequence in members:
-        shared, length = _shared_length(previous, sequence.inputs), len(sequence.inputs)
-        path, previous = np.concatenate([path[:shared], nodes + np.arange(length - shared)]), sequence.inputs
-        nodes += length - shared
-        ends[path] = nodes
-        ids.append(sequence.inputs[shared:])
-        positions.append(np.arange(shared, length))
-        predictors.append(path[sequence.trained - 1])
-    subtree_ends = None if len(path) == nodes else _join([ends[:nodes]], device)
-    return Layout(
-        _join(ids, device).long()[None],
-        _join(positions, device)[None],
-        subtree_ends,
-        _join(predictors, device),
+def _balance(split: Callable[[int], list[_Members]], max_tokens: int, ranks: int) -> list[_Members]:
+    """Takes the smallest budget that needs no more rounds than the largest, which evens out the parts."""
+    if ranks == 1:
+        return split(max_tokens)
+    places = -(-len(split(max_tokens)) // ranks) * ranks
+    return split(
+        1 + bisect.bisect_left(range(1, max_tokens), True, key=lambda size: len(split(size)) <= places)
     )
 
 
-def _split_rows(sequences: list[_Sequence], max_tokens: int) -> Iterator[list[_Sequence]]:
-    longest_first = sorted(sequences, key=lambda s: -len(s.inputs))
-    start = 0
-    while start < len(longest_first):
-        rows = max(1, max_tokens // len(longest_first[start].inputs))
-        yield longest_first[start : start + rows]
-        start += rows
+def _deal(parts: list[_Members], rank: int, ranks: int) -> Iterator[list[_Sequence]]:
+    """This rank's parts. Those that run at the same time are of like size."""
+    parts = sorted(parts, key=lambda part: -part.size)
+    for start in range(0, len(parts), ranks):
+        if start + rank < len(parts):
+            yield parts[start + rank].sequences
+        else:  # the others need this rank's weights, so it runs the least that touches the same ones
+            model = parts[-1].sequences[0]
+            length = max([1, *(image.end for image in model.images)])
+            yield [_Sequence(model.episode, model.segment, model.trained[:0], length)]
+
+
+def _tree_splitter(sequences: list[_Sequence]) -> Callable[[int], list[_Members]]:
+    # In sorted order, a sequence shares no more with any earlier one than with the one just before it.
+    ordered = sorted(sequences, key=lambda sequence: sequence.nodes.tobytes())
+    overlaps = _overlaps(ordered)
+
+    def split(max_tokens: int) -> list[_Members]:
+        parts: list[_Members] = []
+        for sequence, shared in zip(ordered, overlaps, strict=True):
+            if parts and parts[-1].size + sequence.length - shared <= max_tokens:
+                parts[-1].sequences.append(sequence)
+                parts[-1].size += sequence.length - shared
+            else:
+                parts.append(_Members([sequence], sequence.length))
+        return parts
+
+    return split
+
+
+def _tree(members: list[_Sequence], device: torch.device) -> Layout:
+    ids, positions, predictors, routes = [], [], [], []
+    ends = np.zeros(sum(sequence.length for sequence in members), np.int64)
+    path = np.empty(0, np.int64)  # the last sequence's nodes
+    nodes = 0
+    for sequence, shared in zip(members, _overlaps(members), strict=True):
+        path = np.concatenate([path[:shared], nodes + np.arange(sequence.length - shared)])
+        nodes += sequence.length - shared
+        ends[path] = nodes
+        ids.append(sequence.inputs[shared:])
+        positions.append(np.arange(shared, sequence.length))
+        predictors.append(path[sequence.trained - 1])
+        if sequence.routes is not None:
+            routes.append(sequence.routes[shared:].astype(np.int64))
+    return Layout(
+        input_ids=_join(ids, device).long()[None],
+        position_ids=_join(positions, device)[None],
+        subtree_ends=None if len(path) == nodes else _join([ends[:nodes]], device),
+        predictors=_join(predictors, device),
+        experts=_join(routes, device) if routes else None,
+        images=members[0].images,
+    )
+
+
+def _row_splitter(sequences: list[_Sequence]) -> Callable[[int], list[_Members]]:
+    longest_first = sorted(sequences, key=lambda sequence: -sequence.length)
+
+    def split(max_tokens: int) -> list[_Members]:
+        parts, start = [], 0
+        while start < len(longest_first):
+            length = longest_first[start].length
+            rows = longest_first[start : start + max(1, max_tokens // length)]
+            parts.append(_Members(rows, len(rows) * length))
+            start += len(rows)
+        return parts
+
+    return split
 
 
 def _rows(members: list[_Sequence], device: torch.device) -> Layout:
-    # Padding comes last, where a causal model cannot see it.
-    length = len(members[0].inputs)
-    ids = _join([np.pad(s.inputs, (0, length - len(s.inputs)))[None] for s in members], device).long()
-    predictors = _join([row * length + s.trained - 1 for row, s in enumerate(members)], device)
-    return Layout(ids, torch.arange(length, device=device).expand_as(ids), None, predictors)
+    # Padding repeats the last input. It comes after the real ones, where a causal model cannot see it.
+    length = members[0].length
+    padded = [np.minimum(np.arange(length), sequence.length - 1) for sequence in members]
+    ids = _join([s.inputs[index][None] for s, index in zip(members, padded, strict=True)], device).long()
+    routes = [
+        s.routes[index].astype(np.int64)
+        for s, index in zip(members, padded, strict=True)
+        if s.routes is not None
+    ]
+    return Layout(
+        input_ids=ids,
+        position_ids=torch.arange(length, device=device).expand_as(ids),
+        subtree_ends=None,
+        predictors=_join([row * length + s.trained - 1 for row, s in enumerate(members)], device),
+        experts=_join(routes, device) if routes else None,
+        images=members[0].images,
+    )
 
 
-def _shared_length(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(a[:length] != b[:length])
-    return int(differences[0]) if len(differences) else length
+def _overlaps(sequences: list[_Sequence]) -> list[int]:
+    """For each sequence, the length of the prefix that it shares with the one before."""
+    overlaps = [0] * len(sequences)
+    for index in range(1, len(sequences)):
+        before, after = sequences[index - 1].nodes, sequences[index].nodes
+        length = min(len(before), len(after))
+        differences = np.flatnonzero((before[:length] != after[:length]).any(1))
+        overlaps[index] = int(differences[0]) if len(differences) else length
+    return overlaps
 
 
 def _trained(members: list[_Sequence], column: str, device: torch.device) -> torch.Tensor:

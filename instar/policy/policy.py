@@ -1,81 +1,176 @@
 """The model that a run trains."""
 
+import importlib.util
 import logging
-import shutil
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from torch.distributed.tensor import DTensor
+from transformers import AutoProcessor, AutoTokenizer
 
+from instar import ranks
 from instar.batch import Batch
-from instar.models import attention_windows, choose_device, choose_dtype, load_model
-from instar.policy.logprobs import chosen_logprobs, output_head
+from instar.images import image_inputs
+from instar.models import choose_device, choose_dtype, load_config, sees_images
+from instar.policy import checkpoints
+from instar.policy.backbone import Backbone, load_backbone, wrap_backbone
+from instar.policy.logprobs import OutputHead, chosen_logprobs
 from instar.policy.packing import Layout, Part, pack
+from instar.routing import Routing, expert_blocks, router_of
+from instar.weights.files import write_weights
 from instar_protocol.errors import InstarError
 
 log = logging.getLogger("instar.policy")
 
 
 class Policy:
-    """Weights stay in float32, where small updates are not rounded away; `dtype` is what it computes in."""
+    """Weights stay in float32, where small updates are not rounded away; `dtype` is what it computes in.
 
-    def __init__(self, model: Any, tokenizer: Any, dtype: str = "auto") -> None:
-        self.model = model.float().eval()
-        self.tokenizer = tokenizer
-        self.device: torch.device = model.device
-        self.dtype = choose_dtype(dtype, self.device)
-        self._windows = attention_windows(model) if model.config._attn_implementation == "sdpa" else None
-        self._head = output_head(model)
-        self._vocabulary = self._check_head()
-        log.info("%s trains on %s", type(model).__name__, "prefix trees" if self._windows else "padded rows")
+    On several ranks, each runs the same program: all must call each method, with the same arguments.
+    """
+
+    def __init__(self, backbone: Backbone, processor: Any) -> None:
+        self.backbone = backbone
+        self.model = backbone.model
+        self.device = backbone.device
+        self.dtype = backbone.dtype
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.routing = Routing.of(self.model)
+        self.unfinished = False  # whether there are gradients that only `step` can make right
+        self._processor = processor
+        self._parameters = list(self.model.parameters())
+        self._windows = backbone.windows()
+        self._head = OutputHead(self.model, self.dtype)
+        self._check_head()
+        log.info(
+            "%s trains on %s", type(self.model).__name__, "prefix trees" if self._windows else "padded rows"
+        )
 
     @classmethod
-    def load(cls, name: str, *, dtype: str = "auto", device: str = "auto") -> "Policy":
-        """`name` is a hub id or a folder."""
-        model = load_model(name, torch.float32, choose_device(device))
-        return cls(model, AutoTokenizer.from_pretrained(name), dtype)
+    def load(
+        cls,
+        name: str,
+        *,
+        dtype: str = "auto",
+        device: str = "auto",
+        loader: str = "auto",
+        activation_checkpointing: bool = False,
+        tensor_parallel: int = 1,
+        expert_parallel: int = 1,
+        context_parallel: int = 1,
+    ) -> "Policy":
+        """`name` is a hub id or a folder. The settings are those of the config's [model] and [train]."""
+        ranks.join()
+        place, sizes = choose_device(device), (tensor_parallel, expert_parallel, context_parallel)
+        precision = choose_dtype(dtype, place)
+        if _use_automodel(loader, place, max(sizes) > 1):
+            from instar.policy.automodel import load_automodel
 
-    def parameters(self) -> Iterator[torch.nn.Parameter]:
-        return self.model.parameters()
+            backbone: Backbone = load_automodel(name, precision, place, activation_checkpointing, *sizes)
+        else:
+            backbone = load_backbone(name, precision, place, activation_checkpointing)
+        reader: Any = AutoProcessor if sees_images(load_config(name)) else AutoTokenizer
+        return cls(backbone, reader.from_pretrained(name))
+
+    @classmethod
+    def wrap(
+        cls, model: Any, tokenizer: Any, *, dtype: str = "auto", activation_checkpointing: bool = False
+    ) -> "Policy":
+        """Takes over a Transformers model of your own. For one that sees images, pass its processor."""
+        ranks.join()
+        return cls(
+            wrap_backbone(model, choose_dtype(dtype, model.device), activation_checkpointing), tokenizer
+        )
+
+    def parameters(self) -> list[torch.nn.Parameter]:
+        """Those that train."""
+        return [parameter for parameter in self._parameters if parameter.requires_grad]
+
+    def freeze_router(self) -> None:
+        if self.routing is None:
+            raise InstarError(f"there is no router to freeze: {type(self.model).__name__} has no experts")
+        for block in expert_blocks(self.model).values():
+            router_of(block).requires_grad_(False)
 
     def pack(
         self, batch: Batch, keep: torch.Tensor | None = None, *, max_tokens: int = 4096
     ) -> Iterator[Part]:
-        """Cuts the batch into parts of at most `max_tokens` inputs.
+        """Cuts the batch into parts of at most `max_tokens` inputs, and yields this rank's.
 
         Episodes for which `keep` is false are not forwarded, but still count in a part's `batch_tokens`.
+        Every rank gets equally many parts, so some may have no tokens. Run those like any other.
         """
         flags = [True] * len(batch.episodes) if keep is None else keep.tolist()
         if len(flags) != len(batch.episodes):
             raise InstarError(f"keep has {len(flags)} entries for {len(batch.episodes)} episodes")
-        return pack(batch, flags, max_tokens, self._windows is not None, self.device)
+        share = (self.backbone.data_rank, self.backbone.data_ranks)
+        return pack(batch, flags, max_tokens, self._windows is not None, self.device, *share)
 
     def logprobs(self, part: Part) -> torch.Tensor:
         """The log-prob of each of the part's trained tokens, at the temperature that it was sampled at."""
         layout = part.layout
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            hidden = self.model.base_model(
-                input_ids=layout.input_ids,
-                position_ids=layout.position_ids,
-                attention_mask=self._mask(layout),
-                use_cache=False,
-            ).last_hidden_state.flatten(0, 1)
-            return chosen_logprobs(
-                self._head, self._vocabulary, hidden, layout.predictors, part.token_ids, part.temperatures
-            )
+        if self.routing:
+            self.routing.force(layout.experts)
+        hidden = self.backbone.hidden_states(self._inputs(layout), self.routing).flatten(0, 1)
+        head = self._head.gathered()
+        logprobs = chosen_logprobs(
+            head, self._head.width, hidden, layout.predictors, part.token_ids, part.temperatures
+        )
+        if logprobs.requires_grad:
+            logprobs.register_hook(self._on_backward)
+        return logprobs
+
+    def step(self, optimizer: torch.optim.Optimizer, max_grad_norm: float = math.inf) -> float:
+        """Clips, steps and clears. Returns the gradient's norm, and takes no step if that is not finite."""
+        self.backbone.release()
+        norm = 0.0
+        if any(parameter.grad is not None for parameter in self._parameters):
+            norm = self.backbone.clip_gradients(self.parameters(), max_grad_norm)
+        if math.isfinite(norm):
+            optimizer.step()
+        optimizer.zero_grad()
+        self.unfinished = False
+        return norm
 
     def save(self, folder: str | Path) -> None:
         """Writes a Hugging Face model folder, which appears whole or not at all."""
-        folder = Path(folder)
-        if folder.exists():
-            raise InstarError(f"cannot save the model: {folder} already exists")
-        partial = folder.with_name(folder.name + ".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        self.model.save_pretrained(partial)
-        self.tokenizer.save_pretrained(partial)
-        partial.rename(folder)
+        with checkpoints.new_folder(Path(folder)) as partial:
+            write_weights(self.backbone.weights, partial)
+            if ranks.rank() == 0:
+                self.model.config.dtype = torch.float32
+                generation = getattr(self.model, "generation_config", None)
+                for item in filter(None, (self.model.config, generation, self._processor)):
+                    item.save_pretrained(partial)
+
+    def save_checkpoint(self, folder: str | Path, optimizer: torch.optim.Optimizer) -> None:
+        """Writes the weights and the optimizer's state, in shards that any number of ranks can load."""
+        checkpoints.save(Path(folder), self.backbone.weights.tensors, optimizer)
+
+    def load_checkpoint(self, folder: str | Path, optimizer: torch.optim.Optimizer) -> None:
+        """The optimizer keeps its own settings, such as its learning rate."""
+        self.backbone.release()
+        checkpoints.load(Path(folder), self.backbone.weights.tensors, optimizer)
+
+    def _on_backward(self, gradient: torch.Tensor) -> torch.Tensor:
+        self.unfinished = self.backbone.needs_finishing
+        return gradient * self.backbone.data_ranks  # FSDP averages over ranks, but parts' losses must add up
+
+    def _inputs(self, layout: Layout) -> dict[str, Any]:
+        if layout.images:  # the model places images itself, in some families with positions of their own
+            if self._processor is self.tokenizer:
+                raise InstarError("a segment has images, and this policy's model takes none")
+            return {
+                "input_ids": layout.input_ids,
+                **image_inputs(self._processor, layout.images, layout.input_ids),
+            }
+        return {
+            "input_ids": layout.input_ids,
+            "position_ids": layout.position_ids,
+            "attention_mask": self._mask(layout),
+        }
 
     def _mask(self, layout: Layout) -> torch.Tensor | dict[str, torch.Tensor] | None:
         if layout.subtree_ends is None or self._windows is None:
@@ -90,13 +185,25 @@ class Policy:
         return masks if len(masks) > 1 else masks.popitem()[1]
 
     @torch.no_grad()
-    def _check_head(self) -> int:
-        """We apply the head ourselves, so make sure that it is all that the model does. Returns its width."""
-        ids = torch.arange(4, device=self.device)[None]
-        expected = self.model(input_ids=ids, use_cache=False).logits
-        ours = self._head(self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state)
-        if ours.shape != expected.shape or not torch.allclose(ours, expected, atol=1e-4, rtol=1e-4):
+    def _check_head(self) -> None:
+        """We apply the head ourselves, so make sure that it is all that the model does."""
+        hidden, logits = self.backbone.forward({"input_ids": torch.arange(4, device=self.device)[None]})
+        expected = (logits.full_tensor() if isinstance(logits, DTensor) else logits)[0, -1].float()
+        error = (self._head.gathered()(hidden[0, -1:])[0] - expected).abs().max() / expected.abs().max()
+        if error > (1e-4 if self.dtype == torch.float32 else 0.03):
             raise InstarError(
                 f"{type(self.model).__name__} transforms its logits in a way that Instar does not know"
             )
-        return expected.shape[-1]
+
+
+def _use_automodel(loader: str, device: torch.device, parallel: bool) -> bool:
+    if loader not in ("auto", "transformers", "automodel"):
+        raise InstarError(f"the loader must be 'auto', 'transformers' or 'automodel', not {loader!r}")
+    if loader == "transformers" and parallel:
+        raise InstarError("tensor, expert and context parallel training need the AutoModel loader")
+    installed = importlib.util.find_spec("nemo_automodel") is not None
+    if (loader == "automodel" or parallel) and not (installed and device.type == "cuda"):
+        raise InstarError(
+            "AutoModel, which parallel sizes above 1 need, runs only on GPUs and must be installed"
+        )
+    return loader != "transformers" and installed and device.type == "cuda"

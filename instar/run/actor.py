@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
@@ -27,7 +28,10 @@ from instar_protocol.messages import (
     VersionReady,
 )
 
+log = logging.getLogger("instar.run")
 T = TypeVar("T")
+
+_PATIENCE_SECONDS = 15.0
 
 
 class TrainerActor(Actor):
@@ -77,7 +81,7 @@ class TrainerActor(Actor):
             raise InstarError("this run is closed")
         return self._result(asyncio.run_coroutine_threadsafe(work, self._loop.result()), None)
 
-    def close(self) -> None:
+    def shut_down(self) -> None:
         if not self._ended.done():
             self._loop.result().call_soon_threadsafe(self.stop)
             wait([self._ended], timeout=10)
@@ -98,6 +102,7 @@ class TrainerActor(Actor):
             self.first_version = event.version + 1
         await self.bus.subscribe(self.bus.subjects.stream("policy"), self._on_policy_event)
         self.spawn(self._read_groups())
+        self.spawn(self._say_who_is_missing())
         self._loop.set_result(asyncio.get_running_loop())
 
     def receive(self, message: Message) -> None:
@@ -126,6 +131,11 @@ class TrainerActor(Actor):
             self._outstanding.add(task.task_id)
             await self.bus.append("tasks", task, task.task_id)
 
+    async def void(self, task_ids: list[str]) -> None:
+        """Forgets the training tasks in flight, and the groups that they have delivered."""
+        self._outstanding.difference_update(task_ids)
+        self._finished["train"] = asyncio.Queue()
+
     async def next_group(self, purpose: Purpose, timeout: float) -> Group | None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
@@ -150,7 +160,7 @@ class TrainerActor(Actor):
         return self._last_push
 
     async def probe(self, engine_ids: list[str], requests: list[Generate]) -> dict[str, list[Tokens]]:
-        """Has each engine answer each request. An engine that has died since its push is left out."""
+        """Has each engine answer each request. An engine that has gone since its push is left out."""
 
         async def ask(engine_id: str) -> list[Tokens]:
             try:
@@ -163,7 +173,18 @@ class TrainerActor(Actor):
                     f"{engine_id} cannot sample from its new weights: {error or 'no answer'}"
                 ) from None
 
-        return dict(zip(engine_ids, await asyncio.gather(*map(ask, engine_ids)), strict=True))
+        replies = await asyncio.gather(*map(ask, engine_ids))
+        return {engine_id: answers for engine_id, answers in zip(engine_ids, replies, strict=True) if answers}
+
+    async def _say_who_is_missing(self) -> None:
+        said: list[str] = []
+        while True:
+            await asyncio.sleep(_PATIENCE_SECONDS)
+            if (
+                missing := [str(role) for role in self.watches if not self.roster.knows(role)]
+            ) and missing != said:
+                log.warning("the run %r has no %s", self.bus.subjects.run, " and no ".join(missing))
+            said = missing
 
     async def _on_policy_event(self, message: Message, _: str) -> None:
         if isinstance(message, PolicyEvent):

@@ -1,84 +1,128 @@
-"""Forward consistency: at equal weights, engines and trainer must give equal log-probs."""
+"""The checks that run beside training: the same ids, and at equal weights the same log-probs."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from instar.batch import Batch
-from instar.policy.policy import Policy
-from instar.tokens.ledger import Ledger
+from instar.batch import Batch, Tally
+from instar.run.crew import Crew
+from instar.tokens.ledger import Ledger, checksum
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, Generate, Group, Prompt, Sampling, Tokens
 
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.2}  # for the mean gap over MIN_TOKENS or more
 MIN_TOKENS = 16
-_TEXT = "The next thing that I saw was"  # leaves many continuations open
-_TEMPERATURE = 0.8  # not 1, which would hide an engine that ignores temperature
+PROBE_TEXT = "The next thing that I saw was"  # leaves many continuations open
+PROBE_TEMPERATURE = 0.8  # not 1, which would hide an engine that ignores temperature
+IGNORES_TEMPERATURE = "the engine does not apply the sampling temperature as the trainer does"
+RUNS_DIFFERENTLY = "the two run the model differently: compare their model configs, dtypes and versions"
 
-Probe = Callable[[list[Generate]], dict[str, list[Tokens]]]
+
+@dataclass(frozen=True)
+class Comparison:
+    gap: float  # mean over the sampled tokens; NaN if none is of the expected version
+    expert_agreement: float | None  # the share of routes for which the trainer used the engine's experts
 
 
-def check_engines(policy: Policy, version: int, probe: Probe, tolerance: float, first: bool) -> float:
-    """Has engines sample, scores their tokens as training would, and returns the worst engine's mean gap."""
-    context = policy.tokenizer.encode(_TEXT, add_special_tokens=False)
-    # Two tokens cover prefill and decode at little cost. The first check can afford to go deeper.
-    sampling = Sampling(max_tokens=8 if first else 2, temperature=_TEMPERATURE)
-    requests = [
-        Generate(f"probe-{seed}", np.array(context, np.int32), sampling, seed=seed, min_version=version)
+def probe_requests(
+    context: list[int], version: int, tokens: int, experts: bool, temperature: float = PROBE_TEMPERATURE
+) -> list[Generate]:
+    ids, sampling = np.array(context, np.int32), Sampling(tokens, temperature)
+    return [
+        Generate(
+            f"probe-{seed}",
+            ids,
+            sampling,
+            seed,
+            min_version=version,
+            experts_from=0 if experts else None,
+            urgent=True,
+        )
         for seed in range(MIN_TOKENS // 2)
     ]
-    replies = {engine: answers for engine, answers in probe(requests).items() if answers}
-    groups = [
-        Group(engine, "eval", Prompt(_TEXT), [_episode(context, r) for r in rs])
-        for engine, rs in replies.items()
+
+
+def probe_batch(requests: list[Generate], replies: dict[str, list[Tokens]], version: int) -> Batch:
+    """A group for each engine, named after it."""
+    groups = []
+    for engine, answers in replies.items():
+        episodes = []
+        for request, reply in zip(requests, answers, strict=True):
+            ledger = Ledger()
+            ledger.open_segment(request.token_ids.tolist())
+            ledger.add_reply(reply, request.sampling.temperature)
+            episodes.append(Episode(request.request_id, 0.0, 0.0, "done", ledger.segments(), ledger.turns))
+        groups.append(Group(engine, "eval", Prompt(""), episodes))
+    return Batch(0, version, groups, max_lag=0)
+
+
+@torch.no_grad()
+def compare(
+    crew: Crew, batch: Batch, temperature: float | None = None, replay: bool = True
+) -> list[Comparison]:
+    """Scores each group's tokens as training would. Every rank must call."""
+    policy = crew.policy
+    totals = torch.zeros(len(batch.groups), 3)  # tokens, gaps, agreement
+    has_routes = all(segment.experts is not None for _, segment in batch.segments())
+    for part in policy.pack(batch):
+        routes, predictors = part.layout.experts, part.layout.predictors
+        if temperature is not None:
+            part.temperatures.fill_(temperature)
+        if not replay:
+            part.layout = dataclasses.replace(part.layout, experts=None)
+        gaps = (policy.logprobs(part) - part.behaviour_logprobs).abs()
+        agreement = torch.full_like(gaps, math.nan)
+        used = policy.routing.used() if policy.routing else None
+        if routes is not None and used is not None and used.shape == routes.shape:
+            agreement = (used == routes)[predictors].all(-1).float().mean(-1)
+        rows = torch.stack([torch.ones_like(gaps), gaps, agreement], 1).cpu()
+        totals.index_add_(0, batch.group_ids[part.episode_ids.cpu()], rows)
+    totals = torch.stack(crew.from_each_data_rank(totals)).sum(0)
+    return [
+        Comparison(gap, share if has_routes else None)
+        for gap, share in (totals[:, 1:] / totals[:, :1]).tolist()
     ]
-    batch = Batch(0, version, groups, max_lag=0)
-    gaps = _mean_gaps(policy, batch, _TEMPERATURE)
-    for index, engine in enumerate(replies):
-        if gaps[index] <= tolerance:
+
+
+def check_engines(crew: Crew, batch: Batch, tolerance: float, first: bool) -> float:
+    """Returns the worst engine's mean gap over a probe, or raises with the likely cause."""
+    gaps = [comparison.gap for comparison in crew.together(compare, batch)]
+    for index, gap in enumerate(gaps):
+        if gap <= tolerance:
             continue
-        if _mean_gaps(policy, batch, 1.0)[index] <= tolerance:
-            cause = "the engine reports log-probs from before the temperature is applied"
+        if crew.together(compare, batch, temperature=1.0)[index].gap <= tolerance:
+            cause = IGNORES_TEMPERATURE
         elif first:
-            cause = (
-                "the two run the model differently: compare their model configs, dtypes and library versions"
-            )
+            cause = RUNS_DIFFERENTLY
         else:
             cause = "the engine missed part of the push, such as a tensor or its copy of a tied output head"
         raise InstarError(
-            f"{engine} and the trainer disagree at version {version}: their log-probs differ by "
-            f"{gaps[index]:.2g} on average, and {tolerance:g} is allowed. Likely cause: {cause}."
+            f"{batch.groups[index].task_id} and the trainer disagree at version {batch.version}: their "
+            f"log-probs differ by {gap:.2g} on average, and {tolerance:g} is allowed. Likely cause: {cause}. "
+            "`instar check` can tell more."
         )
     return max(gaps, default=0.0)
 
 
-def check_rollouts(batch: Batch, tolerance: float) -> None:
-    """The same on real episodes, which also shows that the trainer got the very ids that the engine saw."""
-    gaps = batch.tally.fresh_gaps
+def check_fresh_tokens(batch: Batch, tally: Tally, tolerance: float) -> None:
+    """The same on real episodes, in steps that have tokens of the trainer's own version."""
+    gaps = tally.fresh_gaps
     if len(gaps) >= MIN_TOKENS and (gap := sum(gaps) / len(gaps)) > tolerance:
         raise InstarError(
             f"step {batch.step}: tokens sampled from the trainer's own version {batch.version} differ in "
-            f"log-prob by {gap:.2g} on average, and {tolerance:g} is allowed. Likely cause: the weights "
-            "changed without run.publish(policy), or engine and trainer treat long contexts differently."
+            f"log-prob by {gap:.2g} on average, and {tolerance:g} is allowed. Likely cause: the loop "
+            "changed the batch or the weights, or engine and trainer treat long contexts differently."
         )
 
 
-def _episode(context: list[int], reply: Tokens) -> Episode:
-    ledger = Ledger()
-    ledger.open_segment(context)
-    ledger.add_reply(reply, _TEMPERATURE)
-    return Episode(reply.request_id, 0.0, 0.0, "done", ledger.segments(), ledger.turns)
-
-
-@torch.no_grad()
-def _mean_gaps(policy: Policy, batch: Batch, temperature: float) -> list[float]:
-    """One for each group. It is NaN, and so fails, for a group with no token of the batch's version."""
-    sums, counts = torch.zeros(2, len(batch.groups))
-    for part in policy.pack(batch):
-        part = dataclasses.replace(part, temperatures=torch.full_like(part.temperatures, temperature))
-        groups = batch.group_ids[part.episode_ids.cpu()]
-        sums.index_add_(0, groups, (policy.logprobs(part) - part.behaviour_logprobs).abs().cpu())
-        counts += groups.bincount(minlength=len(counts))
-    return (sums / counts).tolist()
+def check_token_identity(groups: list[Group]) -> None:
+    """Each reply must follow exactly the ids that its engine had, by that engine's own checksum."""
+    for episode in (episode for group in groups for episode in group.episodes):
+        for turn in episode.turns:
+            if checksum(episode.segments[turn.segment].token_ids[: turn.end]) != turn.checksum:
+                raise InstarError(
+                    f"the episode {episode.episode_id} holds other token ids than its engine saw"
+                )

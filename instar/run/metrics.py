@@ -5,14 +5,15 @@ from statistics import fmean
 
 import numpy as np
 
-from instar.batch import Batch
+from instar.batch import Batch, Tally
 from instar_protocol.messages import Group
 
 
-def batch_metrics(batch: Batch, dropped: list[Group], seconds: float, probe_gap: float) -> dict[str, float]:
+def batch_metrics(
+    batch: Batch, tally: Tally, dropped: list[Group], seconds: float, probe_gap: float
+) -> dict[str, float]:
     segments = [segment for _, segment in batch.segments()]
     lags = np.concatenate([batch.version - segment.versions[segment.loss_mask] for segment in segments])
-    tally = batch.tally
     return {
         "reward": fmean(episode.reward for episode in batch.episodes),
         "seconds": seconds,

@@ -5,13 +5,16 @@ import math
 
 import torch
 
-from instar.models import named_weights
-from instar.policy.policy import Policy
+from instar import ranks
+from instar.batch import Batch
 from instar.run import consistency
 from instar.run.actor import TrainerActor
-from instar.weights.shards import describe_tensors
+from instar.run.crew import Crew
+from instar.weights.shards import Piece, plan_buckets
+from instar.weights.table import local_shard
 from instar.weights.transfer import Sender
 from instar_protocol.errors import InstarError, describe
+from instar_protocol.messages import Generate
 
 log = logging.getLogger("instar.run")
 
@@ -20,55 +23,100 @@ PUSH_SECONDS = 300.0  # for one bucket, or for the group to form
 
 
 class Publisher:
-    def __init__(self, actor: TrainerActor, policy: Policy, tolerance: float | None) -> None:
-        self.policy = policy
+    """Lives on rank 0, and calls on the other ranks for their shards."""
+
+    def __init__(
+        self,
+        actor: TrainerActor,
+        crew: Crew,
+        engines: int,
+        tolerance: float | None,
+        routing_replay: bool | None,
+    ) -> None:
         self.version = actor.first_version - 1
-        self.tolerance = consistency.TOLERANCE[policy.dtype] if tolerance is None else tolerance
         self.gap = 0.0  # what the last check measured
+        self.replays = False
         self._actor = actor
-        self._sender = Sender(actor.placement.host, policy.device)
-        self._fingerprint: list[float] = []
+        self._crew = crew
+        self._engines = engines
+        self._tolerance = tolerance
+        self._routing_replay = routing_replay
+        self._sender: Sender | None = None
+        self._fingerprint: list[list[float]] = []
         self._checked: set[str] = set()
 
-    def publish(self) -> None:
+    @property
+    def started(self) -> bool:
+        return self.version >= self._actor.first_version
+
+    @property
+    def tolerance(self) -> float:
+        return self._tolerance or consistency.TOLERANCE[self._crew.policy.dtype]
+
+    def publish(self, check: bool = True) -> None:
+        if not self.started:
+            self._actor.call(self._actor.wait_until_up("engine", self._engines))
+            self.replays = self._decide_replay()
         self._fingerprint = self._take_fingerprint()
         self.version += 1
-        self._push()
+        self._push(check)
 
     def catch_up(self) -> None:
         """Serves engines that joined, or lost their weights, since the last push."""
         if all(engine.version == self.version for engine in self._actor.call(self._actor.engines()).values()):
             return
         if self._take_fingerprint() == self._fingerprint:
-            self._push()
+            self._push(check=True)
         else:  # the loop has changed the weights since, and a version number is never reused for others
             self.publish()
 
-    def _take_fingerprint(self) -> list[float]:
-        weights = named_weights(self.policy.model)
-        sums = torch.stack([tensor.sum().float() for tensor in weights.values()]).tolist()
-        for name, total in zip(weights, sums, strict=True):
-            if not math.isfinite(total):
+    def probe(self, requests: list[Generate], engine_ids: list[str]) -> Batch:
+        replies = self._actor.call(self._actor.probe(engine_ids, requests))
+        return consistency.probe_batch(requests, replies, self.version)
+
+    def _decide_replay(self) -> bool:
+        if self._routing_replay is False or not (self._routing_replay or self._crew.policy.routing):
+            return False
+        engines = self._actor.call(self._actor.engines())
+        unable = [name for name, engine in engines.items() if not engine.has_experts]
+        if not unable:
+            return True
+        cause = (
+            f"{unable[0]} cannot report experts" if self._crew.policy.routing else "the model has no experts"
+        )
+        if self._routing_replay:
+            raise InstarError(f"routing replay was asked for, but {cause}")
+        log.warning("routing replay is off, since %s. The trainer may route tokens to other experts.", cause)
+        return False
+
+    def _take_fingerprint(self) -> list[list[float]]:
+        sums = self._crew.together(_shard_sums)
+        for name, *totals in zip(self._crew.policy.backbone.weights.tensors, *sums, strict=True):
+            if not all(map(math.isfinite, totals)):
                 raise InstarError(f"the weights cannot be published: {name} is not finite")
         return sums
 
-    def _push(self) -> None:
-        actor, weights = self._actor, named_weights(self.policy.model)
-        offer = self._sender.offer(self.version, describe_tensors(weights, self.policy.dtype), PUSH_SECONDS)
+    def _push(self, check: bool) -> None:
+        actor, policy = self._actor, self._crew.policy
+        self._sender = self._sender or Sender(actor.placement.host, policy.device)
+        offer = self._sender.offer(self.version, policy.backbone.weights.specs(policy.dtype), PUSH_SECONDS)
         for _ in range(ATTEMPTS):
             try:
                 plan = actor.call(actor.plan_push(offer))
                 if not plan.first_ranks:
                     return
                 try:
-                    self._sender.send(plan, weights)
+                    self._sender.send(
+                        plan, (self._crew.together(_bucket, b) for b in plan_buckets(offer.tensors))
+                    )
                 except RuntimeError:  # the outcome tells which engine was the cause
                     log.info("sending version %d broke off", self.version, exc_info=True)
                 outcome = actor.call(actor.push_outcome(plan))
             except (ConnectionError, TimeoutError) as error:
                 problem = f"the broadcaster did not see it through ({describe(error)})"
             else:
-                self._check(outcome.loaded)
+                if check and outcome.loaded:
+                    self._check(outcome.loaded)
                 if not outcome.failed:
                     return
                 problem = "; ".join(outcome.failed.values())
@@ -76,12 +124,20 @@ class Publisher:
         raise InstarError(f"the push of version {self.version} failed {ATTEMPTS} times: {problem}")
 
     def _check(self, engine_ids: list[str]) -> None:
-        if engine_ids:
-            self.gap = consistency.check_engines(
-                self.policy,
-                self.version,
-                lambda requests: self._actor.call(self._actor.probe(engine_ids, requests)),
-                self.tolerance,
-                first=not self._checked.issuperset(engine_ids),
-            )
-            self._checked.update(engine_ids)
+        # Two tokens cover prefill and decode at little cost. An engine's first check can afford to go deeper.
+        first = not self._checked.issuperset(engine_ids)
+        context = self._crew.policy.tokenizer.encode(consistency.PROBE_TEXT, add_special_tokens=False)
+        requests = consistency.probe_requests(context, self.version, 8 if first else 2, self.replays)
+        self.gap = consistency.check_engines(
+            self._crew, self.probe(requests, engine_ids), self.tolerance, first
+        )
+        self._checked.update(engine_ids)
+
+
+def _bucket(crew: Crew, pieces: list[Piece]) -> torch.Tensor:
+    return crew.policy.backbone.weights.gather(pieces)
+
+
+def _shard_sums(crew: Crew) -> list[list[float]]:
+    shards = (local_shard(tensor)[0] for tensor in crew.policy.backbone.weights.tensors.values())
+    return ranks.gather(torch.stack([shard.sum().float() for shard in shards]).tolist())

@@ -10,6 +10,7 @@ from instar_protocol.errors import InstarError
 from instar_protocol.messages import Group, Message, StepEvent
 
 METRICS = "metrics.jsonl"
+FINDINGS = "check.json"
 TRAJECTORIES = "trajectories.msgpack"
 _LENGTH = struct.Struct("<Q")
 

@@ -50,7 +50,7 @@ class ChatFormat:
             config = AutoConfig.from_pretrained(model_name).get_text_config()
         except (OSError, ValueError) as error:
             raise InstarError(
-                f"cannot load the tokenizer of {model_name!r}: {str(error).splitlines()[0]}"
+                f"cannot load the tokenizer of {model_name!r}: {' '.join(str(error).split())[:300]}"
             ) from error
         stops = getattr(config, "eos_token_id", None)
         with contextlib.suppress(OSError):  # not every model has a generation config

@@ -4,8 +4,9 @@ from typing import Any
 
 from instar.tokens.chat import ChatFormat, Messages, visible
 from instar.tokens.ledger import Ledger
-from instar_protocol.errors import InstarError
 from instar_protocol.messages import Tokens, Turn
+
+_MARK = "\ufdd2"  # a noncharacter, which stands in for a reply
 
 
 class Conversation:
@@ -37,7 +38,7 @@ class Conversation:
     def start(self, opening: str | None = None) -> None:
         """Tokenizes the prompt, or `opening` as it is in its place."""
         if opening is not None and opening != self.text:
-            self._opening = opening
+            self._opening = opening.replace(self.text, self._rendered)  # keeps the data's spellings as text
         self.ledger.open_segment(
             self._chat.encode_start(self._rendered if self._opening is None else self._opening)
         )
@@ -67,19 +68,22 @@ class Conversation:
 
     def add_messages(self, messages: Messages) -> None:
         """Closes the assistant's turn as the template does, and adds messages up to its next turn."""
+        earlier, added = self._messages, self._chat.escape(messages)
         so_far = self._rendered + self._open_turn
-        self._messages += [{"role": "assistant", "content": self._open_turn}, *self._chat.escape(messages)]
+        self._messages = [*earlier, {"role": "assistant", "content": self._open_turn}, *added]
         self._rendered = self._chat.render(self._messages, self._tools)
-        if self._rendered.startswith(so_far):
-            new = self._rendered[len(so_far) :].removeprefix(self._stop_text)
-            self.ledger.add_context(self._chat.encode_more(new))
-        elif self._opening is None:  # the template rewrote history, for example to drop earlier reasoning
-            self.ledger.open_segment(self._chat.encode_start(self._rendered))
-        else:
-            raise InstarError(
-                "this chat template rewrites earlier turns, which would lose the text that reset() returned. "
-                "Have reset() return chat messages as its observation."
-            )
         if self._opening is not None:
-            self._opening += self._rendered[len(so_far) - len(self._open_turn) :]
+            # The template cannot write the agent's own opening again, so take only what follows the reply.
+            marked = self._chat.render(
+                [*earlier, {"role": "assistant", "content": _MARK}, *added], self._tools
+            )
+            new = marked.partition(_MARK)[2]
+            self._opening += self._open_turn + new
+            self.ledger.add_context(self._chat.encode_more(new.removeprefix(self._stop_text)))
+        elif self._rendered.startswith(so_far):
+            self.ledger.add_context(
+                self._chat.encode_more(self._rendered[len(so_far) :].removeprefix(self._stop_text))
+            )
+        else:  # the template rewrote history, for example to drop earlier reasoning
+            self.ledger.open_segment(self._chat.encode_start(self._rendered))
         self._open_turn = self._stop_text = ""

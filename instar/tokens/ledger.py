@@ -1,8 +1,15 @@
 """The ids of one episode, exactly as the engine saw and sampled them."""
 
+import zlib
+
 import numpy as np
 
 from instar_protocol.messages import NO_VERSION, Segment, Tokens, Turn
+
+
+def checksum(ids: np.ndarray | list[int], earlier: int = 0) -> int:
+    """CRC-32 of token ids, continuing that of the ids before them."""
+    return zlib.crc32(np.asarray(ids, "<i4").tobytes(), earlier)
 
 
 class Ledger:
@@ -18,6 +25,12 @@ class Ledger:
         """What the model sees next."""
         return self._segments[-1]
 
+    @property
+    def routed(self) -> int:
+        """How many of the context's tokens have been inputs already, so that their experts are known."""
+        last = self.turns[-1] if self.turns else None
+        return last.end - 1 if last and last.segment == len(self._segments) - 1 else 0
+
     def open_segment(self, ids: list[int]) -> None:
         self._segments.append(list(ids))
 
@@ -28,7 +41,9 @@ class Ledger:
         assert reply.finish is not None
         start = len(self.context)
         self.context.extend(reply.token_ids)
-        self.turns.append(Turn(len(self._segments) - 1, start, len(self.context), reply.finish))
+        self.turns.append(
+            Turn(len(self._segments) - 1, start, len(self.context), reply.finish, reply.checksum)
+        )
         self._replies.append((reply, temperature))
         return self.turns[-1]
 
@@ -45,10 +60,15 @@ class Ledger:
             )
             for index, length in lengths.items()
         ]
+        routes: dict[int, list[np.ndarray]] = {}
         for turn, (reply, temperature) in zip(self.turns, self._replies, strict=True):
             segment, span = segments[turn.segment], slice(turn.start, turn.end)
             segment.loss_mask[span] = True
             segment.logprobs[span] = reply.logprobs
             segment.versions[span] = reply.versions
             segment.temperatures[span] = temperature
+            if reply.experts is not None:
+                routes.setdefault(turn.segment, []).append(reply.experts)
+        for index, parts in routes.items():
+            segments[index].experts = np.concatenate(parts)
         return segments

@@ -1,7 +1,8 @@
 """How named tensors lie in buckets. Both ends derive the same layout from the list of tensors."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 
@@ -12,49 +13,57 @@ BUCKET_BYTES = 32 * 2**20
 _ALIGNMENT = 16
 
 
-def describe_tensors(weights: Mapping[str, torch.Tensor], dtype: torch.dtype) -> list[TensorSpec]:
-    """Matrices travel as `dtype`. Vectors are small, and some models keep them in float32, so they do too."""
-    return [
-        TensorSpec(
-            name,
-            str(dtype if t.ndim > 1 and t.is_floating_point() else t.dtype).removeprefix("torch."),
-            [*t.shape],
-        )
-        for name, t in weights.items()
-    ]
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive rows of a tensor, and their place in a bucket."""
+
+    spec: TensorSpec
+    first_row: int
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+    def view(self, bucket: torch.Tensor) -> torch.Tensor:
+        return bucket[self.start : self.end].view(getattr(torch, self.spec.dtype)).view(self.shape)
 
 
-def check_tensors(offered: list[TensorSpec], held: Mapping[str, torch.Tensor]) -> None:
-    shapes = {spec.name: spec.shape for spec in offered}
-    problems = [f"{name} is missing" for name in held if name not in shapes]
-    for name, shape in shapes.items():
-        if name not in held:
+def plan_buckets(tensors: list[TensorSpec]) -> list[list[Piece]]:
+    buckets: list[list[Piece]] = []
+    for spec in tensors:
+        rows = spec.shape[0] if spec.shape else 1
+        row_bytes = math.prod(spec.shape[1:]) * getattr(torch, spec.dtype).itemsize
+        done = 0
+        while done < rows:
+            start = -(-buckets[-1][-1].end // _ALIGNMENT) * _ALIGNMENT if buckets else BUCKET_BYTES
+            if start + row_bytes > BUCKET_BYTES:
+                buckets.append([])
+                start = 0
+            count = max(1, min(rows - done, (BUCKET_BYTES - start) // row_bytes))
+            shape = (count, *spec.shape[1:]) if spec.shape else ()
+            buckets[-1].append(Piece(spec, done, shape, start, start + count * row_bytes))
+            done += count
+    return buckets
+
+
+def whole_tensors(pieces: Iterable[tuple[Piece, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Joins pieces into tensors that own their memory."""
+    for piece, rows in pieces:
+        if piece.first_row == 0:
+            whole = rows.new_empty(piece.spec.shape)
+        end = piece.first_row + len(torch.atleast_1d(rows))
+        torch.atleast_1d(whole)[piece.first_row : end] = rows
+        if end == len(torch.atleast_1d(whole)):
+            yield piece.spec.name, whole
+
+
+def check_tensors(offered: list[TensorSpec], held: list[TensorSpec]) -> None:
+    theirs, ours = ({spec.name: spec.shape for spec in specs} for specs in (offered, held))
+    problems = [f"{name} is missing" for name in ours if name not in theirs]
+    for name, shape in theirs.items():
+        if name not in ours:
             problems.append(f"{name} is not in the engine's model")
-        elif shape != [*held[name].shape]:
-            problems.append(f"{name} has shape {shape}, not {[*held[name].shape]}")
+        elif shape != ours[name]:
+            problems.append(f"{name} has shape {shape}, not {ours[name]}")
     if problems:
         more = f", and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise InstarError(f"the push does not fit: {'; '.join(problems[:5])}{more}")
-
-
-def buckets(
-    tensors: list[TensorSpec], device: torch.device
-) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
-    """Yields each bucket's bytes, and its tensors as views of them. All buckets reuse one buffer."""
-    layouts: list[list[tuple[TensorSpec, slice]]] = []
-    end = BUCKET_BYTES
-    for spec in tensors:
-        size = math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize
-        start = -(-end // _ALIGNMENT) * _ALIGNMENT
-        if not layouts or start + size > BUCKET_BYTES:
-            layouts.append([])
-            start = 0
-        end = start + size
-        layouts[-1].append((spec, slice(start, end)))
-
-    buffer = torch.empty(max(layout[-1][1].stop for layout in layouts), dtype=torch.uint8, device=device)
-    for layout in layouts:
-        views = {
-            spec.name: buffer[span].view(getattr(torch, spec.dtype)).view(spec.shape) for spec, span in layout
-        }
-        yield buffer[: layout[-1][1].stop], views

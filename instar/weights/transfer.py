@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from instar.models import gpu_uuid
-from instar.weights.shards import buckets
+from instar.weights.shards import Piece, plan_buckets
 from instar_protocol.messages import PushPlan, TensorSpec, VersionReady
 
 
@@ -64,18 +64,18 @@ class Sender(_Member):
     def offer(self, version: int, tensors: list[TensorSpec], timeout: float) -> VersionReady:
         return VersionReady(version, tensors, self._host, self._port, gpu_uuid(self._device), timeout)
 
-    def send(self, plan: PushPlan, weights: Mapping[str, torch.Tensor]) -> None:
+    def send(self, plan: PushPlan, buckets: Iterable[torch.Tensor]) -> None:
         with self._joined(plan, rank=0) as device:
-            for bucket, views in buckets(plan.offer.tensors, device):
-                for name, view in views.items():
-                    view.copy_(weights[name])
-                self._broadcast(bucket, plan)
+            for bucket in buckets:
+                self._broadcast(bucket.to(device), plan)
 
 
 class Receiver(_Member):
-    def receive(self, plan: PushPlan, rank: int) -> Iterator[tuple[str, torch.Tensor]]:
+    def receive(self, plan: PushPlan, rank: int) -> Iterator[tuple[Piece, torch.Tensor]]:
         """Each tensor is valid only until the next is asked for."""
+        buckets = plan_buckets(plan.offer.tensors)
         with self._joined(plan, rank) as device:
-            for bucket, views in buckets(plan.offer.tensors, device):
-                self._broadcast(bucket, plan)
-                yield from views.items()
+            buffer = torch.empty(max(pieces[-1].end for pieces in buckets), dtype=torch.uint8, device=device)
+            for pieces in buckets:
+                self._broadcast(buffer[: pieces[-1].end], plan)
+                yield from ((piece, piece.view(buffer)) for piece in pieces)

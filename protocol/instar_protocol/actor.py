@@ -94,6 +94,9 @@ class Actor:
     async def drain(self) -> None:
         """Finishes the work in hand. It is cancelled after DRAIN_SECONDS."""
 
+    async def close(self) -> None:
+        """Frees what `start` took, however the actor ends."""
+
     def ready(self) -> bool:
         return self.state == "up" and self.bus.connected
 
@@ -150,6 +153,10 @@ class Actor:
     def stop(self) -> None:
         self._stopping.set()
 
+    def fail(self, error: BaseException) -> None:
+        self._crash = self._crash or error
+        self.stop()
+
     async def run(self) -> None:
         http = await self._serve_http()
         try:
@@ -165,6 +172,7 @@ class Actor:
                 task.cancel()
             if self._tasks:
                 await asyncio.wait(self._tasks, timeout=2)
+            await self.close()
             await self.bus.close()
             await http.cleanup()
         if self._crash is not None:
@@ -214,8 +222,7 @@ class Actor:
     def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            self._crash = self._crash or error
-            self.stop()
+            self.fail(error)
 
     async def _serve_http(self) -> web.AppRunner:
         async def metrics(_: web.Request) -> web.Response:

@@ -10,7 +10,7 @@ import numpy as np
 from instar_protocol.errors import MalformedMessage
 from instar_protocol.messages import FORMAT, Message
 
-_DTYPES = {"bool", "uint8", "int16", "int32", "int64", "float32", "float64"}
+_DTYPES = {"bool", "uint8", "uint16", "int16", "int32", "int64", "float32", "float64"}
 _BIG_INTEGER = 1  # extension code: decimal digits of an integer that msgpack's 64 bits cannot hold
 
 

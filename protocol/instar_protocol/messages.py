@@ -29,6 +29,11 @@ def _check_vectors(**arrays: tuple[np.ndarray, str]) -> None:
         raise ValueError(f"{', '.join(arrays)} must be equally long")
 
 
+def _check_experts(experts: np.ndarray | None) -> None:
+    if experts is not None and (experts.ndim != 3 or experts.dtype.kind != "u"):
+        raise ValueError("experts must be unsigned integers of shape [tokens, layers, top-k]")
+
+
 # Envelopes
 
 
@@ -56,6 +61,7 @@ class EngineState(Struct):
     version: int | None  # None until a push completes, and again after one breaks off
     gpus: list[str | None]  # for each rank that receives shards, its GPU's UUID
     keeps_kv: bool = False  # whether running requests go on with the old weights' keys and values
+    has_experts: bool = False  # whether it can tell which experts each token went to
 
 
 class Heartbeat(Message):
@@ -81,6 +87,14 @@ class Sampling(Struct):
     stop_token_ids: list[int] = []
 
 
+class Image(Struct):
+    """A picture, and the tokens that the model's processor writes in its place."""
+
+    data: bytes  # of an image file
+    start: Count
+    end: Count
+
+
 class Generate(Message):
     request_id: str
     token_ids: np.ndarray
@@ -90,6 +104,9 @@ class Generate(Message):
     min_version: int = 0
     affinity: str = ""  # requests with the same key share a prefix, so they should share an engine
     reply_to: str = ""  # id of the service that gets the Tokens
+    urgent: bool = False  # goes ahead of the others, since the trainer waits for it
+    images: list[Image] = []
+    experts_from: Count | None = None  # asks for the experts of each input from this position on
 
     def __post_init__(self) -> None:
         _check_vectors(token_ids=(self.token_ids, "int32"))
@@ -105,8 +122,11 @@ class Tokens(Message):
     versions: list[int] = []
     finish: Finish | None = None
     error: str | None = None
+    checksum: int | None = None  # in the last chunk: of all ids, as the engine had them
+    experts: np.ndarray | None = None  # of the next inputs; they may lag behind, until the last chunk
 
     def __post_init__(self) -> None:
+        _check_experts(self.experts)
         if not len(self.token_ids) == len(self.logprobs) == len(self.versions):
             raise ValueError("token_ids, logprobs and versions must be equally long")
 
@@ -114,7 +134,11 @@ class Tokens(Message):
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
         self.versions += later.versions
-        self.finish = later.finish
+        self.finish, self.checksum = later.finish, later.checksum
+        if later.experts is not None:
+            self.experts = (
+                later.experts if self.experts is None else np.concatenate([self.experts, later.experts])
+            )
 
 
 class Cancel(Message):
@@ -142,6 +166,7 @@ class Task(Message):
     max_length: Positive
     seed: Count
     min_version: int
+    wants_experts: bool = False
 
 
 class Segment(Struct):
@@ -152,8 +177,13 @@ class Segment(Struct):
     logprobs: np.ndarray
     versions: np.ndarray
     temperatures: np.ndarray
+    experts: np.ndarray | None = None  # for each token but the last, which is never an input
+    images: list[Image] = []
 
     def __post_init__(self) -> None:
+        _check_experts(self.experts)
+        if self.experts is not None and len(self.experts) != len(self.token_ids) - 1:
+            raise ValueError("experts must have a row for each token but the last")
         _check_vectors(
             token_ids=(self.token_ids, "int32"),
             loss_mask=(self.loss_mask, "bool"),
@@ -172,6 +202,7 @@ class Turn(Struct):
     start: Count
     end: Count
     finish: Finish
+    checksum: int | None  # the engine's, of the segment's ids up to `end`
     reward: float = 0.0
 
 

@@ -22,6 +22,10 @@ class Roster:
         """The services that take new work, by id."""
         return [beat for _, beat in sorted(self._beats.items()) if beat.role == role and beat.state == "up"]
 
+    def knows(self, role: Role) -> bool:
+        """Whether any is alive, even one that is still starting."""
+        return any(beat.role == role for beat in self._beats.values())
+
     def alive(self, service: Heartbeat) -> bool:
         latest = self._beats.get(service.id)
         return latest is not None and latest.started == service.started
@@ -38,7 +42,11 @@ class Roster:
         for service_id in list(self._beats):
             self._missed[service_id] += 1
             if self._missed[service_id] > MISSED_BEATS:
-                del self._beats[service_id], self._missed[service_id]
+                self.forget(service_id)
+
+    def forget(self, service_id: str) -> None:
+        self._beats.pop(service_id, None)
+        self._missed.pop(service_id, None)
 
     async def wait_for(self, find: Callable[[], T], timeout: float) -> T:
         """Returns find()'s first true result, trying again at each change."""

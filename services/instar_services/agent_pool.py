@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import sys
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +19,7 @@ from instar.agents.runner import EpisodeError, Rollout, Runner, load_runner, pla
 from instar.engines.dispatch import Dispatcher, GenerationError
 from instar.seeds import derive_seed
 from instar.tokens.chat import ChatFormat
+from instar.tokens.ledger import Ledger
 from instar_protocol.actor import Actor, Placement
 from instar_protocol.bus import ACK_WAIT
 from instar_protocol.messages import Episode, FailedEpisode, Generate, Group, Message, Sampling, Task, Tokens
@@ -41,13 +44,14 @@ class AgentPool(Actor):
         # Users' code and tokenization run on this loop, in a thread of its own.
         self._agent_loop = asyncio.new_event_loop()
         self._agent_loop.set_default_executor(ThreadPoolExecutor(settings.concurrency, "agent"))
+        self._agent_thread = Thread(target=self._agent_loop.run_forever, name="agents", daemon=True)
         self._episodes = self.counter("episodes", "Episodes ended, by stop reason or failure", "outcome")
         self._seconds = self.histogram("episode_seconds", "Time for one episode")
         self.gauge("open_episodes", "Episodes of the groups in progress").set_function(self._open_episodes)
 
     async def start(self) -> None:
         self._chat = await asyncio.to_thread(self._load_chat)
-        Thread(target=self._agent_loop.run_forever, name="agents", daemon=True).start()
+        self._agent_thread.start()
         self._intake = self.spawn(self._take_tasks())
 
     def receive(self, message: Message) -> None:
@@ -100,15 +104,16 @@ class AgentPool(Actor):
     async def _run_episode(self, task: Task, index: int) -> Episode | FailedEpisode:
         episode_id, bus_loop, calls = f"{task.task_id}-{index}", asyncio.get_running_loop(), itertools.count()
 
-        async def generate(context: list[int], sampling: Sampling) -> Tokens:
+        async def generate(ledger: Ledger, sampling: Sampling) -> Tokens:
             call = next(calls)
             request = Generate(
                 f"{episode_id}-{call}",
-                np.array(context, np.int32),
+                np.array(ledger.context, np.int32),
                 sampling,
                 seed=derive_seed(task.seed, index, call),
                 min_version=task.min_version,
                 affinity=task.task_id,
+                experts_from=ledger.routed if task.wants_experts else None,
             )
             try:
                 return await asyncio.wrap_future(
@@ -130,9 +135,7 @@ class AgentPool(Actor):
             late = playing.cancel()
         outcome: Episode | FailedEpisode
         if late:
-            outcome = FailedEpisode(
-                episode_id, "timeout", f"an episode passed agent.timeout={self._settings.timeout:g}"
-            )
+            outcome = FailedEpisode(episode_id, "timeout", self._explain_timeout())
         elif playing.cancelled():
             outcome = FailedEpisode(episode_id, "agent_error", "the agent raised asyncio.CancelledError")
         else:
@@ -142,6 +145,16 @@ class AgentPool(Actor):
         self._episodes.labels(outcome.stop_reason if isinstance(outcome, Episode) else outcome.reason).inc()
         self._seconds.observe(time.monotonic() - started)
         return outcome
+
+    def _explain_timeout(self) -> str:
+        message = f"an episode passed agent.timeout={self._settings.timeout:g}"
+        frame = sys._current_frames().get(self._agent_thread.ident or 0)
+        if (
+            frame is None or frame.f_globals.get("__name__") == "selectors"
+        ):  # the loop is idle, as it should be
+            return message
+        where = "".join(traceback.format_stack(frame, limit=3)).rstrip()
+        return f"{message}. An `async def` that blocks holds up all episodes, and one is at:\n{where}"
 
 
 def serve(placement: Placement, config: Config) -> None:

@@ -17,6 +17,7 @@ from instar_protocol.messages import (
     PushPlan,
     VersionReady,
 )
+from instar_protocol.roster import HEARTBEAT_SECONDS
 from instar_services.config import Config
 
 log = logging.getLogger("instar.broadcaster")
@@ -42,33 +43,37 @@ class Broadcaster(Actor):
             return await super().answer(request)
         await asyncio.wait_for(self._one_push.acquire(), request.timeout)
         try:
-            plan = self._plan(request, await self._prepare(request))
+            engines = await self._prepare(request)
         except BaseException:
             self._one_push.release()
             raise
-        self.spawn(self._carry_out(plan)).add_done_callback(lambda _: self._one_push.release())
+        plan = self._plan(request, engines)
+        self.spawn(self._carry_out(plan, engines)).add_done_callback(lambda _: self._one_push.release())
         return plan
 
     async def drain(self) -> None:
         await self._one_push.acquire()
 
     async def _prepare(self, offer: VersionReady) -> list[Heartbeat]:
-        """The engines that need this version and answer. One that is dead would stall all the others."""
+        """The engines that need this version and can take it. Any other would stall the rest."""
+        engines = self.roster.up("engine")
+        refusals: list[InstarError] = []
 
-        async def answers(engine: Heartbeat) -> bool:
+        async def accepts(engine: Heartbeat) -> bool:
             try:
                 await self.bus.request(engine.id, PrepareWeights(offer.tensors), Done, timeout=10)
-            except ConnectionError:
-                log.info("%s is left out of version %d", engine.id, offer.version)
+            except (ConnectionError, InstarError) as error:
+                log.warning("left out of version %d: %s", offer.version, error)
+                self.roster.forget(engine.id)  # until its next heartbeat
+                refusals.extend([error] if isinstance(error, InstarError) else [])
                 return False
             return True
 
-        behind = [
-            beat for beat in self.roster.up("engine") if beat.engine and beat.engine.version != offer.version
-        ]
-        return [
-            beat for beat, ok in zip(behind, await asyncio.gather(*map(answers, behind)), strict=True) if ok
-        ]
+        behind = [beat for beat in engines if beat.engine and beat.engine.version != offer.version]
+        accepted = await asyncio.gather(*map(accepts, behind))
+        if refusals and len(refusals) == len(engines):
+            raise refusals[0]
+        return [beat for beat, ok in zip(behind, accepted, strict=True) if ok]
 
     def _plan(self, offer: VersionReady, engines: list[Heartbeat]) -> PushPlan:
         gpus, first_ranks = [offer.gpu], {}
@@ -84,23 +89,23 @@ class Broadcaster(Actor):
             uuid.uuid4().hex, offer, self._group_id, "nccl" if own_gpus else "gloo", len(gpus), first_ranks
         )
 
-    async def _carry_out(self, plan: PushPlan) -> None:
-        if not plan.first_ranks:
+    async def _carry_out(self, plan: PushPlan, engines: list[Heartbeat]) -> None:
+        if not engines:
             return
         failed: dict[str, str] = {}
 
-        async def load(engine_id: str) -> None:
-            try:
-                await self.bus.request(
-                    engine_id, LoadWeights(plan), Done, _LOAD_TIMEOUTS * plan.offer.timeout
-                )
-            except (InstarError, ConnectionError) as error:
-                failed[engine_id] = str(error)
+        async def load(engine: Heartbeat) -> None:
+            timeout = _LOAD_TIMEOUTS * plan.offer.timeout
+            answer = asyncio.ensure_future(self.bus.request(engine.id, LoadWeights(plan), Done, timeout))
+            while not answer.done() and self.roster.alive(engine):
+                await asyncio.wait([answer], timeout=HEARTBEAT_SECONDS)
+            if answer.cancel() or answer.exception():
+                failed[engine.id] = str(answer.exception()) if answer.done() else f"{engine.id} went silent"
                 self._members = None
-            self._pushes.labels("failed" if engine_id in failed else "loaded").inc()
+            self._pushes.labels("failed" if engine.id in failed else "loaded").inc()
 
         started = time.monotonic()
-        await asyncio.gather(*map(load, plan.first_ranks))
+        await asyncio.gather(*map(load, engines))
         loaded = [engine_id for engine_id in plan.first_ranks if engine_id not in failed]
         event = PolicyEvent(plan.push_id, plan.offer.version, loaded, failed, time.monotonic() - started)
         await self.bus.append("policy", event, plan.push_id)

@@ -4,8 +4,10 @@ import importlib
 import itertools
 import json
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import traceback
 from enum import StrEnum
 from pathlib import Path
@@ -15,7 +17,7 @@ import typer
 
 from instar_protocol.errors import InstarError
 from instar_services import logs
-from instar_services.config import load_config
+from instar_services.config import Config, load_config
 
 app = typer.Typer(
     help="Asynchronous reinforcement learning for LLM agents.",
@@ -42,12 +44,27 @@ class ServiceRole(StrEnum):
 @app.command()
 def run(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train on this machine: start a private bus and all five services, and watch over them."""
-    from instar_services.launch.launcher import launch
+    settings = load_config(config, overrides or ())
+    _launch(settings, check_only=False)
+    print(f"Finished. The model is in {Path(settings.run.dir, 'final')}")
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
-            signal.signal(number, _interrupt)
-    launch(load_config(config, overrides or ()))
+
+@app.command()
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Try a model and config before a long run: chat template, log-prob gap, experts and a push."""
+    from instar.run.records import FINDINGS
+    from instar_services.launch.display import printable
+
+    folder = Path(tempfile.gettempdir(), f"instar-check-{os.urandom(6).hex()}")
+    _launch(load_config(config, [*(overrides or ()), f"run.dir={folder}", "run.name="]), check_only=True)
+    findings = json.loads((folder / FINDINGS).read_text())
+    for finding in findings:
+        print(
+            printable(f"{'ok  ' if finding['passed'] else 'FAIL'}  {finding['topic']}: {finding['detail']}")
+        )
+    if not all(finding["passed"] for finding in findings):
+        raise InstarError(f"the check failed; the services' logs are in {folder / 'logs'}")
+    shutil.rmtree(folder)
 
 
 @app.command()
@@ -72,6 +89,7 @@ def serve(
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="For metrics and probes. 0 takes a free one.")
     ] = 0,
+    check_only: Annotated[bool, typer.Option("--check", hidden=True)] = False,
 ) -> None:
     """Run one service, on the bus in bus.url or INSTAR_BUS_URL, or else in the live run in run.dir."""
     from instar_protocol.actor import Placement
@@ -91,7 +109,8 @@ def serve(
         address = BusAddress(found.url, found.run, found.token or token)
     logs.configure()
     placement = Placement(address, service_id or f"{role}-{os.urandom(3).hex()}", host, port)
-    importlib.import_module(f"instar_services.{role.replace('-', '_')}").serve(placement, settings)
+    module = importlib.import_module(f"instar_services.{role.replace('-', '_')}")
+    (module.serve_check if check_only else module.serve)(placement, settings)
 
 
 @app.command()
@@ -122,6 +141,15 @@ def export(folder: RunFolder, out: Annotated[Path, typer.Option(help="The .jsonl
     from instar.run.export import export
 
     print(f"Wrote {export(folder, out)} rows to {out}")
+
+
+def _launch(config: Config, check_only: bool) -> None:
+    from instar_services.launch.launcher import launch
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
+            signal.signal(number, _interrupt)
+    launch(config, check_only)
 
 
 def _interrupt(number: int, _: object) -> None:

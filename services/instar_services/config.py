@@ -65,11 +65,24 @@ class RolloutConfig(Struct):
 
 
 class EngineConfig(Struct):
-    backend: Literal["auto", "builtin"] = "auto"
+    backend: Literal["auto", "builtin", "vllm"] = "auto"
     replicas: Positive = 1
     max_batch: Positive = 256
     cache_tokens: Positive = 65536
     keep_kv: bool = False
+    tensor_parallel: Positive = 1
+    data_parallel: Positive = 1
+    expert_parallel: Positive = 1
+    vllm: dict[str, Any] = {}
+
+    @property
+    def ranks(self) -> int:
+        """Of one replica."""
+        return self.tensor_parallel * self.data_parallel
+
+    @property
+    def needs_vllm(self) -> bool:
+        return self.ranks > 1
 
 
 class TrainConfig(Struct):
@@ -83,6 +96,23 @@ class TrainConfig(Struct):
     gate: tuple[NotNegative, NotNegative] = (0.5, 2.0)
     micro_batch_tokens: Positive = 4096
     consistency_tolerance: AboveZero | None = None
+    checkpoint_every: Count = 0
+    ranks: Positive = 1
+    loader: Literal["auto", "transformers", "automodel"] = "auto"
+    tensor_parallel: Positive = 1
+    expert_parallel: Positive = 1
+    context_parallel: Positive = 1
+    activation_checkpointing: bool = False
+    offload_optimizer: bool = False
+    routing_replay: bool | None = None
+    freeze_router: bool = False
+
+    @property
+    def needs_automodel(self) -> bool:
+        return (
+            self.loader == "automodel"
+            or max(self.tensor_parallel, self.expert_parallel, self.context_parallel) > 1
+        )
 
 
 class EvalConfig(Struct):
@@ -114,12 +144,34 @@ _FIELDS = {
     for key in msgspec.structs.fields(section.type)
 }
 _PATHS = ("run.dir", "agent.path", "data.train", "data.eval", "bus.server")
+_PASSED_ON = "engine.vllm."
+# vLLM's arguments that Instar sets itself, or that would break an invariant.
+_NOT_PASSED_ON = {
+    "model": "set model.name",
+    "dtype": "set model.dtype",
+    "tensor_parallel_size": "set engine.tensor_parallel",
+    "data_parallel_size": "set engine.data_parallel",
+    "enable_expert_parallel": "set engine.expert_parallel",
+    "enable_return_routed_experts": "set train.routing_replay",
+    "pipeline_parallel_size": "an engine is split by engine.tensor_parallel and engine.data_parallel only",
+    "worker_extension_cls": "pushes arrive through Instar's",
+    "scheduling_policy": "the consistency check needs priority",
+    "logprobs_mode": "the trainer needs the log-probs of the distribution that was sampled",
+    "generation_config": "only [rollout] may shape the distribution",
+    "override_generation_config": "only [rollout] may shape the distribution",
+    "logits_processors": "only [rollout] may shape the distribution",
+    "speculative_config": "pushes would not reach the draft model",
+}
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Paths in the file are relative to it. Those in overrides are relative to the working folder."""
     values = _resolve_paths(_flatten(_read(path)), path.absolute().parent)
-    values |= _resolve_paths(dict(map(_parse_override, overrides)), Path.cwd())
+    for key, value in _resolve_paths(dict(map(_parse_override, overrides)), Path.cwd()).items():
+        if key.startswith(_PASSED_ON):
+            values["engine.vllm"] = {**values.get("engine.vllm", {}), key.removeprefix(_PASSED_ON): value}
+        else:
+            values[key] = value
     sections: dict[str, dict[str, Any]] = {}
     for key, spec in _FIELDS.items():
         if key in values:
@@ -169,7 +221,7 @@ def _known(key: str) -> str:
         return key
     same_name = [known for known in _FIELDS if known.partition(".")[2] == key.rpartition(".")[2].lower()]
     guesses = difflib.get_close_matches(
-        key.lower(), same_name or _FIELDS, n=1, cutoff=0 if same_name else 0.75
+        key.lower(), same_name or _FIELDS, n=1, cutoff=0 if same_name else 0.82
     )
     section = key.partition(".")[0]
     siblings = [known.partition(".")[2] for known in _FIELDS if known.startswith(section + ".")]
@@ -186,7 +238,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise InstarError(f"{text!r} is not of the form section.key=value")
-    kind = _FIELDS[_known(key)].type
+    kind = Any if key.startswith(_PASSED_ON) else _FIELDS[_known(key)].type
     if kind in (str, str | None, Text):  # "run.dir=2024" names a folder
         return key, value[1:-1] if re.fullmatch(r"\".*\"|'.*'", value) else value
     try:
@@ -231,9 +283,35 @@ def _check_together(config: Config) -> None:
         )
     if not train.gate[0] < 1 < train.gate[1]:
         raise InstarError(f"train.gate must be a band around 1, not {list(train.gate)}")
-    if rollout.max_length > config.engine.cache_tokens:
+    if rollout.max_length > config.engine.cache_tokens and config.engine.backend != "vllm":
         raise InstarError(f"rollout.max_length does not fit engine.cache_tokens={config.engine.cache_tokens}")
+    _check_parallel_sizes(config.engine, train)
+    for argument in config.engine.vllm.keys() & _NOT_PASSED_ON:
+        raise InstarError(f"engine.vllm.{argument} cannot be set: {_NOT_PASSED_ON[argument]}")
     if config.eval.every and not config.data.eval:
         raise InstarError("eval.every needs data.eval")
     if config.bus.url and "@" in config.bus.url:
         raise InstarError("bus.url is saved with the run, so it must hold no secret: set INSTAR_BUS_TOKEN")
+
+
+def _check_parallel_sizes(engine: EngineConfig, train: TrainConfig) -> None:
+    if engine.backend == "builtin" and (engine.needs_vllm or engine.vllm):
+        raise InstarError(
+            "the built-in engine has one rank and takes no engine.vllm: set engine.backend=vllm"
+        )
+    if engine.expert_parallel not in (1, engine.ranks):
+        raise InstarError(
+            "vLLM spreads experts over all ranks of an engine or over none, so engine.expert_parallel must "
+            f"be 1 or tensor_parallel * data_parallel = {engine.ranks}"
+        )
+    if train.ranks % (train.tensor_parallel * train.context_parallel) or train.ranks % train.expert_parallel:
+        raise InstarError(
+            f"train.ranks={train.ranks} must be a multiple of train.tensor_parallel * "
+            "train.context_parallel, and of train.expert_parallel"
+        )
+    if train.loader == "transformers" and train.needs_automodel:
+        raise InstarError("tensor, expert and context parallel training need train.loader=automodel")
+    if engine.vllm.get("enable_prefix_caching") is False and train.routing_replay:
+        raise InstarError(
+            "vLLM reports experts only with prefix caching, and train.routing_replay needs them"
+        )

@@ -1,15 +1,28 @@
 """The engine service: one model replica on the bus."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from instar.engines.dispatch import CHUNK_SECONDS, Responder
 from instar.engines.interface import Engine
+from instar.tokens.ledger import checksum
 from instar_protocol.actor import Actor, Placement
-from instar_protocol.messages import NO_VERSION, Done, EngineState, LoadWeights, Message, PrepareWeights
+from instar_protocol.errors import InstarError
+from instar_protocol.messages import (
+    NO_VERSION,
+    Done,
+    EngineState,
+    Generate,
+    LoadWeights,
+    Message,
+    PrepareWeights,
+    Tokens,
+)
+from instar_services.backends import engine_backend
 from instar_services.config import Config
 
 
@@ -25,15 +38,27 @@ class EngineService(Actor):
 
     async def start(self) -> None:
         self._engine = await asyncio.to_thread(self._load)
-        self._responder = Responder(self, self._engine.generate, CHUNK_SECONDS)
+        self._responder = Responder(self, self._generate, CHUNK_SECONDS)
         self.registry.register(self)
 
     def receive(self, message: Message) -> None:
         self._responder.receive(message)
 
+    async def _generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
+        running = checksum(request.token_ids)
+        async with contextlib.aclosing(self._engine.generate(request)) as chunks:
+            async for chunk in chunks:
+                running = checksum(chunk.token_ids, running)
+                chunk.checksum = running if chunk.finish else None
+                yield chunk
+
     async def answer(self, request: Message) -> Message:
         if isinstance(request, PrepareWeights):
-            self._engine.check_weights(request.tensors)
+            try:
+                self._engine.check_weights(request.tensors)
+            except InstarError as error:  # it has another model than the run, and can never serve
+                asyncio.get_running_loop().call_later(1, self.fail, error)  # once the answer has left
+                raise
         elif isinstance(request, LoadWeights):
             await self._engine.pause()
             started = time.monotonic()
@@ -48,9 +73,10 @@ class EngineService(Actor):
         return Done()
 
     async def drain(self) -> None:
-        try:
-            await self._responder.drain()
-        finally:
+        await self._responder.drain()
+
+    async def close(self) -> None:
+        if self.state != "starting":
             await self._engine.close()
 
     def ready(self) -> bool:
@@ -59,7 +85,9 @@ class EngineService(Actor):
     def engine_state(self) -> EngineState | None:
         if self.state == "starting":
             return None
-        return EngineState(self._engine.version, self._engine.gpus, self._engine.keeps_kv)
+        return EngineState(
+            self._engine.version, self._engine.gpus, self._engine.keeps_kv, self._engine.has_experts
+        )
 
     def collect(self) -> Iterator[Metric]:
         """The engine's own totals, for Prometheus."""
@@ -74,22 +102,43 @@ class EngineService(Actor):
         )
 
 
-def serve(placement: Placement, config: Config) -> None:
-    def load() -> Engine:
-        # Imported here, so that probes are answered during the seconds that it takes.
-        from transformers import AutoTokenizer
+def load_engine(config: Config, host: str) -> Engine:
+    # Imported here, so that probes are answered during the seconds that it takes.
+    from transformers import AutoTokenizer
 
-        from instar.engines.builtin.engine import BuiltinEngine
-        from instar.models import choose_device, choose_dtype, load_model
+    from instar.engines.builtin.engine import BuiltinEngine
+    from instar.models import choose_device, choose_dtype, load_model
 
-        device = choose_device(config.model.device)
+    name, settings, device = config.model.name, config.engine, choose_device(config.model.device)
+    dtype = choose_dtype(config.model.dtype, device)
+    if engine_backend(config, on_gpu=device.type == "cuda") == "builtin":
         return BuiltinEngine(
-            load_model(config.model.name, choose_dtype(config.model.dtype, device), device),
-            AutoTokenizer.from_pretrained(config.model.name),
-            host=placement.host,
-            max_batch=config.engine.max_batch,
-            cache_tokens=config.engine.cache_tokens,
-            keeps_kv=config.engine.keep_kv,
+            load_model(name, dtype, device),
+            AutoTokenizer.from_pretrained(name),
+            host=host,
+            max_batch=settings.max_batch,
+            cache_tokens=settings.cache_tokens,
+            keeps_kv=settings.keep_kv,
         )
 
-    EngineService(placement, load).main()
+    from instar.engines.vllm.engine import VllmEngine
+
+    return VllmEngine(
+        name,
+        dtype=str(dtype).removeprefix("torch."),
+        max_length=config.rollout.max_length,
+        host=host,
+        keeps_kv=settings.keep_kv,
+        experts=config.train.routing_replay is not False,
+        arguments={
+            "max_num_seqs": settings.max_batch,
+            "tensor_parallel_size": settings.tensor_parallel,
+            "data_parallel_size": settings.data_parallel,
+            "enable_expert_parallel": settings.expert_parallel > 1,
+            **settings.vllm,
+        },
+    )
+
+
+def serve(placement: Placement, config: Config) -> None:
+    EngineService(placement, lambda: load_engine(config, placement.host)).main()

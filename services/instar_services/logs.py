@@ -27,11 +27,19 @@ def warnings(lines: list[str]) -> list[str]:
     return [entry[match.start(1) :] for entry in entries if (match := _WARNING.match(entry))]
 
 
+def has_error(path: Path) -> bool:
+    return ERROR_PREFIX in _tail(path)
+
+
 def cause(path: Path) -> str:
     """A service's own last words, or else the end of its log."""
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 32768))
-        text = file.read().decode(errors="replace").rstrip()
+    text = _tail(path)
     if ERROR_PREFIX in text:
         return ": " + text.rpartition(ERROR_PREFIX)[2]
     return ":\n" + "\n".join(text.splitlines()[-15:])
+
+
+def _tail(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 32768))
+        return file.read().decode(errors="replace").rstrip()

@@ -1,13 +1,20 @@
 """The stock trainer: one loop over the public library."""
 
+import dataclasses
+import json
 import logging
+import math
 import signal
 import sys
 
 import torch
 
 import instar
+from instar import ranks
 from instar.algorithms import grpo, importance_weights, policy_loss
+from instar.run.check import check
+from instar.run.records import FINDINGS
+from instar.tokens.chat import ChatFormat
 from instar_protocol.actor import Placement
 from instar_services.config import Config
 
@@ -18,10 +25,9 @@ def train(run: instar.Run, config: Config) -> None:
     data, rollout, settings = config.data, config.rollout, config.train
     prompts = instar.read_prompts(data.train, data.prompt_key, data.label_key)
     held_out = instar.read_prompts(data.eval, data.prompt_key, data.label_key) if data.eval else []
-    policy = instar.Policy.load(config.model.name, dtype=config.model.dtype, device=config.model.device)
-    optimizer = torch.optim.AdamW(
-        policy.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
-    )
+    policy = load_policy(config)
+    adamw = instar.OffloadedAdamW if settings.offload_optimizer else torch.optim.AdamW
+    optimizer = adamw(policy.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True)
 
     def evaluate() -> None:
         if held_out:
@@ -54,26 +60,64 @@ def train(run: instar.Run, config: Config) -> None:
             weights = importance_weights(logprobs, part, cap=settings.ratio_cap, gate=settings.gate)
             policy_loss(logprobs, part, advantages, weights).backward()
 
-        norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), settings.max_grad_norm)
-        run.log(grad_norm=float(norm), skipped=not norm.isfinite())
-        if norm.isfinite():
-            optimizer.step()
+        norm = policy.step(optimizer, settings.max_grad_norm)
+        run.log(grad_norm=norm, skipped=not math.isfinite(norm))
+        if math.isfinite(norm):
             run.publish(policy)
         else:
             log.warning("step %d is skipped: its gradient is not finite", batch.step)
-        optimizer.zero_grad()
+        if settings.checkpoint_every and batch.step % settings.checkpoint_every == 0:
+            policy.save_checkpoint(run.dir / "checkpoints" / f"step-{batch.step}", optimizer)
 
-    policy.save(run.folder / "final")
+    policy.save(run.dir / "final")
     evaluate()
 
 
+def load_policy(config: Config) -> instar.Policy:
+    settings = config.train
+    policy = instar.Policy.load(
+        config.model.name,
+        dtype=config.model.dtype,
+        device=config.model.device,
+        loader=settings.loader,
+        activation_checkpointing=settings.activation_checkpointing,
+        tensor_parallel=settings.tensor_parallel,
+        expert_parallel=settings.expert_parallel,
+        context_parallel=settings.context_parallel,
+    )
+    if settings.freeze_router:
+        policy.freeze_router()
+    return policy
+
+
 def serve(placement: Placement, config: Config) -> None:
+    with _connect(placement, config) as run:
+        train(run, config)
+
+
+def serve_check(placement: Placement, config: Config) -> None:
+    with _connect(placement, config) as run:
+        findings = check(
+            run, load_policy(config), ChatFormat.load(config.model.name), config.rollout.temperature
+        )
+    if ranks.rank() == 0:
+        (run.dir / FINDINGS).write_text(json.dumps([dataclasses.asdict(finding) for finding in findings]))
+
+
+def _connect(placement: Placement, config: Config) -> instar.Run:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, which closes the run
     torch.manual_seed(config.run.seed)
-    with instar.connect(
+    ranks.join()
+    if ranks.count() != config.train.ranks:
+        raise instar.InstarError(
+            f"train.ranks is {config.train.ranks}, but {ranks.count()} started: use `instar run`, or torchrun"
+        )
+    if ranks.rank():
+        logging.getLogger("instar").setLevel(logging.ERROR)  # rank 0 says the same
+    return instar.connect(
         placement.bus.url,
         name=placement.bus.run,
-        folder=config.run.dir,
+        dir=config.run.dir,
         token=placement.bus.token,
         seed=config.run.seed,
         engines=config.engine.replicas,
@@ -81,5 +125,5 @@ def serve(placement: Placement, config: Config) -> None:
         port=placement.port,
         timeout=max(1800, 2 * config.agent.timeout),
         consistency_tolerance=config.train.consistency_tolerance,
-    ) as run:
-        train(run, config)
+        routing_replay=config.train.routing_replay,
+    )

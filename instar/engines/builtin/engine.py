@@ -1,7 +1,6 @@
 """The built-in engine's requests, its stepping loop, and its weights."""
 
 import asyncio
-import itertools
 import logging
 import math
 import time
@@ -14,8 +13,11 @@ import torch
 from instar.engines.builtin.forward import SeparateForward, SharedForward
 from instar.engines.builtin.sequence import Sequence, sample
 from instar.engines.interface import EngineStats
-from instar.models import attention_windows, gpu_uuid, layer_kinds, named_weights
+from instar.engines.requests import check_request, finish_of
+from instar.models import attention_windows, gpu_uuid, layer_kinds
+from instar.routing import Routing
 from instar.weights.shards import check_tensors
+from instar.weights.table import WeightTable
 from instar.weights.transfer import Receiver
 from instar_protocol.errors import InstarError, describe
 from instar_protocol.messages import Generate, PushPlan, TensorSpec, Tokens
@@ -50,21 +52,27 @@ class BuiltinEngine:
         self._max_batch = max_batch
         self._cache_tokens = cache_tokens
         self._receiver = Receiver(host, model.device)
+        self._weights = WeightTable(model)
+        routing = _observable_routing(model)
+        self.has_experts = routing is not None
         self._forward: SharedForward | SeparateForward
         if windows := attention_windows(model):
             by_layer = [windows[kind] for kind in layer_kinds(model)]
-            self._forward = SharedForward(model, by_layer, cache_tokens, step_tokens, self.stats)
+            self._forward = SharedForward(model, by_layer, cache_tokens, step_tokens, routing, self.stats)
         else:
             log.warning("%s cannot share prefixes, so requests run one by one, slowly", type(model).__name__)
-            self._forward = SeparateForward(model, self.stats)
+            self._forward = SeparateForward(model, routing, self.stats)
         self._open: dict[Sequence, asyncio.Queue[Tokens]] = {}  # oldest first; max_tokens bounds each queue
         self._compute = ThreadPoolExecutor(1, "compute")
         self._turn = asyncio.Lock()  # held for each step, and for the whole of a pause
         self._stepping: asyncio.Task[None] | None = None
 
     async def generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
-        self._check_request(request)
-        sequence = Sequence(request, request.token_ids.tolist())
+        vocabulary = self._model.get_input_embeddings().num_embeddings
+        check_request(request, vocabulary, self._cache_tokens, "engine.cache_tokens", self.has_experts)
+        if request.images:
+            raise InstarError("the built-in engine takes no images; vLLM does")
+        sequence = Sequence(request, request.token_ids.tolist(), routed=request.experts_from or 0)
         queue = self._open[sequence] = asyncio.Queue()
         self._wake()
         try:
@@ -79,16 +87,15 @@ class BuiltinEngine:
             self._open.pop(sequence, None)
 
     def check_weights(self, tensors: list[TensorSpec]) -> None:
-        check_tensors(tensors, named_weights(self._model))
+        check_tensors(tensors, self._weights.specs())
 
     async def pause(self) -> None:
         await self._turn.acquire()
 
     async def load_weights(self, plan: PushPlan, first_rank: int) -> None:
         def receive() -> None:
-            weights = named_weights(self._model)
-            for name, tensor in self._receiver.receive(plan, first_rank):
-                weights[name].copy_(tensor)
+            for piece, rows in self._receiver.receive(plan, first_rank):
+                self._weights.write(piece.spec.name, rows, piece.first_row)
 
         self.check_weights(plan.offer.tensors)
         self.version = None
@@ -105,17 +112,6 @@ class BuiltinEngine:
             self._stepping.cancel()
         self._compute.shutdown(wait=False, cancel_futures=True)
 
-    def _check_request(self, request: Generate) -> None:
-        ids, vocabulary = request.token_ids, self._model.get_input_embeddings().num_embeddings
-        if len(ids) <= request.sampled or request.sampled >= request.sampling.max_tokens:
-            raise InstarError("a request needs context, and room for at least one more token")
-        if ids.min() < 0 or ids.max() >= vocabulary:
-            raise InstarError(f"a request has token ids outside the model's vocabulary of {vocabulary}")
-        if (length := len(ids) - request.sampled + request.sampling.max_tokens) > self._cache_tokens:
-            raise InstarError(
-                f"a request may reach {length} tokens; engine.cache_tokens is {self._cache_tokens}"
-            )
-
     def _wake(self) -> None:
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_while_busy())
@@ -126,7 +122,9 @@ class BuiltinEngine:
             async with self._turn:
                 if self.version is None or not self._open:
                     return
-                batch = list(itertools.islice(self._open, self._max_batch))
+                batch = sorted(self._open, key=lambda sequence: not sequence.request.urgent)[
+                    : self._max_batch
+                ]
                 started = time.monotonic()
                 try:
                     chunks = await self._on_compute_thread(self._step, batch, self.version)
@@ -154,10 +152,24 @@ class BuiltinEngine:
                 sequence.request.request_id, sequence.sampled, [token], [logprob], [version]
             )
             sequence.tokens.append(token)
-            chunk.finish = sequence.finish(self._tokenizer)
+            chunk.finish = finish_of(
+                sequence.tokens, sequence.sampled, sequence.request.sampling, self._tokenizer
+            )
+            if sequence.request.experts_from is not None:
+                chunk.experts = self._forward.routes(sequence, sequence.routed)
+                sequence.routed = sequence.cached
             if not math.isfinite(logprob):
                 chunk.error = f"the model's logits are not finite at version {version}"
         return chunks
 
     async def _on_compute_thread(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._compute, work, *args)
+
+
+@torch.inference_mode()
+def _observable_routing(model: Any) -> Routing | None:
+    if routing := Routing.of(model):
+        model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
+        if (used := routing.used()) is not None and used.shape[1:] == routing.shape:
+            return routing
+    return None

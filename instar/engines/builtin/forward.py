@@ -9,6 +9,7 @@ from instar.engines.builtin.attention import BACKEND, Span, Step, plan_blocks
 from instar.engines.builtin.prefix_cache import PrefixCache
 from instar.engines.builtin.sequence import Sequence
 from instar.engines.interface import EngineStats
+from instar.routing import Routing, compact
 
 _HEADROOM = 8  # slots left for each running request, so that a new one is not evicted at once
 
@@ -20,7 +21,13 @@ class SharedForward:
     """
 
     def __init__(
-        self, model: Any, windows: list[int | None], cache_tokens: int, step_tokens: int, stats: EngineStats
+        self,
+        model: Any,
+        windows: list[int | None],
+        cache_tokens: int,
+        step_tokens: int,
+        routing: Routing | None,
+        stats: EngineStats,
     ) -> None:
         model.set_attn_implementation(BACKEND)
         self._model = model
@@ -29,6 +36,13 @@ class SharedForward:
         self._stats = stats
         self._cache = PrefixCache(cache_tokens)
         self._storage: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._routing = routing
+        self._routes = np.zeros((cache_tokens, *routing.shape) if routing else 0, np.uint16)  # by slot
+
+    def routes(self, sequence: Sequence, start: int) -> np.ndarray:
+        """The experts behind the cached inputs from `start` on, also where another request computed them."""
+        assert self._routing is not None
+        return compact(self._routes[sequence.slots[start : sequence.cached]], self._routing.experts)
 
     def forget(self, keep_running: bool) -> None:
         if keep_running:
@@ -72,6 +86,8 @@ class SharedForward:
             logits_to_keep=distinct,
             cache_step=step,
         ).logits
+        if self._routing and (used := self._routing.used()) is not None:
+            self._routes[row_slots] = used.cpu().numpy()
         self._stats.computed_tokens += len(tokens)
         return ready, logits[0, inverse]
 
@@ -112,16 +128,21 @@ class SharedForward:
 class SeparateForward:
     """For recurrent state or special attention: each request runs alone, on the model's own cache."""
 
-    def __init__(self, model: Any, stats: EngineStats) -> None:
+    def __init__(self, model: Any, routing: Routing | None, stats: EngineStats) -> None:
         self._model = model
+        self._routing = routing
+        self._routes: dict[Sequence, np.ndarray] = {}  # of the inputs of the last step
         self._stats = stats
         self._epoch = 0
 
     def forget(self, keep_running: bool) -> None:
         self._epoch += not keep_running
 
+    def routes(self, sequence: Sequence, start: int) -> np.ndarray:
+        return self._routes[sequence][start - sequence.cached :]
+
     def __call__(self, sequences: list[Sequence]) -> tuple[list[Sequence], torch.Tensor]:
-        logits = []
+        logits, self._routes = [], {}
         for sequence in sequences:
             epoch, state = sequence.cache or (None, {})
             if epoch != self._epoch or not state:
@@ -130,6 +151,8 @@ class SeparateForward:
             output = self._model(input_ids=new, use_cache=True, logits_to_keep=1, **state)
             state = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
             sequence.cache, sequence.cached = (self._epoch, state), len(sequence.tokens)
+            if self._routing and (used := self._routing.used()) is not None:
+                self._routes[sequence] = compact(used.cpu().numpy(), self._routing.experts)
             self._stats.computed_tokens += new.numel()
             logits.append(output.logits[0, -1])
         return sequences, torch.stack(logits)

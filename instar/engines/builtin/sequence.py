@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from instar.seeds import derive_seed
-from instar_protocol.messages import Finish, Generate
+from instar_protocol.messages import Generate
 
 
 @dataclass(eq=False)
@@ -17,22 +17,11 @@ class Sequence:
     cached: int = 0  # how many of them have their keys and values in the cache
     slots: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # where, in the shared cache
     cache: Any = None  # what the forward pass keeps to tell whether `cached` still holds
+    routed: int = 0  # how many inputs' experts have been reported
 
     @property
     def sampled(self) -> int:
         return self.request.sampled + len(self.tokens) - len(self.request.token_ids)
-
-    def finish(self, tokenizer: Any) -> Finish | None:
-        sampling = self.request.sampling
-        if self.tokens[-1] in sampling.stop_token_ids:
-            return "stop_token"
-        if sampling.stop:
-            # A token holds at least one byte, so a stop string that has just ended lies within this tail.
-            reach = min(self.sampled, max(len(stop.encode()) for stop in sampling.stop) + 1)
-            tail = tokenizer.decode(self.tokens[-reach:], clean_up_tokenization_spaces=False)
-            if any(stop in tail for stop in sampling.stop):
-                return "stop_string"
-        return "length" if self.sampled >= sampling.max_tokens else None
 
 
 def sample(logits: torch.Tensor, sequences: list[Sequence]) -> tuple[list[int], list[float]]:

@@ -14,15 +14,17 @@ from instar.run import records
 from instar_protocol.bus import BusAddress
 from instar_protocol.errors import InstarError
 from instar_services import logs
+from instar_services.backends import engine_backend
 from instar_services.config import Config, dump_config
 from instar_services.launch import preflight, status
 from instar_services.launch.display import Display, Follower
 from instar_services.launch.nats_server import find_server, start_server
-from instar_services.launch.plan import Service, plan_services, usable_cores, visible_gpus
+from instar_services.launch.plan import Service, plan_services, usable_cores, visible_gpus, vllm_memory_share
 from instar_services.launch.processes import Children
 
 _AGENT_IMPORT_SECONDS = 600.0
 _GRACE_SECONDS = 3.0
+_RENDEZVOUS = "ranks.store"
 _QUIET_LIBRARIES = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -30,14 +32,18 @@ _QUIET_LIBRARIES = {
 }
 
 
-def launch(config: Config) -> None:
-    """Returns only if the run finished."""
+def launch(config: Config, check_only: bool = False) -> None:
+    """Returns only if the trainer finished: its training, or else the pre-flight."""
     folder, display = Path(config.run.dir), Display(config.train.steps)
+    gpus = [] if config.model.device == "cpu" else visible_gpus()
     preflight.check_files(config)
     preflight.check_model(config.model.name)
-    server = None if config.bus.url else find_server(config.bus.server, display.say)
-    gpus = [] if config.model.device == "cpu" else visible_gpus()
+    preflight.check_trainer(config, gpus)
     services = plan_services(config, usable_cores(), gpus)
+    backend = engine_backend(config, on_gpu=bool(gpus))
+    if backend == "vllm" and (share := vllm_memory_share(config, gpus)):
+        config.engine.vllm.setdefault("gpu_memory_utilization", share)
+    server = None if config.bus.url else find_server(config.bus.server, display.say)
 
     with _claim(folder), Children(folder / "logs") as children:
         (folder / "config.toml").write_text(dump_config(config), encoding="utf-8")
@@ -45,18 +51,21 @@ def launch(config: Config) -> None:
             address = start_server(server, folder / "bus", config.run.name, children)
         else:
             address = BusAddress(config.bus.url or "", config.run.name, os.environ.get("INSTAR_BUS_TOKEN"))
-        display.say(f"Training {config.model.name} in {folder}")
+        verb = "Checking" if check_only else "Training"
+        display.say(f"{verb} {config.model.name} with the {backend} engine in {folder}")
         with status.advertise(folder, address, children.running["bus"].pid if server else None), display:
             try:
-                _Supervisor(folder, address, children, display).run(services)
+                _Supervisor(folder, address, children, display, check_only).run(services)
             finally:
                 children.stop([name for name in children.running if name != "bus"], _GRACE_SECONDS)
                 children.stop(children.running, _GRACE_SECONDS)
-    display.say(f"Finished. The model is in {folder / 'final'}")
 
 
 class _Supervisor:
-    def __init__(self, folder: Path, address: BusAddress, children: Children, display: Display) -> None:
+    def __init__(
+        self, folder: Path, address: BusAddress, children: Children, display: Display, check_only: bool
+    ) -> None:
+        self._check_only = check_only
         self._folder = folder
         self._address = address
         self._children = children
@@ -81,8 +90,12 @@ class _Supervisor:
     def _start(self, service: Service) -> None:
         command = [sys.executable, "-P", "-m", "instar_services", "serve", service.role]
         command += [str(self._folder / "config.toml"), "--id", service.id]
+        command += ["--check"] if self._check_only and service.role == "trainer" else []
         bus = {"INSTAR_BUS_URL": self._address.url, "INSTAR_BUS_TOKEN": self._address.token or ""}
-        self._children.start(service.id, command, _QUIET_LIBRARIES | service.environment | bus)
+        meeting = {
+            "INSTAR_RENDEZVOUS": f"file://{self._folder / _RENDEZVOUS}"
+        }  # a store would listen publicly
+        self._children.start(service.id, command, _QUIET_LIBRARIES | service.environment | bus | meeting)
         self._logs[service.id] = Follower(self._children.log(service.id))
 
     def _look(self) -> bool:
@@ -93,14 +106,20 @@ class _Supervisor:
         for name, log in self._logs.items():
             for warning in logs.warnings(log.read()):
                 self._display.say(f"warning from {name}: {warning}", "yellow")
-        if codes.get("trainer") == 0:
+        trainers = [name for name in codes if name.startswith("trainer")]
+        if trainers and all(codes[name] == 0 for name in trainers):
             return True
-        for name, code in codes.items():
-            if code is not None:
-                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "stopped"
-                path = self._children.log(name)
-                raise InstarError(f"{name} {how}{logs.cause(path) if code > 0 else ''}\nIts log is {path}")
+        if any(code or (code == 0 and name not in trainers) for name, code in codes.items()):
+            raise InstarError(self._first_death())
         return False
+
+    def _first_death(self) -> str:
+        time.sleep(0.5)  # one death brings on others, and the first to be seen need not be the cause
+        codes = {name: process.poll() for name, process in self._children.running.items()}
+        ended, log = {name: code for name, code in codes.items() if code is not None}, self._children.log
+        name = min(ended, key=lambda n: (ended[n] >= 0, not logs.has_error(log(n)), ended[n] == 0))
+        how = f"was killed by {signal.Signals(-ended[name]).name}" if ended[name] < 0 else "stopped"
+        return f"{name} {how}{logs.cause(log(name)) if ended[name] > 0 else ''}\nIts log is {log(name)}"
 
 
 @contextlib.contextmanager
@@ -118,9 +137,7 @@ def _claim(folder: Path) -> Iterator[None]:
             raise InstarError(
                 f"{folder} already holds {steps} steps of a run; choose another run.dir, or remove it"
             )
-        for leftover in (
-            records.METRICS,
-            records.TRAJECTORIES,
-        ):  # of a start that never reached its first step
+        # Of a start that never reached its first step:
+        for leftover in (records.METRICS, records.TRAJECTORIES, _RENDEZVOUS):
             (folder / leftover).unlink(missing_ok=True)
         yield

@@ -1,5 +1,6 @@
 """The mistakes that can be found before any process starts."""
 
+import importlib.util
 from pathlib import Path
 
 from instar.prompts import read_prompts
@@ -14,12 +15,22 @@ def check_files(config: Config) -> None:
         read_prompts(path, config.data.prompt_key, config.data.label_key)
 
 
+def check_trainer(config: Config, gpus: list[str]) -> None:
+    if config.model.device == "cuda" and not gpus:
+        raise InstarError("model.device is 'cuda', but no GPU is visible")
+    if config.train.needs_automodel and not (gpus and importlib.util.find_spec("nemo_automodel")):
+        lack = "it is not installed: see docs/scaling.md" if gpus else "it runs only on GPUs"
+        raise InstarError(f"the [train] settings need NeMo AutoModel, but {lack}")
+
+
 def check_model(name: str) -> None:
     """That it exists. For a hub model this fetches only its config."""
     if Path(name).is_dir():
         if not Path(name, "config.json").is_file():
             raise InstarError(f"model.name: the folder {name} has no config.json")
         return
+    if name.startswith((".", "/", "~")):
+        raise InstarError(f"model.name: there is no folder {name}")
     from huggingface_hub import hf_hub_download
 
     try:

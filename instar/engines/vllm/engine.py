@@ -1,0 +1,267 @@
+"""Drives vLLM's AsyncLLM: token ids in and out, an exact version for each, and pushes while it is paused."""
+
+import asyncio
+import dataclasses
+import itertools
+import math
+import os
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoProcessor, AutoTokenizer
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.inputs import TokensPrompt
+from vllm.outputs import CompletionOutput
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from instar.engines.interface import EngineStats
+from instar.engines.requests import check_request, finish_of
+from instar.images import open_image
+from instar.models import blank_model, gpu_uuid, sees_images
+from instar.routing import Routing, compact, expert_blocks
+from instar.seeds import derive_seed
+from instar.weights.shards import check_tensors
+from instar.weights.table import WeightTable
+from instar_protocol.codec import encode
+from instar_protocol.errors import InstarError, describe
+from instar_protocol.messages import Generate, PushPlan, TensorSpec, Tokens
+
+WORKER = "instar.engines.vllm.worker.WorkerExtension"
+
+
+def engine_arguments(
+    model_name: str, dtype: str, max_length: int, experts: bool, extra: dict[str, Any]
+) -> AsyncEngineArgs:
+    defaults = {"max_model_len": max_length, "enable_prefix_caching": True, "disable_log_stats": True}
+    fixed = {
+        "model": model_name,
+        "dtype": dtype,
+        "logprobs_mode": "processed_logprobs",  # after the temperature, as the trainer scores them
+        "generation_config": "vllm",  # or the model's own defaults, such as top-k, would shape the samples
+        "enable_return_routed_experts": experts,
+        "scheduling_policy": "priority",  # first come, first served, but for urgent requests
+        "worker_extension_cls": WORKER,
+    }
+    if unknown := extra.keys() - {field.name for field in dataclasses.fields(AsyncEngineArgs)}:
+        raise InstarError(f"engine.vllm: vLLM has no argument {', '.join(sorted(unknown))}")
+    arguments: dict[str, Any] = defaults | extra | fixed
+    return AsyncEngineArgs(**arguments)
+
+
+class VllmEngine:
+    """Implements `Engine`."""
+
+    def __init__(
+        self,
+        model_name: str,
+        *,
+        dtype: str,
+        max_length: int,
+        host: str = "127.0.0.1",
+        keeps_kv: bool = False,
+        experts: bool = True,
+        arguments: dict[str, Any] | None = None,
+    ) -> None:
+        """`experts` asks for routed experts where the model has them and vLLM can capture them."""
+        blank = blank_model(model_name)
+        text_config, routing = blank.config.get_text_config(), Routing.of(blank)
+        self.version: int | None = None
+        self.keeps_kv = keeps_kv
+        can_capture = not current_platform.is_cpu() and (arguments or {}).get("enable_prefix_caching", True)
+        self.has_experts = experts and routing is not None and can_capture
+        self.stats = EngineStats()
+        self._host = host
+        self._tensors = WeightTable(blank).specs()
+        self._vocabulary: int = text_config.vocab_size
+        self._expert_count = routing.experts if routing else 0
+        self._expert_layers = list(expert_blocks(blank))  # vLLM also returns rows for dense layers
+        self._tokenizer = AutoTokenizer.from_pretrained(model_name)
+        self._image_token: Any = None
+        if sees_images(blank.config):
+            self._image_token = self._tokenizer.convert_tokens_to_ids(
+                AutoProcessor.from_pretrained(model_name).image_token
+            )
+
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_HOST_IP", host)
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # this process has threads
+        if self.has_experts:
+            os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "1")
+        max_length = min(max_length, getattr(text_config, "max_position_embeddings", max_length))
+        settings = engine_arguments(model_name, dtype, max_length, self.has_experts, arguments or {})
+        self._llm = AsyncLLM.from_engine_args(settings)
+        workers = range(self._llm.vllm_config.parallel_config.world_size_across_dp)
+        self.gpus = [gpu_uuid(torch.device(current_platform.device_type, index)) for index in workers]
+
+        self._serving = asyncio.Event()
+        self._paused = False
+        self._outputs = 0  # taken from vLLM so far
+        self._open = 0
+        self._busy_since = 0.0
+
+    async def generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
+        limit = self._llm.model_config.max_model_len
+        check_request(request, self._vocabulary, limit, "vLLM's max_model_len", self.has_experts)
+        prompt = await asyncio.to_thread(self._prompt, request) if request.images else self._prompt(request)
+        while not self._serving.is_set():  # the caller's timeout bounds this
+            await self._serving.wait()
+        prompt["cache_salt"] = f"version {self.version}"  # with keeps_kv, old blocks are still in the cache
+        # A task of its own takes each token from vLLM at once, however slow our caller is, and stamps it.
+        chunks: asyncio.Queue[Tokens | Exception] = asyncio.Queue()
+        pump = asyncio.create_task(self._pump(request, prompt, chunks))
+        try:
+            while True:
+                chunk = await chunks.get()
+                if isinstance(chunk, Exception):
+                    raise chunk
+                yield chunk
+                if chunk.finish:
+                    return
+        finally:
+            pump.cancel()
+
+    def check_weights(self, tensors: list[TensorSpec]) -> None:
+        check_tensors(tensors, self._tensors)
+
+    async def pause(self) -> None:
+        self._serving.clear()
+        if not self._paused:
+            await self._llm.pause_generation(mode="keep", clear_cache=not self.keeps_kv)
+            self._paused = True
+        # vLLM has sent all that the old weights sampled. Let it be stamped before the version changes.
+        seen = None
+        while seen != self._outputs:
+            seen = self._outputs
+            await asyncio.sleep(0.005)
+
+    async def load_weights(self, plan: PushPlan, first_rank: int) -> None:
+        self.check_weights(plan.offer.tensors)
+        self.version = None
+        await self._llm.collective_rpc("instar_load_weights", args=(encode(plan), first_rank, self._host))
+        await self._llm.update_weight_version(str(plan.offer.version))
+        self.version = plan.offer.version
+
+    async def resume(self) -> None:
+        if self.version is not None:
+            await self._llm.resume_generation()
+            self._paused = False
+            self._serving.set()
+
+    async def close(self) -> None:
+        self._llm.shutdown()
+
+    def _prompt(self, request: Generate) -> TokensPrompt:
+        ids = request.token_ids.tolist()
+        if not request.images:
+            return TokensPrompt(prompt_token_ids=ids)
+        if self._image_token is None:
+            raise InstarError("a request has images, and this model takes none")
+        for image in reversed(request.images):  # vLLM expands each placeholder itself
+            ids[image.start : image.end] = [self._image_token]
+        return TokensPrompt(
+            prompt_token_ids=ids, multi_modal_data={"image": [open_image(i) for i in request.images]}
+        )
+
+    async def _pump(
+        self, request: Generate, prompt: TokensPrompt, chunks: "asyncio.Queue[Tokens | Exception]"
+    ) -> None:
+        self._count_open(+1)
+        try:
+            await self._read_reply(request, prompt, chunks)
+        except Exception as error:
+            fatal = self._llm.errored or isinstance(
+                error, AssertionError
+            )  # only an InstarError spares the service
+            chunks.put_nowait(error if fatal else InstarError(describe(error)))
+        finally:
+            self._count_open(-1)
+
+    async def _read_reply(
+        self, request: Generate, prompt: TokensPrompt, chunks: "asyncio.Queue[Tokens | Exception]"
+    ) -> None:
+        name, tokens = uuid.uuid4().hex, request.token_ids.tolist()
+        versions: list[int] = []
+        chunk = Tokens(request.request_id, request.sampled)
+        stream = self._llm.generate(prompt, _sampling_params(request), name, priority=-request.urgent)
+        try:
+            async for output in stream:
+                self._outputs += 1
+                completion = output.outputs[0]
+                if not versions:
+                    if output.prompt_token_ids != tokens:
+                        raise InstarError("vLLM expanded an image to other token ids than the request has")
+                    self.stats.reused_tokens += output.num_cached_tokens or 0
+                    self.stats.computed_tokens += len(tokens) - (output.num_cached_tokens or 0) - 1
+                if not chunk.finish:
+                    chunk = self._stamp(request, tokens, completion)
+                    versions += chunk.versions
+                    if not chunk.finish:
+                        chunks.put_nowait(chunk)
+                    elif not output.finished:  # at a stop string; vLLM still sends its last output
+                        await self._llm.abort(name)
+        finally:
+            await stream.aclose()
+        if not chunk.finish:
+            raise InstarError(f"vLLM ended a request early: {completion.finish_reason}")
+        _verify_versions(versions, completion)
+        if request.experts_from is not None:
+            chunk.experts = self._routes(completion.routed_experts, len(tokens) - 1 - request.experts_from)
+        chunks.put_nowait(chunk)
+
+    def _stamp(self, request: Generate, tokens: list[int], completion: CompletionOutput) -> Tokens:
+        """The output's tokens up to where the reply ends. They are also added to `tokens`."""
+        chunk = Tokens(request.request_id, request.sampled + len(tokens) - len(request.token_ids))
+        for token, candidates in zip(completion.token_ids, completion.logprobs or (), strict=True):
+            assert self.version is not None and candidates is not None
+            if not math.isfinite(logprob := candidates[token].logprob):
+                raise InstarError(f"the model's logits are not finite at version {self.version}")
+            tokens.append(token)
+            chunk.token_ids.append(token)
+            chunk.logprobs.append(logprob if request.sampling.temperature else 0.0)
+            chunk.versions.append(self.version)
+            self.stats.computed_tokens += 1
+            chunk.finish = finish_of(
+                tokens, chunk.offset + len(chunk.token_ids), request.sampling, self._tokenizer
+            )
+            if chunk.finish:
+                break
+        return chunk
+
+    def _routes(self, routed: np.ndarray | None, count: int) -> np.ndarray:
+        if routed is None or len(routed) < count:
+            raise InstarError("vLLM returned too few routed experts")
+        return compact(routed[:count, self._expert_layers], self._expert_count)
+
+    def _count_open(self, change: int) -> None:
+        now = time.monotonic()
+        self.stats.busy_seconds += now - self._busy_since if self._open else 0
+        self._open, self._busy_since = self._open + change, now
+
+
+def _sampling_params(request: Generate) -> SamplingParams:
+    """Stop strings are ours to find, since one may straddle two attempts."""
+    return SamplingParams(
+        temperature=request.sampling.temperature,
+        max_tokens=request.sampling.max_tokens - request.sampled,
+        seed=derive_seed(request.seed, request.sampled),
+        stop_token_ids=request.sampling.stop_token_ids,
+        ignore_eos=True,
+        logprobs=0,  # of the sampled token alone
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        routed_experts_prompt_start=request.experts_from or 0,
+    )
+
+
+def _verify_versions(stamped: list[int], last: CompletionOutput) -> None:
+    """vLLM keeps its own record, but tells it only at the end, too late for tokens that stream."""
+    spans = (itertools.repeat(span.version, span.end - span.start) for span in last.weight_versions or ())
+    recorded = list(itertools.chain.from_iterable(spans))[: len(stamped)]
+    if recorded != [str(version) for version in stamped]:
+        raise AssertionError("tokens were stamped with other versions than vLLM recorded for them")

@@ -1,0 +1,120 @@
+"""The model under a policy, as Transformers loads it and FSDP2 shards it."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from instar import ranks
+from instar.models import attention_windows, blank_model, load_model
+from instar.routing import Routing
+from instar.weights.files import read_weights
+from instar.weights.table import ToCheckpoint, WeightTable
+
+
+class Backbone:
+    """All that differs between loaders. AutoModel's is a subclass; everything above the two is shared."""
+
+    def __init__(
+        self, model: Any, dtype: torch.dtype, device: torch.device, to_checkpoint: ToCheckpoint | None = None
+    ) -> None:
+        self.model = model.eval()
+        self.dtype = dtype
+        self.device = device
+        self.weights = WeightTable(model, to_checkpoint)
+        self.data_rank, self.data_ranks = ranks.rank(), ranks.count()  # among those that get different parts
+        self.needs_finishing = False  # whether gradients are wrong until clip_gradients has run
+        self._sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+    def windows(self) -> dict[str, int | None] | None:
+        """As `attention_windows`: None rules out prefix trees."""
+        return attention_windows(self.model) if self.model.config._attn_implementation == "sdpa" else None
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """FSDP casts the weights as it gathers them. Without it, each operation casts its own."""
+        return torch.autocast(
+            self.device.type, self.dtype, enabled=self.dtype != torch.float32 and not self._sharded
+        )
+
+    def forward(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The last hidden states, and the model's own logits for the last position alone."""
+        with self.precision():
+            output = self.model(**inputs, use_cache=False, logits_to_keep=1, output_hidden_states=True)
+        if not torch.is_grad_enabled():
+            self.release()
+        states = output.hidden_states
+        return states if isinstance(states, torch.Tensor) else states[-1], output.logits
+
+    def hidden_states(self, inputs: dict[str, Any], routing: Routing | None) -> torch.Tensor:
+        hidden, _ = self.forward(inputs)
+        if routing:
+            routing.verify()
+            if hidden.requires_grad:  # recomputed layers must route as now, whatever is forwarded in between
+                hidden.register_hook(functools.partial(_force_again, routing, routing.forced))
+        return hidden
+
+    def release(self) -> None:
+        """FSDP keeps some weights gathered until a backward pass. They would go stale if none came."""
+        for module in self._sharded:
+            module.reshard()
+
+    def clip_gradients(self, parameters: list[torch.nn.Parameter], max_norm: float) -> float:
+        norm = torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+        return float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+
+
+def _force_again(routing: Routing, experts: torch.Tensor | None, _: torch.Tensor) -> None:
+    routing.forced = experts
+
+
+def load_backbone(name: str, dtype: torch.dtype, device: torch.device, recompute: bool) -> Backbone:
+    if ranks.count() == 1:
+        return wrap_backbone(load_model(name, torch.float32, device), dtype, recompute)
+    # The model starts with no data and is sharded first, so that no rank ever holds all of it.
+    model = blank_model(name)
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    _prepare(model, dtype, device, recompute)
+    model.to_empty(device=device)
+    for key, buffer in buffers.items():
+        model.get_buffer(key).copy_(buffer)
+    read_weights(model, name)
+    return Backbone(model, dtype, device)
+
+
+def wrap_backbone(model: Any, dtype: torch.dtype, recompute: bool) -> Backbone:
+    device = model.device
+    model.config.architectures = model.config.architectures or [type(model).__name__]
+    _prepare(model.float(), dtype, device, recompute)
+    return Backbone(model, dtype, device)
+
+
+def recompute_layers(model: Any) -> None:
+    """Activation checkpointing. Transformers' own needs training mode, which would turn dropout on."""
+    for layer in _layers(model):
+        layer.forward = functools.partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def _prepare(model: Any, dtype: torch.dtype, device: torch.device, recompute: bool) -> None:
+    if recompute:
+        recompute_layers(model)
+    if ranks.count() > 1:
+        mesh = init_device_mesh(device.type, (ranks.count(),))
+        precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32)
+        for module in (*_layers(model), model):
+            fully_shard(module, mesh=mesh, mp_policy=precision)
+
+
+def _layers(model: Any) -> list[torch.nn.Module]:
+    """The repeated blocks of each stack: the items of the outermost module lists."""
+    if isinstance(model, torch.nn.ModuleList | torch.nn.ModuleDict):
+        return list(model.children())
+    return [layer for child in model.children() for layer in _layers(child)]

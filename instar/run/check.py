@@ -1,0 +1,179 @@
+"""A pre-flight: does this model keep the three invariants, with these engines and this trainer?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from instar.batch import Batch
+from instar.policy.policy import Policy
+from instar.run import consistency
+from instar.run.crew import Crew
+from instar.run.handle import Run
+from instar.run.leader import Leader
+from instar.seeds import derive_seed
+from instar.tokens.chat import ChatFormat
+from instar.tokens.conversation import Conversation
+from instar.weights.table import local_shard
+from instar_protocol.messages import Tokens
+
+_TOKENS = 16  # in each of a probe's replies
+_NOISE = 0.1  # of a tensor's own size
+_COLD = 0.5  # far enough from 1 that ignoring it shows through bfloat16's rounding
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    passed: bool
+    detail: str
+
+
+def check(run: Run, policy: Policy, chat: ChatFormat, temperature: float) -> list[Finding]:
+    """Leaves the policy's weights changed. Every rank must call."""
+    crew = run._crew
+    crew.policy = policy
+    return crew.lead(
+        lambda: [check_template(chat), *_EngineCheck(run._leader, crew, chat, temperature).findings()]
+    )
+
+
+def check_template(chat: ChatFormat) -> Finding:
+    """Plays three turns through the ledger, and holds each context to the template's own tokenization."""
+    topic = "token identity"
+    if not chat.has_template:
+        return Finding(
+            topic, True, "there is no chat template, so prompts and observations must be plain text"
+        )
+    messages = [{"role": "user", "content": "What is 2 + 2?"}]
+    conversation, text = Conversation(chat, messages, None), chat.render(messages, None)
+    conversation.start()
+    ledger, splits = conversation.ledger, 0
+    for said, answer in [
+        ("It is 5.", "No. Think again."),
+        ("It is 4.", "Right! And 3 + 3?"),
+        ("It is 6.", "Yes."),
+    ]:
+        expected = chat.tokenizer.encode(text, add_special_tokens=False)
+        if chat.decode(ledger.context) != chat.decode(expected):
+            seen, wanted = chat.decode(ledger.context), chat.decode(expected)
+            return Finding(topic, False, f"the engine would see {seen!r}, but the template writes {wanted!r}")
+        splits += ledger.context != expected
+        messages += [{"role": "assistant", "content": said}, {"role": "user", "content": answer}]
+        text = chat.render(messages, None)
+        closing = chat.encode_more(text.partition(said)[2].partition(answer)[0])
+        if not (stops := [token for token in closing if token in chat.stop_token_ids]):
+            return Finding(
+                topic, False, f"replies would not end: {chat.decode(closing)!r} holds no stop token"
+            )
+        ids = [*chat.encode_more(said), *closing[: closing.index(stops[0]) + 1]]
+        conversation.add_reply(Tokens("", 0, ids, [0.0] * len(ids), [0] * len(ids), "stop_token"), 1.0)
+        conversation.add_messages(messages[-1:])
+    segments = len(ledger.segments())
+    shape = "one segment" if segments == 1 else f"{segments} segments, since it rewrites earlier turns"
+    same = "text" if splits else "ids"
+    return Finding(topic, True, f"three turns give the same {same} as the chat template, in {shape}")
+
+
+class _EngineCheck:
+    def __init__(self, leader: Leader, crew: Crew, chat: ChatFormat, temperature: float) -> None:
+        self._actor, self._publisher = leader.actor, leader.publisher
+        self._crew = crew
+        self._temperature = temperature
+        conversation = Conversation(chat, consistency.PROBE_TEXT, None)
+        conversation.start()
+        self._context = conversation.ledger.context
+        self._perturbed: set[str] = set()
+
+    def findings(self) -> Iterator[Finding]:
+        self._publisher.publish(check=False)
+        tolerance = self._publisher.tolerance
+        original, cold = self._probe(self._temperature), self._probe(_COLD)
+        gap, cold_gap = self._gap(original), self._gap(cold)
+        detail = f"{gap:.2g} at temperature {self._temperature:g} and {cold_gap:.2g} at {_COLD}"
+        detail += f"; {tolerance:g} is allowed"
+        if not (gap <= tolerance and cold_gap <= tolerance):
+            # If the engine used a temperature of its own, some temperature makes the trainer agree with it.
+            best = min(self._gap(cold, temperature=tenths / 10) for tenths in range(1, 21))
+            untempered = gap <= tolerance or best <= max(tolerance, cold_gap / 4)
+            cause = consistency.IGNORES_TEMPERATURE if untempered else consistency.RUNS_DIFFERENTLY
+            yield Finding("log-prob gap", False, f"{detail}. Cause: {cause}")
+            return
+        yield Finding("log-prob gap", True, detail)
+        if self._crew.policy.routing:
+            yield self._experts(original)
+        yield self._push(original)
+
+    def _experts(self, probe: Batch) -> Finding:
+        if not self._publisher.replays:
+            return Finding("expert agreement", True, "not measured, since routing replay is off")
+        replayed, free = (
+            self._crew.together(consistency.compare, probe, replay=on)[0] for on in (True, False)
+        )
+        return Finding(
+            "expert agreement",
+            not (replayed.expert_agreement or 0) < 1,
+            f"{replayed.expert_agreement:.1%} with replay (gap {replayed.gap:.2g}), "
+            f"{free.expert_agreement:.1%} without (gap {free.gap:.2g})",
+        )
+
+    def _push(self, original: Batch) -> Finding:
+        tensors = self._crew.policy.backbone.weights.tensors
+        names = [name for name, tensor in tensors.items() if tensor.is_floating_point()]
+        probe = self._push_perturbed(names)
+        gap, moved = self._gap(probe), self._gap(original)
+        if gap <= self._publisher.tolerance and gap < moved / 2:
+            return Finding(
+                "push",
+                True,
+                f"perturbed weights moved log-probs by {moved:.2g}; the engine followed within {gap:.2g}",
+            )
+        # The engine holds the original of whatever it misses, so it disagrees just when that is perturbed.
+        while len(names) > 1:
+            half = names[: len(names) // 2]
+            names = (
+                half
+                if self._gap(self._push_perturbed(half)) > self._publisher.tolerance
+                else names[len(half) :]
+            )
+        alone, model = self._push_perturbed(names), self._crew.policy.model
+        if self._gap(alone) <= self._publisher.tolerance:
+            cause = "no single tensor explains it"
+        elif tensors[names[0]] is model.get_output_embeddings().weight and _samples(alone) != _samples(
+            original
+        ):
+            cause = f"the engine takes {names[0]} as its embedding, but its tied output head stays stale"
+        else:
+            cause = f"the engine skips the tensor {names[0]}"
+        return Finding(
+            "push", False, f"after a push of perturbed weights the gap is {gap:.2g}. Cause: {cause}"
+        )
+
+    def _push_perturbed(self, names: list[str]) -> Batch:
+        self._crew.together(_add_noise, sorted(self._perturbed - set(names)), -1)
+        self._crew.together(_add_noise, sorted(set(names) - self._perturbed), +1)
+        self._perturbed = set(names)
+        self._publisher.publish(check=False)
+        return self._probe(self._temperature)
+
+    def _probe(self, temperature: float) -> Batch:
+        publisher = self._publisher
+        requests = consistency.probe_requests(
+            self._context, publisher.version, _TOKENS, publisher.replays, temperature
+        )
+        return publisher.probe(requests, list(self._actor.call(self._actor.engines())))
+
+    def _gap(self, probe: Batch, temperature: float | None = None) -> float:
+        return max(found.gap for found in self._crew.together(consistency.compare, probe, temperature))
+
+
+def _samples(probe: Batch) -> list[list[int]]:
+    return [segment.token_ids.tolist() for _, segment in probe.segments()]
+
+
+def _add_noise(crew: Crew, names: list[str], sign: int) -> None:
+    """Scales each element by a seeded factor, which the other sign undoes, so that no copy is needed."""
+    for name in names:
+        shard, offset = local_shard(crew.policy.backbone.weights.tensors[name])
+        generator = torch.Generator(shard.device).manual_seed(derive_seed(name, offset))
+        shard.mul_((sign * _NOISE * torch.randn(shard.shape, generator=generator, device=shard.device)).exp())

@@ -1,0 +1,159 @@
+"""A model's weights under the names and shapes of its Hugging Face checkpoint.
+
+In memory, libraries fuse experts and ranks hold shards. But each checkpoint tensor is still a box cut out of
+one tensor in memory, so a rank can read or write its share of it without ever building the whole.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.overrides import TorchFunctionMode
+from transformers.core_model_loading import revert_weight_conversion
+
+from instar import ranks
+from instar.weights.shards import Piece
+from instar_protocol.messages import TensorSpec
+
+ToCheckpoint = Callable[[str, torch.Tensor], Iterable[tuple[str, torch.Tensor]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cut:
+    source: str
+    corner: tuple[int, ...]  # in the source
+    shape: tuple[int, ...]
+    axes: tuple[int | None, ...]  # for each of our dimensions, the source's; None where ours has size 1
+
+
+class WeightTable:
+    def __init__(self, model: Any, to_checkpoint: ToCheckpoint | None = None) -> None:
+        """`to_checkpoint` turns one tensor in memory into a checkpoint's; by default as Transformers does."""
+        first_names: dict[int, str] = {}  # tied tensors appear once
+        state = {
+            name: t for name, t in model.state_dict(keep_vars=True).items() if "_extra_state" not in name
+        }
+        for name, tensor in state.items():
+            first_names.setdefault(id(tensor), name)
+        self.tensors: dict[str, torch.Tensor] = {name: state[name] for name in first_names.values()}
+        convert = to_checkpoint or _as_transformers_saves(model)
+        self._cuts: dict[str, _Cut] = {}
+        for name, tensor in self.tensors.items():
+            self._cuts |= _find_cuts(name, tensor, convert)
+        self._bucket = torch.empty(0, dtype=torch.uint8)
+
+    def source(self, name: str) -> torch.Tensor:
+        """The tensor in memory that a checkpoint's tensor is cut from."""
+        return self.tensors[self._cuts[name].source]
+
+    def specs(self, dtype: torch.dtype = torch.float32) -> list[TensorSpec]:
+        """Matrices travel as `dtype`. Vectors stay as they are: some models need them in float32."""
+        specs = []
+        for name, cut in self._cuts.items():
+            own = self.source(name).dtype
+            travels_as = dtype if len(cut.shape) > 1 and own.is_floating_point else own
+            specs.append(TensorSpec(name, str(travels_as).removeprefix("torch."), list(cut.shape)))
+        return specs
+
+    def write(self, name: str, rows: torch.Tensor, first_row: int = 0) -> None:
+        """Takes this rank's share of them."""
+        if pair := self._overlap(name, rows, first_row):
+            pair[1].copy_(pair[0])
+
+    def gather(self, pieces: list[Piece]) -> torch.Tensor:
+        """One bucket, whole on rank 0 and valid until the next call. Every rank must call."""
+        size, device = pieces[-1].end, self.source(pieces[0].spec.name).device
+        if len(self._bucket) < size:
+            self._bucket = torch.empty(size, dtype=torch.uint8, device=device)
+        bucket = self._bucket[:size].zero_() if ranks.count() > 1 else self._bucket[:size]
+        for piece in pieces:
+            pair = self._overlap(piece.spec.name, piece.view(bucket), piece.first_row)
+            if pair and _is_first_replica(self.source(piece.spec.name)):
+                pair[0].copy_(pair[1])
+        if ranks.count() > 1:  # each byte is zero on all ranks but its owner
+            dist.reduce(bucket, 0, dist.ReduceOp.MAX)
+        return bucket
+
+    def _overlap(
+        self, name: str, rows: torch.Tensor, first_row: int
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Views of `rows` and of this rank's shard that cover the same elements, if there are any."""
+        cut = self._cuts[name]
+        local, offset = local_shard(self.tensors[cut.source])
+        corner, sizes, strides = list(cut.corner), [1] * local.ndim, [0] * local.ndim
+        for dim, axis in enumerate(cut.axes):
+            if axis is not None:
+                sizes[axis], strides[axis] = rows.shape[dim], rows.stride(dim)
+                corner[axis] += first_row if dim == 0 else 0
+        rows = rows.as_strided(sizes, strides)
+        for axis, (ours, theirs) in enumerate(zip(corner, offset, strict=True)):
+            start = max(ours, theirs)
+            length = min(ours + sizes[axis], theirs + local.shape[axis]) - start
+            if length <= 0:
+                return None
+            rows, local = rows.narrow(axis, start - ours, length), local.narrow(axis, start - theirs, length)
+        return rows, local
+
+
+def _as_transformers_saves(model: Any) -> ToCheckpoint:
+    """Asks a blank twin, so that names depend on the architecture alone, and not on how a rank loaded it."""
+    kind: Any = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
+    with torch.device("meta"):
+        twin = kind._from_config(copy.deepcopy(model.config), attn_implementation="eager")
+    return lambda name, tensor: revert_weight_conversion(twin, {name: tensor}).items()
+
+
+def local_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """What this rank holds of a tensor, and where that starts in the whole."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach(), (0,) * tensor.ndim
+    _, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    return tensor.detach().to_local(), offset  # type: ignore[attr-defined]
+
+
+def _is_first_replica(tensor: torch.Tensor) -> bool:
+    if not isinstance(tensor, DTensor):
+        return ranks.rank() == 0
+    position = tensor.device_mesh.get_coordinate() or ()
+    return not any(
+        index and kind.is_replicate() for index, kind in zip(position, tensor.placements, strict=True)
+    )
+
+
+class _KeepViews(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.contiguous, torch.Tensor.clone):
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _find_cuts(name: str, tensor: torch.Tensor, convert: ToCheckpoint) -> dict[str, _Cut]:
+    """Runs the library's conversion on a tensor with no data, and reads the cuts off the views' strides."""
+    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    try:
+        with _KeepViews():
+            views = dict(convert(name, blank))
+        cuts = {key: _cut(name, blank, view) for key, view in views.items()}
+        if sum(view.numel() for view in views.values()) == blank.numel():
+            return cuts
+    except (ValueError, KeyError, RuntimeError):
+        pass
+    # The conversion is more than cutting. Transformers also loads its in-memory form, so keep that.
+    return {name: _cut(name, blank, blank)}
+
+
+def _cut(name: str, blank: torch.Tensor, view: torch.Tensor) -> _Cut:
+    if view is not blank and view._base is not blank:
+        raise ValueError("not a view")
+    axis_of = {blank.stride(axis): axis for axis in range(blank.ndim) if blank.shape[axis] > 1}
+    axes = tuple(axis_of[view.stride(dim)] if size > 1 else None for dim, size in enumerate(view.shape))
+    corner = tuple(int(index) for index in np.unravel_index(int(view.storage_offset()), tuple(blank.shape)))
+    if any(a is not None and corner[a] + n > blank.shape[a] for a, n in zip(axes, view.shape, strict=True)):
+        raise ValueError("not a box")
+    return _Cut(name, corner, tuple(view.shape), axes)

@@ -1,0 +1,81 @@
+"""Trains each case of a folder for a step, on however many ranks run this. Results go beside the cases."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from instar import Policy, ranks
+from instar.algorithms import policy_loss
+from instar.weights import shards
+
+
+def train(folder, model, batch, max_tokens=4096, restore=None, **settings):
+    """SGD with a rate of 1, so that the saved weights show the gradient. Its momentum is state to restore."""
+    policy = Policy.load(model, **{"dtype": "float32", "loader": "transformers"} | settings)
+    optimizer = torch.optim.SGD(policy.parameters(), lr=1, momentum=0.5, foreach=False)
+    if restore:
+        policy.load_checkpoint(restore, optimizer)
+    sizes = []
+    for part in policy.pack(batch, max_tokens=max_tokens):
+        logprobs = policy.logprobs(part)
+        policy_loss(logprobs, part, batch.rewards - 1.5, torch.ones_like(logprobs)).backward()
+        sizes.append(part.layout.input_ids.numel() if len(logprobs) else 0)
+    norm = policy.step(optimizer)
+    policy.save(folder / "final")
+    policy.save_checkpoint(folder / "checkpoint", optimizer)
+    held = sum(getattr(p, "_local_tensor", p).numel() for p in policy.parameters())
+    return {
+        "norm": norm,
+        "sizes": ranks.gather(sizes),
+        "share": held / sum(p.numel() for p in policy.parameters()),
+    }
+
+
+def weights_in(folder):
+    return load_file(Path(folder) / "final" / "model.safetensors")
+
+
+def train_on_ranks(count, folder, cases, program=__file__, device="cpu"):
+    """Returns each case's result."""
+    folder.mkdir(exist_ok=True)
+    (folder / "cases").write_bytes(pickle.dumps(cases))
+    shared = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
+    shared |= {"INSTAR_RENDEZVOUS": f"file://{folder}/store", "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"PYTHONPATH": os.pathsep.join(sys.path)} | (
+        {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    )
+    processes = [
+        subprocess.Popen(
+            [sys.executable, program, folder],
+            env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+        )
+        for rank in range(count)
+    ]
+    try:
+        assert [process.wait(240) for process in processes] == [0] * count
+    finally:
+        for process in processes:
+            process.kill()
+    return pickle.loads((folder / "results").read_bytes())
+
+
+def main():
+    folder = Path(sys.argv[1])
+    shards.BUCKET_BYTES = 10_000
+    results = {
+        name: train(folder / name, **case)
+        for name, case in pickle.loads((folder / "cases").read_bytes()).items()
+    }
+    if ranks.rank() == 0:
+        (folder / "results").write_bytes(pickle.dumps(results))
+    ranks.gather(None)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

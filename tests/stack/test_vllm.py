@@ -1,0 +1,168 @@
+"""The vLLM engine, on real vLLM. Each class starts one, which takes most of its time."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import pytest_asyncio
+import torch
+from vllm.logprobs import Logprob
+from vllm.outputs import CompletionOutput, RequestOutput, WeightVersionSpan
+
+from engine_contract import PROMPT, EngineContract, complete, gaps, push, request, served_model
+from instar import InstarError, Policy
+from instar.engines.vllm import engine as vllm_engine
+from instar.engines.vllm.engine import VllmEngine, engine_arguments
+from instar.engines.vllm.worker import WorkerExtension
+from instar.run.check import check
+from instar.tokens.chat import ChatFormat
+from instar_services.broadcaster import Broadcaster
+from instar_services.engine import EngineService
+from replay import plain_routes
+from tiny import picture, saved, tiny_model, tiny_tokenizer, tiny_vision_model
+
+ARGUMENTS = {"enforce_eager": True, "max_num_seqs": 16}
+if torch.cuda.is_available():
+    ARGUMENTS["gpu_memory_utilization"] = 0.2
+
+
+def start(folder, model, tokenizer=None, keeps_kv=False, **arguments):
+    name = saved(model, folder, tokenizer)
+    return VllmEngine(
+        name, dtype="float32", max_length=2048, keeps_kv=keeps_kv, arguments=ARGUMENTS | arguments
+    )
+
+
+@contextlib.asynccontextmanager
+async def running(*args, **kwargs):
+    engine = start(*args, **kwargs)
+    try:
+        yield engine
+    finally:
+        await engine.close()
+
+
+def served_moe(seed=0):
+    sizes = {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 64, "num_experts": 8}
+    return tiny_model("qwen3_moe", seed, **sizes, mlp_only_layers=[0], num_hidden_layers=3)
+
+
+class TestContract(EngineContract):
+    @pytest_asyncio.fixture(scope="class", loop_scope="class")
+    async def engine(self, tmp_path_factory):
+        async with running(tmp_path_factory.mktemp("model"), served_model(seed=99)) as engine:
+            yield engine
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "data_parallel_size"])
+async def test_a_push_reaches_both_ranks_of_an_engine(tmp_path, split):
+    async with running(tmp_path, served_model(seed=99), **{split: 2}) as engine:
+        assert len(engine.gpus) == 2
+        for seed in (0, 1):
+            await push(engine, model := served_model(seed))
+            replies = await asyncio.gather(
+                *(complete(engine, request(seed=n, max_tokens=30)) for n in range(12))
+            )
+            assert max(gaps(model, PROMPT, reply).max() for reply in replies) < 1e-3
+
+
+async def test_an_moe_takes_the_same_weights_twice_and_kept_kv_serves_no_new_request(tmp_path):
+    async with running(tmp_path, served_moe(seed=99), keeps_kv=True) as engine:
+        replies, prompt = [], PROMPT * 30
+        for seed in (0, 1, 1):
+            await push(engine, model := served_moe(seed))
+            replies.append(await complete(engine, request(prompt)))
+            assert gaps(model, prompt, replies[-1]).max() < 1e-3
+        assert replies[1].logprobs == replies[2].logprobs
+
+
+@pytest.mark.gpu
+async def test_routed_experts_are_those_of_transformers(tmp_path):
+    async with running(tmp_path, served_moe(seed=99)) as engine:
+        await push(engine, model := served_moe())
+        reply = await complete(engine, request(max_tokens=30, experts_from=3))
+    np.testing.assert_array_equal(reply.experts, plain_routes(model, (PROMPT + reply.token_ids)[:-1])[3:])
+
+
+async def test_images_reach_the_model_under_the_requests_own_ids(tmp_path):
+    (other, processor), (model, _) = tiny_vision_model(seed=99), tiny_vision_model()
+    async with running(tmp_path, other, processor) as engine:
+        await push(engine, model)
+        for seed in (0, 1):
+            image, ids, pixels = picture(seed)
+            reply = await complete(engine, request(prompt := [3, *ids, 4, 5], 4, images=[image]))
+            assert gaps(model, prompt, reply, **pixels).max() < 1e-3
+        with pytest.raises(InstarError, match="other token ids"):
+            await complete(engine, request([3, *ids[1:], 4, 5], images=[image]))
+
+
+class StaleHeadWorker(WorkerExtension):
+    def instar_repack(self):
+        pass
+
+
+@pytest.mark.cpu_build
+def test_the_check_finds_the_stale_head_that_vllm_keeps_on_a_cpu_unless_told(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(vllm_engine, "WORKER", f"{__name__}.StaleHeadWorker")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    engine = start(tmp_path / "model", served_model())
+    cluster.add("broadcaster", Broadcaster)
+    cluster.add("engine", EngineService, lambda: engine)
+    with cluster.connect() as run:
+        *others, pushed = check(
+            run, Policy.wrap(served_model(), tiny_tokenizer()), ChatFormat(tiny_tokenizer()), 1.0
+        )
+    assert all(finding.passed for finding in others)
+    assert not pushed.passed and "tied output head stays stale" in pushed.detail
+
+
+def test_arguments_that_only_a_gpu_build_runs_are_vllms_own():
+    sizes = {"tensor_parallel_size": 2, "data_parallel_size": 2, "enable_expert_parallel": True}
+    arguments = engine_arguments("model", "bfloat16", 64, experts=True, extra=sizes)
+    assert arguments.enable_return_routed_experts and arguments.enable_expert_parallel
+    with pytest.raises(InstarError, match="no argument enforce_eagre"):
+        engine_arguments("model", "bfloat16", 64, False, {"enforce_eagre": True})
+
+
+class Scripted:
+    """Stands in for AsyncLLM, with vLLM's own output types, to force what its CPU build cannot produce."""
+
+    errored = False
+    model_config = SimpleNamespace(max_model_len=2048)
+    vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(world_size_across_dp=1))
+
+    def __init__(self, version, routes):
+        self.last = {"weight_versions": [WeightVersionSpan(version, 0, 4)], "routed_experts": routes}
+
+    async def generate(self, prompt, params, name, priority):
+        self.params = params
+        for tokens, last in [([50, 51, 52], {}), ([53], {"finish_reason": "abort", **self.last})]:
+            completion = CompletionOutput(0, "", tokens, None, [{t: Logprob(-1.0)} for t in tokens], **last)
+            yield RequestOutput(name, None, prompt["prompt_token_ids"], None, [completion], bool(last))
+
+    async def abort(self, name):
+        self.aborted = True
+
+
+async def scripted_reply(folder, monkeypatch, llm):
+    monkeypatch.setattr(vllm_engine.AsyncLLM, "from_engine_args", lambda _: llm)
+    engine = start(folder, served_moe())
+    engine.version, engine.has_experts = 7, True
+    engine._serving.set()
+    return await complete(engine, request(stop=[tiny_tokenizer().decode([51])], experts_from=8))
+
+
+async def test_routed_experts_lose_dense_layers_and_what_came_after_a_stop_string(tmp_path, monkeypatch):
+    routes = np.random.default_rng(0).integers(8, size=(5, 3, 2)).astype(np.uint8)
+    reply = await scripted_reply(tmp_path, monkeypatch, llm := Scripted("7", routes))
+    assert (reply.token_ids, llm.aborted, llm.params.routed_experts_prompt_start) == ([50, 51], True, 8)
+    np.testing.assert_array_equal(reply.experts, np.sort(routes[:3, 1:]))
+
+
+async def test_a_stamp_that_vllm_contradicts_is_fatal(tmp_path, monkeypatch):
+    with pytest.raises(AssertionError, match="other versions"):
+        await scripted_reply(tmp_path, monkeypatch, Scripted("6", None))

@@ -1,0 +1,168 @@
+"""Routing replay, from the engine's record to the trainer's gradient."""
+
+import asyncio
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from engine_contract import PROMPT, complete, push, request
+from instar import InstarError, Policy, Prompt, SamplingParams
+from instar.agents import Env, Result
+from instar.engines.builtin.engine import BuiltinEngine
+from instar.engines.builtin.forward import SharedForward
+from replay import (
+    assert_replay_restores_the_engines_experts,
+    nudge_routers,
+    plain_routes,
+    routers_of,
+    sampled_batch,
+)
+from test_policy import gradient, packed_losses
+from tiny import batch_of, segment, tiny_model, tiny_tokenizer
+
+MOE = {
+    "qwen3_moe": {"num_experts": 8, "mlp_only_layers": [0], "num_hidden_layers": 3},
+    "granitemoe": {"num_local_experts": 8},
+    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "deepseek_v3": {
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "n_group": 2,
+        "topk_group": 1,
+        "moe_intermediate_size": 16,
+        "first_k_dense_replace": 0,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 8,
+        "q_lora_rank": 8,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+}
+
+
+def moe(family="qwen3_moe", seed=0):
+    return tiny_model(family, seed, **MOE[family])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", MOE)
+def test_replay_restores_the_engines_experts(family, device):
+    policy = Policy.wrap(moe(family).to(device), tiny_tokenizer(), dtype="float32")
+    assert_replay_restores_the_engines_experts(policy, sampled_batch(moe(family).to(device)))
+
+
+@pytest.mark.parametrize("family", MOE)
+def test_replaying_a_routers_own_choice_leaves_every_gradient_as_it_is(family):
+    policy, batch = Policy.wrap(moe(family), tiny_tokenizer()), sampled_batch(moe(family))
+    replayed = gradient(policy, packed_losses(policy, batch, torch.ones(8)))
+    assert all(router.grad.abs().sum() > 0 for router in routers_of(policy))
+    for _, sampled in batch.segments():
+        sampled.experts = None
+    torch.testing.assert_close(replayed, gradient(policy, packed_losses(policy, batch, torch.ones(8))))
+
+
+def test_recomputed_layers_replay_their_own_part_even_after_another_was_forwarded():
+    batch, gradients = sampled_batch(moe()), []
+    for recompute in (False, True):
+        policy = Policy.wrap(moe(), tiny_tokenizer(), activation_checkpointing=recompute)
+        nudge_routers(policy)
+        losses = list(packed_losses(policy, batch, torch.ones(8), max_tokens=50))
+        gradients += [gradient(policy, [sum(losses[:2]), *losses[2:]])]
+    assert len(losses) > 2
+    torch.testing.assert_close(*gradients)
+
+
+def test_samples_share_a_node_only_while_their_routes_agree():
+    routes = np.tile(np.array([0, 1], np.uint8), (4, 2, 1))
+    reordered, different = routes[..., ::-1], routes.copy()
+    different[2, 1] = [0, 5]
+    policy = Policy.wrap(moe(), tiny_tokenizer())
+    segments = [segment([3, 4, 5, 6, 7], [0, 1, 1, 1, 1], experts=r) for r in (routes, reordered, different)]
+    (together,) = policy.pack(batch_of(*segments))
+    assert together.layout.input_ids.tolist() == [[3, 4, 5, 6, 5, 6]]
+    alone = [policy.logprobs(next(policy.pack(batch_of(s)))) for s in segments]
+    torch.testing.assert_close(policy.logprobs(together), torch.cat(alone))
+    assert not torch.allclose(alone[0], alone[2], atol=1e-3)
+
+
+def test_routes_that_do_not_fit_the_model_are_refused():
+    policy = Policy.wrap(moe(), tiny_tokenizer())
+    for routes in (np.array([[[0, 1], [2, 8]]], np.uint8), np.array([[[0, 1]]], np.uint8)):
+        with pytest.raises(InstarError, match="do not fit"):
+            policy.logprobs(next(policy.pack(batch_of(segment([3, 4], [0, 1], experts=routes)))))
+
+
+def test_a_frozen_router_stays_while_the_rest_trains():
+    policy = Policy.wrap(moe(), tiny_tokenizer())
+    policy.freeze_router()
+    before, optimizer = copy.deepcopy(policy.model.state_dict()), torch.optim.AdamW(policy.parameters())
+    gradient(policy, packed_losses(policy, sampled_batch(moe()), torch.ones(8)))
+    policy.step(optimizer)
+    same = [name for name, tensor in policy.model.state_dict().items() if torch.equal(tensor, before[name])]
+    assert same == ["model.layers.1.mlp.gate.weight", "model.layers.2.mlp.gate.weight"]
+    with pytest.raises(InstarError, match="no router"):
+        Policy.wrap(tiny_model(), tiny_tokenizer()).freeze_router()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+async def test_across_a_swap_each_input_keeps_the_route_under_which_its_token_was_sampled(family):
+    engine = BuiltinEngine(moe(family, seed=9), tiny_tokenizer())
+    await push(engine, moe(family), version=0)
+    await complete(engine, request())  # the prompt's routes must come from the cache too
+    reply = asyncio.ensure_future(complete(engine, request(max_tokens=200, seed=1, experts_from=3)))
+    while engine.stats.computed_tokens < 40:
+        await asyncio.sleep(0.001)
+    await push(engine, moe(family, seed=1), version=1)
+    reply = await reply
+
+    inputs, swap = (PROMPT + reply.token_ids)[:-1], len(PROMPT) - 1 + reply.versions.index(1)
+    old, new = (plain_routes(moe(family, seed), inputs) for seed in (0, 1))
+    assert reply.experts.dtype == np.uint8 and (old != new).any()
+    np.testing.assert_array_equal(reply.experts, np.concatenate([old[3:swap], new[swap:]]))
+
+
+class ThreeTurns(Env):
+    turns = 0
+
+    async def step(self, state):
+        self.turns += 1
+        return Result(len(state["action_text"]), [{"role": "user", "content": "again"}], self.turns == 3)
+
+
+def test_routes_travel_with_multi_turn_episodes(cluster):
+    cluster.start(ThreeTurns, engines=0)
+    cluster.add_engine(model=moe(seed=9))
+    policy = Policy.wrap(moe(), tiny_tokenizer())
+    with cluster.connect() as run:
+        run.publish(policy)
+        batch = next(run.batches([Prompt("hi")], groups=1, samples=8, sampling=SamplingParams(6)))
+    for _, sampled in batch.segments():
+        np.testing.assert_array_equal(sampled.experts, plain_routes(moe(), sampled.token_ids[:-1].tolist()))
+    assert_replay_restores_the_engines_experts(policy, batch)
+
+
+def test_expert_ids_that_are_all_zero_are_rejected(cluster, monkeypatch):
+    routes = SharedForward.routes
+    monkeypatch.setattr(SharedForward, "routes", lambda *arguments: 0 * routes(*arguments))
+    cluster.start(ThreeTurns, engines=0)
+    cluster.add_engine(model=moe())
+    with cluster.connect() as run, pytest.raises(InstarError, match="same expert twice"):
+        run.publish(Policy.wrap(moe(), tiny_tokenizer()))
+
+
+def test_replay_on_an_engine_that_cannot_report_is_refused_if_asked_for_and_else_warned_of(cluster, caplog):
+    cluster.start(ThreeTurns, engines=0)
+    engine = BuiltinEngine(moe(), tiny_tokenizer())
+    engine.has_experts = False
+    cluster.add_engine(kind=lambda *_: engine)
+    with (
+        cluster.connect(routing_replay=True) as run,
+        pytest.raises(InstarError, match="cannot report experts"),
+    ):
+        run.publish(Policy.wrap(moe(), tiny_tokenizer()))
+    with cluster.connect() as run:
+        run.publish(Policy.wrap(moe(), tiny_tokenizer()))
+    assert "routing replay is off" in caplog.text

@@ -39,7 +39,10 @@ def gpu_uuid(device: torch.device) -> str | None:
 
 def load_config(name: str) -> Any:
     with _loading(name):
-        return AutoConfig.from_pretrained(name)
+        config = AutoConfig.from_pretrained(name)
+    if getattr(config, "quantization_config", None):  # its stored values mean nothing without their scales
+        raise InstarError(f"the model {name!r} is quantized; train from its bfloat16 or float32 checkpoint")
+    return config
 
 
 def sees_images(config: Any) -> bool:

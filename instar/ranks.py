@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from instar_protocol.errors import InstarError
+
 T = TypeVar("T")
 
 # Followers wait here while rank 0 waits for rollouts, which has timeouts of its own. A death ends it at once.
@@ -16,18 +18,24 @@ _CONTROL_TIMEOUT = timedelta(days=1)
 
 def join() -> None:
     """Forms the default process group from torchrun's variables, unless the program has made its own."""
-    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if dist.is_initialized() or not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return
-    gpus = torch.cuda.device_count()
+    gpus, place = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    if gpus and place >= gpus:
+        raise InstarError(f"each trainer rank needs a GPU of its own, and this machine shows {gpus}")
     if gpus:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-    own_gpus = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        torch.cuda.set_device(place)
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if own_gpus else "gloo",
+        "nccl" if gpus else "gloo",  # by its plain name: torch and AutoModel choose code paths by it
         init_method=os.environ.get("INSTAR_RENDEZVOUS", "env://"),
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
     )
+
+
+def joined() -> bool:
+    """Whether there is a process group, even one of a single rank. Models are then sharded over it."""
+    return dist.is_initialized()
 
 
 def rank() -> int:

@@ -90,9 +90,13 @@ class _ForceTopK(TorchFunctionMode):
         super().__init__()
         self._ids = ids
         self._experts = experts
+        self._masked: Any = None
+        self._unmasked: Any = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func in (torch.masked_fill, torch.Tensor.masked_fill):  # hides the groups that it would not choose
+            self._masked, self._unmasked = result, args[0]
         is_choice = (
             func in (torch.topk, torch.Tensor.topk)
             and args[0].shape[-1] == self._experts
@@ -101,7 +105,8 @@ class _ForceTopK(TorchFunctionMode):
         if not is_choice:  # for example, the choice of expert groups that comes before it
             return result
         ids = self._ids.reshape(result.indices.shape)
-        return torch.return_types.topk((args[0].gather(-1, ids), ids))
+        scores = self._unmasked if args[0] is self._masked else args[0]
+        return torch.return_types.topk((scores.gather(-1, ids), ids))
 
 
 def compact(routes: np.ndarray, experts: int) -> np.ndarray:

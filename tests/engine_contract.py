@@ -76,6 +76,12 @@ class EngineContract:
             assert (reply.versions, reply.finish) == ([version] * (5 + index), "length")
             assert gaps(model, prompt, reply, heat).max() < 1e-3
 
+    async def test_more_prompt_tokens_than_fit_one_step(self, engine):
+        await push(engine, model := served_model())
+        prompts = [[first, *PROMPT * 90] for first in range(8)]
+        replies = await asyncio.gather(*(complete(engine, request(prompt, 2)) for prompt in prompts))
+        assert max(gaps(model, *pair).max() for pair in zip(prompts, replies, strict=True)) < 1e-3
+
     async def test_temperature_zero_takes_the_likeliest_token_with_certainty(self, engine):
         await push(engine, model := served_model())
         reply = await complete(engine, request(max_tokens=1, temperature=0))

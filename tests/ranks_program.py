@@ -9,15 +9,17 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from instar import Policy, ranks
+from instar import OffloadedAdamW, Policy, ranks
 from instar.algorithms import policy_loss
 from instar.weights import shards
 
 
-def train(folder, model, batch, max_tokens=4096, restore=None, **settings):
+def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, **settings):
     """SGD with a rate of 1, so that the saved weights show the gradient. Its momentum is state to restore."""
     policy = Policy.load(model, **{"dtype": "float32", "loader": "transformers"} | settings)
     optimizer = torch.optim.SGD(policy.parameters(), lr=1, momentum=0.5, foreach=False)
+    if offload:  # with so large an epsilon, it too takes steps in proportion to the gradient
+        optimizer = OffloadedAdamW(policy.parameters(), lr=100, eps=100, weight_decay=0, fused=True)
     if restore:
         policy.load_checkpoint(restore, optimizer)
     sizes = []
@@ -44,7 +46,7 @@ def train_on_ranks(count, folder, cases, program=__file__, device="cpu"):
     """Returns each case's result."""
     folder.mkdir(exist_ok=True)
     (folder / "cases").write_bytes(pickle.dumps(cases))
-    shared = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
+    shared = {"WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
     shared |= {"INSTAR_RENDEZVOUS": f"file://{folder}/store", "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"PYTHONPATH": os.pathsep.join(sys.path)} | (
         {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}

@@ -226,7 +226,7 @@ def test_on_a_given_bus_an_agent_that_always_raises_ends_the_run_with_its_traceb
         ("data.train=absent.jsonl", None, "absent.jsonl: No such file"),
         ("agent.path=absent.py", None, "no file"),
         ("model.name=no/such/model", None, "neither a folder nor a model"),
-        ("engine.backend=vllm", None, "need vLLM"),
+        ("engine.vllm.enforce_eager=true", None, "need vLLM"),
         ("train.loader=automodel", None, "need NeMo AutoModel"),
         ("run.dir=.", None, "files that are not a run's"),
         ("run.seed=0", "import absent_module", "No module named 'absent_module'"),

@@ -26,6 +26,7 @@ def trained(request, tmp_path_factory):
     root, device = tmp_path_factory.mktemp("ranks"), request.param
     llama, (vision, processor) = saved(tiny_model(), root / "llama"), tiny_vision_model()
     train(root / "earlier", llama, THREE, device=device)
+    train(root / "adam", llama, THREE, offload=True, device=device)
     cases = {
         "three parts": {"model": llama, "batch": THREE, "max_tokens": 1},
         "one part": {"model": llama, "batch": batch_of(text(3, 4, 5))},
@@ -41,23 +42,31 @@ def trained(request, tmp_path_factory):
             "model": saved(vision, root / "vision", processor),
             "batch": batch_of(WITH_IMAGE, text(5, 6, 7), text(8, 9)),
         },
+        "offloaded": {
+            "model": llama,
+            "batch": THREE,
+            "offload": True,
+            "restore": root / "adam" / "checkpoint",
+        },
         "bfloat16": {"model": llama, "batch": THREE, "dtype": "bfloat16"},
     }
     cases = {name: case | {"device": device} for name, case in cases.items()}
-    return cases, train_on_ranks(2, root / "two", cases, device=device), root / "two"
+    count = 2 if device == "cpu" else min(2, torch.cuda.device_count())  # one GPU still runs FSDP2 and NCCL
+    return cases, train_on_ranks(count, root / "two", cases, device=device), root / "two"
 
 
 @pytest.mark.parametrize(
-    "name", ["three parts", "one part", "even", "restored", "padded rows", "replay", "one image"]
+    "name", ["three parts", "one part", "even", "restored", "padded rows", "replay", "one image", "offloaded"]
 )
 def test_two_ranks_give_the_gradients_of_one(trained, name, tmp_path):
     cases, results, folder = trained
     alone = train(tmp_path, **cases[name])
     assert results[name]["norm"] == pytest.approx(alone["norm"], rel=1e-3) and alone["norm"] > 0.1
     torch.testing.assert_close(weights_in(folder / name), weights_in(tmp_path), atol=2e-4, rtol=1e-4)
-    assert results[name]["share"] < 0.55
+    assert results[name]["share"] < 1.1 / len(results[name]["sizes"])
 
 
+@pytest.mark.parametrize("trained", ["cpu"], indirect=True)
 def test_ranks_get_equally_many_parts_of_like_size(trained):
     _, results, _ = trained
     assert results["three parts"]["sizes"] == [[3, 1], [3, 0]]

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import threading
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from instar import InstarError, Policy, Prompt, SamplingParams
 from instar.agents import Env, Result
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.engines.builtin.forward import SharedForward
+from instar.routing import expert_blocks
 from replay import (
     assert_replay_restores_the_engines_experts,
     nudge_routers,
@@ -20,6 +22,7 @@ from replay import (
     sampled_batch,
 )
 from test_policy import gradient, packed_losses
+from test_run import learn
 from tiny import batch_of, segment, tiny_model, tiny_tokenizer
 
 MOE = {
@@ -41,6 +44,7 @@ MOE = {
         "v_head_dim": 8,
     },
 }
+MOE["deepseek_v2"] = MOE["deepseek_v3"] | {"topk_method": "group_limited_greedy", "intermediate_size": 16}
 
 
 def moe(family="qwen3_moe", seed=0):
@@ -62,6 +66,16 @@ def test_replaying_a_routers_own_choice_leaves_every_gradient_as_it_is(family):
     for _, sampled in batch.segments():
         sampled.experts = None
     torch.testing.assert_close(replayed, gradient(policy, packed_losses(policy, batch, torch.ones(8))))
+
+
+@pytest.mark.parametrize("family", MOE)
+def test_experts_that_the_router_would_never_choose_still_get_their_weight(family):
+    policy, weights = Policy.wrap(moe(family), tiny_tokenizer()), []
+    block = next(iter(expert_blocks(policy.model).values()))
+    block.experts.register_forward_pre_hook(lambda _, args: weights.append(args[2]))
+    routes = np.tile(np.array([0, 7], np.uint8), (2, policy.routing.shape[0], 1))  # one from each group
+    policy.logprobs(next(policy.pack(batch_of(segment([3, 4, 5], [0, 1, 1], experts=routes)))))
+    assert (weights[0] > 0).all()
 
 
 def test_recomputed_layers_replay_their_own_part_even_after_another_was_forwarded():
@@ -142,6 +156,29 @@ def test_routes_travel_with_multi_turn_episodes(cluster):
     for _, sampled in batch.segments():
         np.testing.assert_array_equal(sampled.experts, plain_routes(moe(), sampled.token_ids[:-1].tolist()))
     assert_replay_restores_the_engines_experts(policy, batch)
+
+
+def test_replay_trains_on_through_episodes_that_span_a_push(cluster):
+    pushed = threading.Event()
+
+    class Waiting(ThreeTurns):
+        def step(self, state):
+            if state["label"] == "slow":
+                pushed.wait(30)
+            return asyncio.run(super().step(state))
+
+    cluster.start(Waiting, engines=0)
+    cluster.add_engine(model=moe(seed=9))
+    policy, prompts = Policy.wrap(moe(), tiny_tokenizer()), [Prompt("a", "slow"), Prompt("b")]
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-2)
+    with cluster.connect() as run:
+        run.publish(policy)
+        for batch in run.batches(iter(prompts), groups=1, samples=8, sampling=SamplingParams(6)):
+            learn(policy, batch, optimizer)
+            run.publish(policy)
+            pushed.set()
+    assert batch.step == 2 and all(set(s.versions[s.loss_mask]) == {0, 1} for _, s in batch.segments())
+    assert all(len(s.experts) == len(s.token_ids) - 1 for _, s in batch.segments())
 
 
 def test_expert_ids_that_are_all_zero_are_rejected(cluster, monkeypatch):

@@ -27,7 +27,7 @@ def importance_weights(
 def _note(part: Part, gaps: torch.Tensor, gated: torch.Tensor) -> None:
     tally = part.tally
     if not tally.scored_parts:  # a loop may update its weights between parts, but not before the first
-        tally.fresh_gaps = gaps[part.lags == 0].tolist()
+        tally.fresh_gaps = gaps[part.fresh].tolist()
     tally.scored_parts += 1
     tally.scored_tokens += len(gaps)
     tally.gap += float(gaps.sum())

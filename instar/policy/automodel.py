@@ -1,6 +1,7 @@
 """The model under a policy, as NeMo AutoModel loads and parallelizes it."""
 
 import contextlib
+import re
 from typing import Any
 
 import torch
@@ -70,9 +71,10 @@ class AutoModelBackbone(Backbone):
         sharder = ContextParallelSharder(self.model, self._mesh.device_mesh, batch)
         ring, batch = sharder.shard(batch)
         del batch["labels"]
-        self._ring.enter_context(ring())  # the backward pass needs it too, so it stays open until release
+        self._ring.enter_context(ring())  # the backward pass needs it too, so it stays open until `step`
         if routing and routing.forced is not None:
             routes = routing.forced.unflatten(0, inputs["input_ids"].shape)
+            assert sharder.shard_layout and sharder.shard_layout.padded_seq_len
             padding = routes[:, -1:].expand(-1, sharder.shard_layout.padded_seq_len - routes.shape[1], -1, -1)
             routing.force(sharder.shard_token_tensor(torch.cat([routes, padding], 1)).flatten(0, 1))
         return sharder.gather_token_tensor(super().hidden_states(batch, routing), trim=True)
@@ -108,7 +110,9 @@ def load_automodel(
     context: int,
 ) -> AutoModelBackbone:
     config = load_config(name)
-    native = not get_is_hf_model(config, force_hf=False)
+    # Its own implementations split a context only with Transformer Engine, and only they split experts.
+    force_hf = context > 1 and expert == 1
+    native = not get_is_hf_model(config, force_hf)
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     setup = None
     if ranks.count() > 1:
@@ -117,17 +121,28 @@ def load_automodel(
             ParallelismSizes(tp_size=tensor, ep_size=expert, cp_size=context),
             moe_parallel_config=MoEParallelizerConfig(mp_policy=precision) if expert > 1 else None,
         )
-    # Fused attention and rotary kernels would ignore a tree's mask and positions.
-    settings = {"backend": BackendConfig(attn="sdpa", linear="torch", rope_fusion=False)} if native else {}
+    settings = {}
+    if native and config.model_type in _NATIVE_TREE_MODELS and context == 1:
+        # Fused attention and rotary kernels would ignore a tree's mask and positions.
+        settings["backend"] = BackendConfig(attn="sdpa", rope_fusion=False)
     loader = NeMoAutoModelForImageTextToText if sees_images(config) else NeMoAutoModelForCausalLM
-    model = loader.from_pretrained(
-        name,
-        dtype=torch.float32,
-        attn_implementation="sdpa",
-        use_liger_kernel=False,
-        distributed_setup=setup,
-        **settings,
-    )
+    try:
+        model = loader.from_pretrained(
+            name,
+            dtype=torch.float32,
+            attn_implementation="sdpa",
+            use_liger_kernel=False,
+            force_hf=force_hf,
+            distributed_setup=setup,
+            **settings,
+        )
+    except (ValueError, AssertionError, NotImplementedError) as error:
+        # Its lists of causes end in advice about flags of its own.
+        causes = re.findall(r"^\s*- (.*)", str(error), re.MULTILINE) or [str(error)]
+        raise InstarError(
+            f"AutoModel cannot load {name!r}: {' '.join(causes)}\n"
+            'Set the parallel size that it names to 1, or with all at 1 use train.loader = "transformers".'
+        ) from error
     if rounded := [key for key, parameter in model.named_parameters() if parameter.dtype != torch.float32]:
         raise InstarError(f"AutoModel keeps {rounded[0]} below float32, where updates would be rounded away")
     if recompute:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -15,6 +16,10 @@ from instar.models import attention_windows, blank_model, load_model
 from instar.routing import Routing
 from instar.weights.files import read_weights
 from instar.weights.table import ToCheckpoint, WeightTable
+from instar_protocol.errors import InstarError
+
+# It warns against changing the whole model's output in place, which we never do. Layers' warnings still show.
+warnings.filterwarnings("ignore", r".*\(\w+For\w+\) returned a view tensor")
 
 
 class Backbone:
@@ -73,7 +78,7 @@ def _force_again(routing: Routing, experts: torch.Tensor | None, _: torch.Tensor
 
 
 def load_backbone(name: str, dtype: torch.dtype, device: torch.device, recompute: bool) -> Backbone:
-    if ranks.count() == 1:
+    if not ranks.joined():
         return wrap_backbone(load_model(name, torch.float32, device), dtype, recompute)
     # The model starts with no data and is sharded first, so that no rank ever holds all of it.
     model = blank_model(name)
@@ -106,7 +111,9 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
 def _prepare(model: Any, dtype: torch.dtype, device: torch.device, recompute: bool) -> None:
     if recompute:
         recompute_layers(model)
-    if ranks.count() > 1:
+    if ranks.joined():
+        if device.type == "cpu" and torch.distributed.get_backend() == "nccl":
+            raise InstarError('to train on CPU ranks, hide the GPUs: CUDA_VISIBLE_DEVICES=""')
         mesh = init_device_mesh(device.type, (ranks.count(),))
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32)
         for module in (*_layers(model), model):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from instar import ranks
+from instar.policy.optimizer import OffloadedAdamW
 from instar_protocol.errors import InstarError
 
 FORMAT = 1
@@ -65,15 +66,17 @@ def load(folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.
 
     def blank(parameter: torch.Tensor, shape: list[int]) -> torch.Tensor:
         """Moments are sharded like their parameter. A step count is not."""
-        return (
-            torch.zeros_like(parameter)
-            if shape == [*parameter.shape]
-            else torch.zeros(shape, device=parameter.device)
+        if shape != [*parameter.shape]:
+            return torch.zeros(shape, device=parameter.device)
+        return torch.zeros_like(parameter).to(
+            "cpu" if isinstance(optimizer, OffloadedAdamW) else parameter.device
         )
 
+    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     moments = {
         name: {key: blank(tensors[name], shape) for key, shape in shapes.items()}
         for name, shapes in manifest["optimizer"].items()
+        if id(tensors[name]) in trained
     }
     dcp.load({"model": _detached(tensors), "optimizer": moments}, checkpoint_id=folder)
     optimizer.state.clear()

@@ -33,6 +33,7 @@ class Part:
     behaviour_logprobs: torch.Tensor
     temperatures: torch.Tensor
     lags: torch.Tensor  # versions between the token's sampling and now
+    fresh: torch.Tensor  # whether the current weights must give the token exactly its behaviour log-prob
     episode_ids: torch.Tensor  # indexes into the batch's episodes
     sequence_ids: torch.Tensor  # numbers the segments within this part
     batch_tokens: int  # trainable tokens in the whole batch: the divisor that makes the split irrelevant
@@ -105,6 +106,7 @@ def pack(
             behaviour_logprobs=_trained(members, "logprobs", device),
             temperatures=_trained(members, "temperatures", device),
             lags=batch.version - _trained(members, "versions", device),
+            fresh=_join([_fresh(s.segment, batch.version)[s.trained] for s in members], device),
             episode_ids=_join([np.full(len(s.trained), s.episode) for s in members], device),
             sequence_ids=_join([np.full(len(s.trained), i) for i, s in enumerate(members)], device),
             batch_tokens=batch_tokens,
@@ -112,6 +114,14 @@ def pack(
             layout=layout,
             tally=batch.tally,
         )
+
+
+def _fresh(segment: Segment, version: int) -> np.ndarray:
+    current = segment.versions == version
+    if segment.experts is None:
+        return current
+    # After a push the engine routes the earlier inputs anew, while we replay their first routes.
+    return current & current[segment.loss_mask].all()
 
 
 def _balance(split: Callable[[int], list[_Members]], max_tokens: int, ranks: int) -> list[_Members]:

@@ -110,12 +110,9 @@ class _EngineCheck:
         replayed, free = (
             self._crew.together(consistency.compare, probe, replay=on)[0] for on in (True, False)
         )
-        return Finding(
-            "expert agreement",
-            not (replayed.expert_agreement or 0) < 1,
-            f"{replayed.expert_agreement:.1%} with replay (gap {replayed.gap:.2g}), "
-            f"{free.expert_agreement:.1%} without (gap {free.gap:.2g})",
-        )
+        detail = f"{_share(replayed)} with replay (gap {replayed.gap:.2g}), "
+        detail += f"{_share(free)} without (gap {free.gap:.2g})"
+        return Finding("expert agreement", replayed.expert_agreement in (None, 1), detail)
 
     def _push(self, original: Batch) -> Finding:
         tensors = self._crew.policy.backbone.weights.tensors
@@ -165,6 +162,10 @@ class _EngineCheck:
 
     def _gap(self, probe: Batch, temperature: float | None = None) -> float:
         return max(found.gap for found in self._crew.together(consistency.compare, probe, temperature))
+
+
+def _share(comparison: consistency.Comparison) -> str:
+    return "not measured" if comparison.expert_agreement is None else f"{comparison.expert_agreement:.1%}"
 
 
 def _samples(probe: Batch) -> list[list[int]]:

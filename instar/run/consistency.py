@@ -66,7 +66,6 @@ def compare(
     """Scores each group's tokens as training would. Every rank must call."""
     policy = crew.policy
     totals = torch.zeros(len(batch.groups), 3)  # tokens, gaps, agreement
-    has_routes = all(segment.experts is not None for _, segment in batch.segments())
     for part in policy.pack(batch):
         routes, predictors = part.layout.experts, part.layout.predictors
         if temperature is not None:
@@ -82,7 +81,7 @@ def compare(
         totals.index_add_(0, batch.group_ids[part.episode_ids.cpu()], rows)
     totals = torch.stack(crew.from_each_data_rank(totals)).sum(0)
     return [
-        Comparison(gap, share if has_routes else None)
+        Comparison(gap, None if math.isnan(share) else share)
         for gap, share in (totals[:, 1:] / totals[:, :1]).tolist()
     ]
 

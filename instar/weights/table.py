@@ -71,12 +71,12 @@ class WeightTable:
         size, device = pieces[-1].end, self.source(pieces[0].spec.name).device
         if len(self._bucket) < size:
             self._bucket = torch.empty(size, dtype=torch.uint8, device=device)
-        bucket = self._bucket[:size].zero_() if ranks.count() > 1 else self._bucket[:size]
+        bucket = self._bucket[:size].zero_() if ranks.joined() else self._bucket[:size]
         for piece in pieces:
             pair = self._overlap(piece.spec.name, piece.view(bucket), piece.first_row)
             if pair and _is_first_replica(self.source(piece.spec.name)):
                 pair[0].copy_(pair[1])
-        if ranks.count() > 1:  # each byte is zero on all ranks but its owner
+        if ranks.joined():  # each byte is zero on all ranks but its owner
             dist.reduce(bucket, 0, dist.ReduceOp.MAX)
         return bucket
 

@@ -82,7 +82,7 @@ class EngineConfig(Struct):
 
     @property
     def needs_vllm(self) -> bool:
-        return self.ranks > 1
+        return self.ranks > 1 or bool(self.vllm)
 
 
 class TrainConfig(Struct):
@@ -295,7 +295,7 @@ def _check_together(config: Config) -> None:
 
 
 def _check_parallel_sizes(engine: EngineConfig, train: TrainConfig) -> None:
-    if engine.backend == "builtin" and (engine.needs_vllm or engine.vllm):
+    if engine.backend == "builtin" and engine.needs_vllm:
         raise InstarError(
             "the built-in engine has one rank and takes no engine.vllm: set engine.backend=vllm"
         )

@@ -4,10 +4,13 @@ import contextlib
 from unittest import mock
 
 import torch
+from nemo_automodel.components.distributed.context_parallel import utils
+from nemo_automodel.components.distributed.context_parallel.sharder import round_robin_local_indices
+from torch.distributed.nn.functional import all_gather as torch_all_gather
 from torch.overrides import TorchFunctionMode
 
 import ranks_program
-from instar.policy import policy
+from instar.policy import automodel, policy  # noqa: F401  (AutoModel's imports must see the real torch)
 
 
 def is_cuda(value):
@@ -22,15 +25,41 @@ class CudaIsCpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def all_gather(tensor, group):
+    """Over gloo, torch's backward pass is right only for gradients that are contiguous."""
+    parts = torch_all_gather(tensor, group)
+    for part in parts:
+        if part.requires_grad:
+            part.register_hook(torch.Tensor.contiguous)
+    return parts
+
+
+@contextlib.contextmanager
+def plain_ring(cp_mesh, cp_buffers, cp_seq_dims, **_):
+    """What torch's context parallelism does with CUDA kernels: cut the inputs, and attend across the cuts."""
+    mine = round_robin_local_indices(cp_mesh, cp_buffers[0].shape[1])
+    everyones = torch.cat(all_gather(mine, cp_mesh.get_group()))
+    for buffer, dim in zip(cp_buffers, cp_seq_dims, strict=True):
+        buffer.data = buffer.index_select(dim, mine)
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def across(query, key, value, attn_mask=None, is_causal=True, **rest):
+        key, value = (torch.cat(all_gather(t.contiguous(), cp_mesh.get_group()), 2) for t in (key, value))
+        return attend(query, key, value, everyones <= mine[:, None], **rest)
+
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", across):
+        yield
+
+
 @contextlib.contextmanager
 def automodel_anywhere():
     if torch.cuda.is_available():
         yield
         return
-    import instar.policy.automodel  # noqa: F401  (its imports must see the real torch)
-
     with (
         CudaIsCpu(),
+        mock.patch("torch.distributed.nn.functional.all_gather", all_gather),
+        mock.patch.object(utils, "create_context_parallel_ctx", plain_ring),
         mock.patch("torch.cuda.current_device", lambda: 0),
         mock.patch.object(policy, "_use_automodel", lambda loader, *_: loader == "automodel"),
         torch._dynamo.config.patch(disable=True),

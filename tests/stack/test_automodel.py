@@ -1,10 +1,7 @@
 """NeMo AutoModel as the loader: the same log-probs, gradients and pushes as with Transformers."""
 
-import inspect
-
 import pytest
 import torch
-from nemo_automodel.components.distributed.context_parallel.sharder import ContextParallelSharder, ShardLayout
 from safetensors.torch import load_file
 
 import automodel_on_cpu
@@ -14,7 +11,6 @@ from ranks_program import train, train_on_ranks, weights_in
 from replay import assert_replay_restores_the_engines_experts, sampled_batch
 from tiny import saved, tiny_model
 
-IDS = torch.arange(8)[None]
 GPUS = torch.cuda.device_count()
 MODELS = {
     "qwen3_moe": lambda seed=0: tiny_model(
@@ -72,6 +68,8 @@ LAYOUTS = {
     "sharded moe": ("qwen3_moe", {"activation_checkpointing": True}),
     "sharded dense": ("llama", {}),
     "tensor parallel": ("llama", {"tensor_parallel": 2}),
+    "context parallel": ("llama", {"context_parallel": 2}),
+    "context parallel moe": ("granitemoe", {"context_parallel": 2}),
     "expert parallel": ("qwen3_moe", {"expert_parallel": 2}),
 }
 
@@ -93,13 +91,3 @@ def test_two_ranks_train_as_one_with_transformers(cases, on_two_ranks, layout, t
     results, folder = on_two_ranks
     assert results[layout]["share"] < 0.6
     assert_trained_alike(results[layout], folder / layout, cases[LAYOUTS[layout][0]], tmp_path)
-
-
-def test_the_calls_that_only_context_parallelism_makes_fit_automodel():
-    sharder = ContextParallelSharder(torch.nn.Identity(), None, batch := {"input_ids": IDS, "labels": IDS})
-    ring, sharded = sharder.shard(batch)
-    with ring():
-        assert torch.equal(sharded["input_ids"], IDS)
-    inspect.signature(sharder.gather_token_tensor).bind(IDS, trim=True)
-    inspect.signature(sharder.shard_token_tensor).bind(IDS)
-    assert "padded_seq_len" in inspect.signature(ShardLayout).parameters

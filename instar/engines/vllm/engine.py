@@ -39,6 +39,8 @@ def engine_arguments(
     model_name: str, dtype: str, max_length: int, experts: bool, extra: dict[str, Any]
 ) -> AsyncEngineArgs:
     defaults = {"max_model_len": max_length, "enable_prefix_caching": True, "disable_log_stats": True}
+    if current_platform.is_cpu():  # there, vLLM dies on a request with a seed whose prompt it has cut in two
+        defaults |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(max_length, 2048)}
     fixed = {
         "model": model_name,
         "dtype": dtype,

@@ -55,7 +55,7 @@ def plan_services(config: Config, cores: int, gpus: list[str]) -> list[Service]:
         devices = list(itertools.islice(places, engine_ranks))
         services.append(Service("engine", f"engine-{index}", compute(engine_threads, devices)))
     for rank in range(ranks):
-        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks} if ranks > 1 else {}
         environment = compute(trainer_cores // ranks, gpus[:ranks]) | {
             key: str(n) for key, n in place.items()
         }

@@ -11,6 +11,8 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
     GenerationConfig,
 )
 
@@ -47,6 +49,18 @@ def load_config(name: str) -> Any:
 
 def sees_images(config: Any) -> bool:
     return hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def load_processor(name: str, arguments: dict[str, Any] | None = None) -> Any:
+    """The model's tokenizer, or its processor if it sees images."""
+    reader: Any = AutoProcessor if sees_images(load_config(name)) else AutoTokenizer
+    with _loading(name):
+        return reader.from_pretrained(name, **(arguments or {}))
+
+
+def shares_images(model: Any) -> bool:
+    """Whether an image is just some input embeddings to it, with no positions or attention of their own."""
+    return model.config.model_type in ("idefics3", "smolvlm", "llava")
 
 
 def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:

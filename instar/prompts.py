@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from instar.images import place_images
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Prompt
 
@@ -23,14 +24,14 @@ def read_prompts(path: str | Path, prompt_key: str = "prompt", label_key: str = 
     for number, line in enumerate(lines, 1):
         try:
             if text := line.decode("utf-8-sig").strip():
-                prompts.append(_to_prompt(json.loads(text), prompt_key, label_key))
+                prompts.append(_to_prompt(json.loads(text), prompt_key, label_key, Path(path).parent))
         except json.JSONDecodeError as error:
             raise InstarError(
                 f"{path}, line {number}: not JSON: {error.msg} at column {error.colno}"
             ) from None
         except UnicodeError:
             raise InstarError(f"{path}, line {number}: not valid UTF-8 text") from None
-        except ValueError as error:
+        except (ValueError, InstarError) as error:
             raise InstarError(f"{path}, line {number}: {error}") from None
     if not prompts:
         raise InstarError(f"{path} holds no prompts")
@@ -40,7 +41,7 @@ def read_prompts(path: str | Path, prompt_key: str = "prompt", label_key: str = 
     return prompts
 
 
-def _to_prompt(row: Any, prompt_key: str, label_key: str) -> Prompt:
+def _to_prompt(row: Any, prompt_key: str, label_key: str, folder: Path) -> Prompt:
     if not isinstance(row, dict):
         raise ValueError("each line must be a JSON object")
     if prompt_key not in row:
@@ -51,6 +52,9 @@ def _to_prompt(row: Any, prompt_key: str, label_key: str) -> Prompt:
         raise ValueError(f"{prompt_key!r} must be a non-empty string or a list of chat messages with roles")
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise ValueError("'tools' must be a list of tool schemas")
+    images = row.get("images") or []
+    if images or not isinstance(content, str):
+        content = place_images(content, images if isinstance(images, list) else [images], folder)
     return Prompt(content, row.get(label_key), tools or None, row)
 
 

@@ -5,7 +5,7 @@ import threading
 import time
 
 import instar
-from instar.agents import StepEnvRunner
+from instar.agents import ChatAgent, ChatAgentRunner, StepEnvRunner
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.tokens.chat import ChatFormat
 from instar_protocol.actor import Placement
@@ -44,17 +44,20 @@ class Cluster:
         wait_until(lambda: actor.state == "up" or (life.done() and life.result()))
         return actor
 
-    def add_engine(self, service_id="engine-0", model=None, kind=BuiltinEngine, **settings):
+    def add_engine(self, service_id="engine-0", model=None, kind=BuiltinEngine, processor=None, **settings):
         # Other weights than the trainer's, so that nothing matches unless the push works.
-        engine = kind(tiny_model(seed=99) if model is None else model, tiny_tokenizer(), **settings)
+        engine = kind(
+            tiny_model(seed=99) if model is None else model, processor or tiny_tokenizer(), **settings
+        )
         self.add(service_id, EngineService, lambda: engine)
         return engine
 
-    def start(self, env, engines=1, **agent_settings):
+    def start(self, env, engines=1, processor=None, **agent_settings):
         self.add("router", Router)
         self.add("broadcaster", Broadcaster)
         settings = AgentConfig("unused", **agent_settings)
-        self.add("pool", AgentPool, StepEnvRunner(env), lambda: ChatFormat(tiny_tokenizer()), settings)
+        runner = ChatAgentRunner(env) if issubclass(env, ChatAgent) else StepEnvRunner(env)
+        self.add("pool", AgentPool, runner, lambda: ChatFormat(processor or tiny_tokenizer()), settings)
         return [self.add_engine(f"engine-{index}") for index in range(engines)]
 
     def connect(self, **settings):

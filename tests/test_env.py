@@ -45,11 +45,11 @@ def more(observation, **fields):
 async def run(env, *replies, prompt=None, tokenizer=TOKENIZER, max_length=1000, max_turns=10, requests=None):
     requests = [] if requests is None else requests
 
-    async def generate(ledger, sampling):
+    async def generate(context, sampling):
         reply = replies[len(requests)]
         reply = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
         reply = reply[: sampling.max_tokens]
-        requests.append((list(ledger.context), sampling, reply))
+        requests.append((context.token_ids().tolist(), sampling, reply))
         finish = "stop_token" if reply[-1] in sampling.stop_token_ids else "length"
         return Tokens("r", 0, reply, [-0.5] * len(reply), [len(requests)] * len(reply), finish)
 

@@ -18,7 +18,7 @@ from instar.engines import dispatch
 from instar.engines.builtin import engine as builtin
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.run.export import export
-from instar.tokens.ledger import Ledger
+from instar.tokens.conversation import Conversation
 from instar_protocol import roster
 from instar_services import engine as engine_service
 from instar_services import trainer
@@ -358,15 +358,15 @@ def test_a_timeout_shows_where_an_agent_blocks_the_pool(cluster, policy):
 
 def test_ids_that_differ_from_what_the_engine_saw_stop_the_run(cluster, policy):
     cluster.start(Letters)
-    add_reply = Ledger.add_reply
+    add_reply = Conversation.add_reply
 
-    def retokenize(ledger, reply, temperature):
-        ledger.context[1] += 1
-        return add_reply(ledger, reply, temperature)
+    def retokenize(conversation, reply, temperature):
+        conversation.context.added[1] += 1
+        return add_reply(conversation, reply, temperature)
 
     with cluster.connect() as run, pytest.MonkeyPatch.context() as patch:
         run.publish(policy)
-        patch.setattr(Ledger, "add_reply", retokenize)
+        patch.setattr(Conversation, "add_reply", retokenize)
         with pytest.raises(InstarError, match="other token ids than its engine saw"):
             next(run.batches(PROMPTS, **SHORT))
 

@@ -24,6 +24,9 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+SEEING_CHATML = CHATML.replace(
+    "{{ m.content }}", "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
+)
 
 # Each has something that a packed forward pass could get wrong.
 FAMILIES = {
@@ -76,12 +79,12 @@ def tiny_model(family="llama", seed=0, **settings):
 
 def tiny_vision_model(seed=0):
     """An Idefics3, which is SmolVLM's family, and its processor."""
-    tokenizer = tiny_tokenizer()
+    tokenizer = tiny_tokenizer(SEEING_CHATML)
     pictures = Idefics3ImageProcessorPil(
         size={"longest_edge": 16}, max_image_size={"longest_edge": 16}, do_image_splitting=False
     )
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>", "<global-img>"]})
-    processor = Idefics3Processor(pictures, tokenizer, image_seq_len=4)
+    processor = Idefics3Processor(pictures, tokenizer, image_seq_len=4, chat_template=SEEING_CHATML)
     text = tiny_model(vocab_size=len(tokenizer), head_dim=32, tie_word_embeddings=False).config
     vision = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = Idefics3Config(
@@ -114,7 +117,7 @@ def plain_logprobs(model, token_ids, temperature=1.0, **inputs):
     """For each token, its log-prob after those before it; 0 for the first."""
     ids = torch.as_tensor(np.array(token_ids), device=model.device).long()
     heat = torch.as_tensor(np.array(temperature, np.float32), device=model.device).expand(len(ids))[1:, None]
-    logits = model(input_ids=ids[None], use_cache=False, **inputs).logits[0, :-1].float()
+    logits = model(input_ids=ids[None, :-1], use_cache=False, **inputs).logits[0].float()
     chosen = (logits / torch.where(heat > 0, heat, 1.0)).log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
     return torch.cat([chosen.new_zeros(1), chosen])
 

@@ -1,19 +1,16 @@
 """Agents for which Instar owns the loop: generate, step, observe."""
 
-import asyncio
 import copy
 import dataclasses
-import inspect
-from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from instar.agents.result import Result, to_number, to_plain
-from instar.agents.runner import EpisodeError, Rollout, Runner
+from instar.agents.runner import EpisodeError, Rollout, Runner, call_user
+from instar.images import image_bytes, place_images
 from instar.prompts import is_messages
 from instar.sampling_params import SamplingParams
 from instar.tokens.conversation import Conversation
+from instar.tokens.ledger import to_segments
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, StopReason
 
@@ -46,37 +43,31 @@ class StepEnvRunner(Runner):
         try:
             return await _play(env, rollout)
         finally:
-            await _call(env.close)
+            if type(env).close is not Env.close:
+                await call_user(env.close)
 
 
 async def _play(env: Env, rollout: Rollout) -> Episode:
-    task, chat = rollout.task, rollout.chat
-    prompt = copy.deepcopy(task.prompt)  # the group's other episodes must not see this one's changes
+    prompt = copy.deepcopy(rollout.task.prompt)  # the group's other episodes must not see this one's changes
     given = {"label": prompt.label, "row": prompt.row}
-    params = SamplingParams(task.sampling.max_tokens, task.sampling.temperature, 1.0, task.sampling.stop)
-    max_length = min(task.max_length, chat.context_limit or task.max_length)
+    params, max_length = rollout.sampling, rollout.max_length
 
-    conversation = Conversation(chat, prompt.content, prompt.tools)
+    conversation = Conversation(rollout.chat, prompt.content, prompt.tools)
     await _reset(env, conversation, given)
-    ledger = conversation.ledger
-    if len(ledger.context) >= max_length:
-        raise EpisodeError(
-            "prompt_too_long", f"a prompt has {len(ledger.context)} tokens; the limit is {max_length}"
-        )
+    if (length := conversation.context.length) >= max_length:
+        raise EpisodeError("prompt_too_long", f"a prompt has {length} tokens; the limit is {max_length}")
 
     info: dict[str, Any] = {}
     scores: list[float] = []
     stop_reason: StopReason | None = None
     while stop_reason is None:
-        sampling = params.checked()
-        budget = min(sampling.max_tokens, max_length - len(ledger.context))
-        sampling = msgspec.structs.replace(sampling, max_tokens=budget, stop_token_ids=chat.stop_token_ids)
+        sampling = rollout.bounded(params.checked(), conversation.context)
         observation_text = conversation.text
-        reply = await rollout.generate(ledger, sampling)
+        reply = await rollout.generate(conversation.context, sampling)
         turn, text, message = conversation.add_reply(reply, sampling.temperature)
 
         state = {"observation_text": observation_text, "action_text": text, "action_message": message}
-        result = await _call(env.step, {**state, **given, "sampling_params": copy.deepcopy(params)})
+        result = await call_user(env.step, {**state, **given, "sampling_params": copy.deepcopy(params)})
         if not isinstance(result, Result):
             raise InstarError(f"{type(env).__name__}.step must return a Result, not {result!r:.100}")
         turn.reward = to_number(result.reward, "reward")
@@ -87,27 +78,26 @@ async def _play(env: Env, rollout: Rollout) -> Episode:
             stop_reason = "truncated"
         elif result.terminated:
             stop_reason = "done"
-        elif len(ledger.turns) >= rollout.max_turns:
+        elif len(conversation.exchanges) >= rollout.max_turns:
             stop_reason = "max_turns"
         else:
             _observe(conversation, result)
             params = _next_params(params, result.sampling_params)
-            stop_reason = "max_length" if len(ledger.context) >= max_length else None
+            stop_reason = "max_length" if conversation.context.length >= max_length else None
 
-    reward = to_number(sum(turn.reward for turn in ledger.turns), "sum of rewards")
-    return Episode(
-        rollout.episode_id, reward, sum(scores), stop_reason, ledger.segments(), ledger.turns, info
-    )
+    segments, turns = to_segments(conversation.exchanges)
+    reward = to_number(sum(turn.reward for turn in turns), "sum of rewards")
+    return Episode(rollout.episode_id, reward, sum(scores), stop_reason, segments, turns, info)
 
 
 async def _reset(env: Env, conversation: Conversation, given: dict[str, Any]) -> None:
     state = {"observation": conversation.text, **given}
-    returned = await _call(env.reset, state)
+    returned = None if type(env).reset is Env.reset else await call_user(env.reset, state)
     if returned is not None and not isinstance(returned, dict):
         raise InstarError(f"{type(env).__name__}.reset must return a dict, not {returned!r:.100}")
     opening: Any = (returned or state).get("observation", conversation.text)
     if is_messages(opening):
-        conversation.set_prompt(opening)
+        conversation.set_prompt(place_images(opening, []))
         conversation.start()
     elif isinstance(opening, str) and opening:
         conversation.start(opening)
@@ -117,12 +107,15 @@ async def _reset(env: Env, conversation: Conversation, given: dict[str, Any]) ->
 
 def _observe(conversation: Conversation, result: Result) -> None:
     observation: Any = result.observation or ""
-    if result.images:
-        raise InstarError("Result.images is not supported: an agent's observations must be text")
+    images = (
+        result.images
+        if isinstance(result.images, list | tuple)
+        else [result.images] * (result.images is not None)
+    )
     if isinstance(observation, str):
-        conversation.add_text(observation)
+        conversation.add_text(observation, [*map(image_bytes, images)])
     elif is_messages(observation):
-        conversation.add_messages(observation)
+        conversation.add_messages(place_images(observation, images))
     else:
         raise InstarError(f"an observation must be text or chat messages, not {observation!r:.100}")
 
@@ -133,12 +126,3 @@ def _next_params(current: SamplingParams, asked: SamplingParams | dict[str, Any]
     if unknown := set(asked or ()) - {field.name for field in dataclasses.fields(current)}:
         raise InstarError(f"sampling_params has no setting {', '.join(sorted(unknown))}")
     return dataclasses.replace(current, **(asked or {}))
-
-
-async def _call(method: Callable[..., Any], *args: Any) -> Any:
-    """A user's plain `def` may block, so it runs in a thread and the other episodes go on."""
-    if getattr(method, "__func__", None) in (Env.reset, Env.close) or inspect.iscoroutinefunction(method):
-        result = method(*args)
-    else:
-        result = await asyncio.to_thread(method, *args)
-    return await result if inspect.isawaitable(result) else result

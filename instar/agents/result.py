@@ -16,7 +16,7 @@ class Result:
     truncated: bool = False
     info: dict[str, Any] = field(default_factory=dict)
     score: Any = None  # what filters look at; the reward unless given
-    images: Any = None
+    images: Any = None  # for the observation: PIL images, files' bytes, data URLs or paths
     sampling_params: SamplingParams | dict[str, Any] | None = None  # for the turns from here on
 
 

@@ -1,16 +1,22 @@
 """What every kind of agent has in common: how it is loaded, what it is given, and how it fails."""
 
+import asyncio
 import importlib.machinery
 import importlib.util
+import inspect
 import sys
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
+import msgspec
+
+from instar.sampling_params import SamplingParams
 from instar.tokens.chat import ChatFormat
-from instar.tokens.ledger import Ledger
+from instar.tokens.ledger import Context
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, FailedEpisode, FailReason, Sampling, Task, Tokens
 
@@ -23,6 +29,18 @@ class EpisodeError(InstarError):
         self.reason = reason
 
 
+class Generator(Protocol):
+    async def __call__(
+        self,
+        context: Context,
+        sampling: Sampling,
+        *,
+        on_tokens: Callable[[Tokens], object] | None = None,
+        seed: int | None = None,
+    ) -> Tokens:
+        """Works from any event loop. `on_tokens` gets each chunk, on another thread."""
+
+
 @dataclass(frozen=True)
 class Rollout:
     """All that a runner needs to play one episode."""
@@ -31,7 +49,23 @@ class Rollout:
     task: Task
     chat: ChatFormat
     max_turns: int
-    generate: Callable[[Ledger, Sampling], Awaitable[Tokens]]  # continues the ledger's open segment
+    generate: Generator
+    raw_replies: bool = False
+    image_sources: Sequence[str] = ()
+
+    @property
+    def sampling(self) -> SamplingParams:
+        sampling = self.task.sampling
+        return SamplingParams(sampling.max_tokens, sampling.temperature, 1.0, list(sampling.stop))
+
+    @property
+    def max_length(self) -> int:
+        return min(self.task.max_length, self.chat.context_limit or self.task.max_length)
+
+    def bounded(self, sampling: Sampling, context: Context) -> Sampling:
+        """With the model's stop tokens, and no more tokens than fit behind the context."""
+        budget = min(sampling.max_tokens, self.max_length - context.length)
+        return msgspec.structs.replace(sampling, max_tokens=budget, stop_token_ids=self.chat.stop_token_ids)
 
 
 class Runner(ABC):
@@ -46,6 +80,12 @@ async def play(runner: Runner, rollout: Rollout) -> Episode | FailedEpisode:
         return FailedEpisode(rollout.episode_id, error.reason, str(error))
     except (Exception, SystemExit) as error:
         return FailedEpisode(rollout.episode_id, "agent_error", _users_traceback(error))
+
+
+async def call_user(method: Callable[..., Any], *args: Any) -> Any:
+    """A plain `def` may block, so it runs in a thread and the other episodes go on."""
+    result = method(*args) if inspect.iscoroutinefunction(method) else await asyncio.to_thread(method, *args)
+    return await result if inspect.isawaitable(result) else result
 
 
 def load_runner(path: Path) -> Runner:

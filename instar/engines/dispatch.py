@@ -42,12 +42,16 @@ class Dispatcher:
         if queue := self._chunks.get(chunk.request_id):
             queue.put_nowait(chunk)
 
-    async def generate(self, request: Generate, only: str | None = None) -> Tokens:
+    async def generate(
+        self, request: Generate, only: str | None = None, on_tokens: Callable[[Tokens], object] | None = None
+    ) -> Tokens:
         """The whole reply, from any server or from the one named."""
         reply = Tokens(request.request_id, request.sampled)
         async with contextlib.aclosing(self.stream(request, only)) as chunks:
             async for chunk in chunks:
                 reply.extend(chunk)
+                if on_tokens:
+                    on_tokens(chunk)
         if request.experts_from is not None:
             _check_routes(reply, len(request.token_ids) + len(reply.token_ids) - 1 - request.experts_from)
         return reply

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from instar.batch import Batch, Tally
+from instar.images import node_keys
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Image, Segment
+from instar_protocol.messages import NO_VERSION, Image, Segment
 
 
 @dataclass
@@ -63,9 +64,9 @@ class _Sequence:
 
     @cached_property
     def nodes(self) -> np.ndarray:
-        """A row for each input. Two sequences can share an input only if its token and its route agree."""
+        """A row for each input. Two sequences can share an input only if its token, image and route agree."""
         routes = [] if self.routes is None else [self.routes.reshape(self.length, -1)]
-        return np.concatenate([self.inputs[:, None], *routes], 1)
+        return np.concatenate([node_keys(self.inputs, self.images)[:, None], *routes], 1)
 
 
 @dataclass
@@ -81,6 +82,7 @@ def pack(
     keep: list[bool],
     max_tokens: int,
     as_tree: bool,
+    images_as_tree: bool,
     device: torch.device,
     rank: int = 0,
     ranks: int = 1,
@@ -97,7 +99,8 @@ def pack(
     texts = [sequence for sequence in sequences if not sequence.images]
     text_parts = _balance((_tree_splitter if as_tree else _row_splitter)(texts), max_tokens, ranks)
     # Ranks run images in the same rounds, since a sharded vision tower must run on all of them or on none.
-    image_parts = [_Members([sequence], sequence.length) for sequence in sequences if sequence.images]
+    pictured = [sequence for sequence in sequences if sequence.images]
+    image_parts = _balance(_tree_splitter(pictured), max_tokens if images_as_tree else 0, ranks)
     for members in (*_deal(text_parts, rank, ranks), *_deal(image_parts, rank, ranks)):
         layout = (_tree if as_tree else _rows)(members, device)
         batch.tally.forwarded_tokens += layout.input_ids.numel()
@@ -121,12 +124,12 @@ def _fresh(segment: Segment, version: int) -> np.ndarray:
     if segment.experts is None:
         return current
     # After a push the engine routes the earlier inputs anew, while we replay their first routes.
-    return current & current[segment.loss_mask].all()
+    return current & current[segment.versions != NO_VERSION].all()
 
 
 def _balance(split: Callable[[int], list[_Members]], max_tokens: int, ranks: int) -> list[_Members]:
     """Takes the smallest budget that needs no more rounds than the largest, which evens out the parts."""
-    if ranks == 1:
+    if ranks == 1 or not max_tokens:
         return split(max_tokens)
     places = -(-len(split(max_tokens)) // ranks) * ranks
     return split(
@@ -165,7 +168,7 @@ def _tree_splitter(sequences: list[_Sequence]) -> Callable[[int], list[_Members]
 
 
 def _tree(members: list[_Sequence], device: torch.device) -> Layout:
-    ids, positions, predictors, routes = [], [], [], []
+    ids, positions, predictors, routes, images = [], [], [], [], []
     ends = np.zeros(sum(sequence.length for sequence in members), np.int64)
     path = np.empty(0, np.int64)  # the last sequence's nodes
     nodes = 0
@@ -174,6 +177,7 @@ def _tree(members: list[_Sequence], device: torch.device) -> Layout:
         nodes += sequence.length - shared
         ends[path] = nodes
         ids.append(sequence.inputs[shared:])
+        images += [image for image in sequence.images if image.start >= shared]
         positions.append(np.arange(shared, sequence.length))
         predictors.append(path[sequence.trained - 1])
         if sequence.routes is not None:
@@ -184,7 +188,7 @@ def _tree(members: list[_Sequence], device: torch.device) -> Layout:
         subtree_ends=None if len(path) == nodes else _join([ends[:nodes]], device),
         predictors=_join(predictors, device),
         experts=_join(routes, device) if routes else None,
-        images=members[0].images,
+        images=images,
     )
 
 

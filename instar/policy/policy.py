@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from transformers import AutoProcessor, AutoTokenizer
 
 from instar import ranks
 from instar.batch import Batch
 from instar.images import image_inputs
-from instar.models import choose_device, choose_dtype, load_config, sees_images
+from instar.models import choose_device, choose_dtype, load_processor, shares_images
 from instar.policy import checkpoints
 from instar.policy.backbone import Backbone, load_backbone, wrap_backbone
 from instar.policy.logprobs import OutputHead, chosen_logprobs
@@ -61,6 +60,7 @@ class Policy:
         tensor_parallel: int = 1,
         expert_parallel: int = 1,
         context_parallel: int = 1,
+        processor_args: dict[str, Any] | None = None,
     ) -> "Policy":
         """`name` is a hub id or a folder. The settings are those of the config's [model] and [train]."""
         ranks.join()
@@ -72,8 +72,7 @@ class Policy:
             backbone: Backbone = load_automodel(name, precision, place, activation_checkpointing, *sizes)
         else:
             backbone = load_backbone(name, precision, place, activation_checkpointing)
-        reader: Any = AutoProcessor if sees_images(load_config(name)) else AutoTokenizer
-        return cls(backbone, reader.from_pretrained(name))
+        return cls(backbone, load_processor(name, processor_args))
 
     @classmethod
     def wrap(
@@ -107,7 +106,10 @@ class Policy:
         if len(flags) != len(batch.episodes):
             raise InstarError(f"keep has {len(flags)} entries for {len(batch.episodes)} episodes")
         share = (self.backbone.data_rank, self.backbone.data_ranks)
-        return pack(batch, flags, max_tokens, self._windows is not None, self.device, *share)
+        as_tree = self._windows is not None
+        return pack(
+            batch, flags, max_tokens, as_tree, as_tree and shares_images(self.model), self.device, *share
+        )
 
     def logprobs(self, part: Part) -> torch.Tensor:
         """The log-prob of each of the part's trained tokens, at the temperature that it was sampled at."""
@@ -159,18 +161,14 @@ class Policy:
         return gradient * self.backbone.data_ranks  # FSDP averages over ranks, but parts' losses must add up
 
     def _inputs(self, layout: Layout) -> dict[str, Any]:
-        if layout.images:  # the model places images itself, in some families with positions of their own
+        inputs = {"input_ids": layout.input_ids}
+        if layout.images:
             if self._processor is self.tokenizer:
                 raise InstarError("a segment has images, and this policy's model takes none")
-            return {
-                "input_ids": layout.input_ids,
-                **image_inputs(self._processor, layout.images, layout.input_ids),
-            }
-        return {
-            "input_ids": layout.input_ids,
-            "position_ids": layout.position_ids,
-            "attention_mask": self._mask(layout),
-        }
+            inputs |= image_inputs(self._processor, layout.images, layout.input_ids)
+            if layout.subtree_ends is None:  # some families give images positions and attention of their own
+                return inputs
+        return {**inputs, "position_ids": layout.position_ids, "attention_mask": self._mask(layout)}
 
     def _mask(self, layout: Layout) -> torch.Tensor | dict[str, torch.Tensor] | None:
         if layout.subtree_ends is None or self._windows is None:

@@ -14,6 +14,7 @@ from instar.run.leader import Leader
 from instar.seeds import derive_seed
 from instar.tokens.chat import ChatFormat
 from instar.tokens.conversation import Conversation
+from instar.tokens.ledger import to_segments
 from instar.weights.table import local_shard
 from instar_protocol.messages import Tokens
 
@@ -46,21 +47,22 @@ def check_template(chat: ChatFormat) -> Finding:
             topic, True, "there is no chat template, so prompts and observations must be plain text"
         )
     messages = [{"role": "user", "content": "What is 2 + 2?"}]
-    conversation, text = Conversation(chat, messages, None), chat.render(messages, None)
+    conversation, text = Conversation(chat, messages, None), chat.template.render(messages)
     conversation.start()
-    ledger, splits = conversation.ledger, 0
+    splits = 0
     for said, answer in [
         ("It is 5.", "No. Think again."),
         ("It is 4.", "Right! And 3 + 3?"),
         ("It is 6.", "Yes."),
     ]:
         expected = chat.tokenizer.encode(text, add_special_tokens=False)
-        if chat.decode(ledger.context) != chat.decode(expected):
-            seen, wanted = chat.decode(ledger.context), chat.decode(expected)
+        context = conversation.context.token_ids().tolist()
+        if chat.decode(context) != chat.decode(expected):
+            seen, wanted = chat.decode(context), chat.decode(expected)
             return Finding(topic, False, f"the engine would see {seen!r}, but the template writes {wanted!r}")
-        splits += ledger.context != expected
+        splits += context != expected
         messages += [{"role": "assistant", "content": said}, {"role": "user", "content": answer}]
-        text = chat.render(messages, None)
+        text = chat.template.render(messages)
         closing = chat.encode_more(text.partition(said)[2].partition(answer)[0])
         if not (stops := [token for token in closing if token in chat.stop_token_ids]):
             return Finding(
@@ -69,7 +71,7 @@ def check_template(chat: ChatFormat) -> Finding:
         ids = [*chat.encode_more(said), *closing[: closing.index(stops[0]) + 1]]
         conversation.add_reply(Tokens("", 0, ids, [0.0] * len(ids), [0] * len(ids), "stop_token"), 1.0)
         conversation.add_messages(messages[-1:])
-    segments = len(ledger.segments())
+    segments = len(to_segments(conversation.exchanges)[0])
     shape = "one segment" if segments == 1 else f"{segments} segments, since it rewrites earlier turns"
     same = "text" if splits else "ids"
     return Finding(topic, True, f"three turns give the same {same} as the chat template, in {shape}")
@@ -82,7 +84,7 @@ class _EngineCheck:
         self._temperature = temperature
         conversation = Conversation(chat, consistency.PROBE_TEXT, None)
         conversation.start()
-        self._context = conversation.ledger.context
+        self._context = conversation.context.token_ids().tolist()
         self._perturbed: set[str] = set()
 
     def findings(self) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ import torch
 
 from instar.batch import Batch, Tally
 from instar.run.crew import Crew
-from instar.tokens.ledger import Ledger, checksum
+from instar.tokens.ledger import Context, Exchange, checksum, to_segments
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, Generate, Group, Prompt, Sampling, Tokens
 
@@ -51,10 +51,8 @@ def probe_batch(requests: list[Generate], replies: dict[str, list[Tokens]], vers
     for engine, answers in replies.items():
         episodes = []
         for request, reply in zip(requests, answers, strict=True):
-            ledger = Ledger()
-            ledger.open_segment(request.token_ids.tolist())
-            ledger.add_reply(reply, request.sampling.temperature)
-            episodes.append(Episode(request.request_id, 0.0, 0.0, "done", ledger.segments(), ledger.turns))
+            exchange = Exchange(Context(request.token_ids.tolist()), reply, request.sampling.temperature)
+            episodes.append(Episode(request.request_id, 0.0, 0.0, "done", *to_segments([exchange])))
         groups.append(Group(engine, "eval", Prompt(""), episodes))
     return Batch(0, version, groups, max_lag=0)
 

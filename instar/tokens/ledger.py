@@ -1,10 +1,11 @@
 """The ids of one episode, exactly as the engine saw and sampled them."""
 
 import zlib
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from instar_protocol.messages import NO_VERSION, Segment, Tokens, Turn
+from instar_protocol.messages import NO_VERSION, Image, Segment, Tokens, Turn
 
 
 def checksum(ids: np.ndarray | list[int], earlier: int = 0) -> int:
@@ -12,63 +13,83 @@ def checksum(ids: np.ndarray | list[int], earlier: int = 0) -> int:
     return zlib.crc32(np.asarray(ids, "<i4").tobytes(), earlier)
 
 
-class Ledger:
-    """Only ever appends. Context that does not continue the open segment starts a new one."""
+class Context:
+    """What an engine is asked to continue: an earlier exchange, if any, and the ids that follow its reply."""
 
-    def __init__(self) -> None:
-        self.turns: list[Turn] = []
-        self._segments: list[list[int]] = []
-        self._replies: list[tuple[Tokens, float]] = []  # with its temperature, one for each turn
+    def __init__(
+        self, added: list[int], parent: "Exchange | None" = None, images: list[Image] | None = None
+    ) -> None:
+        self.added = np.array(added, np.int32)
+        self.parent = parent
+        self.added_images = images or []
+        self.length: int = len(added) + (parent.end if parent else 0)
+        self.routed: int = parent.end - 1 if parent else 0  # inputs whose experts are known already
 
-    @property
-    def context(self) -> list[int]:
-        """What the model sees next."""
-        return self._segments[-1]
+    def path(self) -> list["Exchange"]:
+        """The exchanges before this context, oldest first."""
+        path, exchange = [], self.parent
+        while exchange:
+            path.append(exchange)
+            exchange = exchange.context.parent
+        return path[::-1]
 
-    @property
-    def routed(self) -> int:
-        """How many of the context's tokens have been inputs already, so that their experts are known."""
-        last = self.turns[-1] if self.turns else None
-        return last.end - 1 if last and last.segment == len(self._segments) - 1 else 0
+    def token_ids(self) -> np.ndarray:
+        return np.concatenate([*(exchange.token_ids for exchange in self.path()), self.added])
 
-    def open_segment(self, ids: list[int]) -> None:
-        self._segments.append(list(ids))
+    def images(self) -> list[Image]:
+        return [
+            image for exchange in self.path() for image in exchange.context.added_images
+        ] + self.added_images
 
-    def add_context(self, ids: list[int]) -> None:
-        self.context.extend(ids)
 
-    def add_reply(self, reply: Tokens, temperature: float) -> Turn:
-        assert reply.finish is not None
-        start = len(self.context)
-        self.context.extend(reply.token_ids)
-        self.turns.append(
-            Turn(len(self._segments) - 1, start, len(self.context), reply.finish, reply.checksum)
+@dataclass(eq=False)
+class Exchange:
+    context: Context = field(repr=False)
+    reply: Tokens
+    temperature: float
+    trains: bool = True
+    reward: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.token_ids = np.concatenate([self.context.added, np.array(self.reply.token_ids, np.int32)])
+        self.end = self.context.length + len(self.reply.token_ids)
+
+
+def to_segments(exchanges: list[Exchange]) -> tuple[list[Segment], list[Turn]]:
+    """A segment for each branch, up to its last reply that trains. Parents must come before their children.
+
+    A reply that several branches share trains in the first, and is context in the others.
+    """
+    trained = [exchange for exchange in exchanges if exchange.trains]
+    continued: set[Exchange | None] = set()
+    for exchange in reversed(exchanges):
+        if exchange.trains or exchange in continued:
+            continued.add(exchange.context.parent)
+
+    segments: list[Segment] = []
+    turns: dict[Exchange, Turn] = {}
+    for last in (exchange for exchange in trained if exchange not in continued):
+        path = [*last.context.path(), last]
+        routes = [exchange.reply.experts for exchange in path if exchange.reply.experts is not None]
+        segment = Segment(
+            token_ids=np.concatenate([exchange.token_ids for exchange in path]),
+            loss_mask=np.zeros(last.end, bool),
+            logprobs=np.zeros(last.end, np.float32),
+            versions=np.full(last.end, NO_VERSION, np.int32),
+            temperatures=np.zeros(last.end, np.float32),
+            experts=np.concatenate(routes) if routes else None,
+            images=last.context.images(),
         )
-        self._replies.append((reply, temperature))
-        return self.turns[-1]
-
-    def segments(self) -> list[Segment]:
-        """Each segment up to its last reply. Context that the model never answered teaches nothing."""
-        lengths = {turn.segment: turn.end for turn in self.turns}
-        segments = [
-            Segment(
-                token_ids=np.array(self._segments[index][:length], np.int32),
-                loss_mask=np.zeros(length, bool),
-                logprobs=np.zeros(length, np.float32),
-                versions=np.full(length, NO_VERSION, np.int32),
-                temperatures=np.zeros(length, np.float32),
-            )
-            for index, length in lengths.items()
-        ]
-        routes: dict[int, list[np.ndarray]] = {}
-        for turn, (reply, temperature) in zip(self.turns, self._replies, strict=True):
-            segment, span = segments[turn.segment], slice(turn.start, turn.end)
-            segment.loss_mask[span] = True
-            segment.logprobs[span] = reply.logprobs
+        for exchange in path:
+            reply, span = exchange.reply, slice(exchange.context.length, exchange.end)
             segment.versions[span] = reply.versions
-            segment.temperatures[span] = temperature
-            if reply.experts is not None:
-                routes.setdefault(turn.segment, []).append(reply.experts)
-        for index, parts in routes.items():
-            segments[index].experts = np.concatenate(parts)
-        return segments
+            if exchange.trains and exchange not in turns:
+                assert reply.finish is not None
+                segment.loss_mask[span] = True
+                segment.logprobs[span] = reply.logprobs
+                segment.temperatures[span] = exchange.temperature
+                turns[exchange] = Turn(
+                    len(segments), span.start, span.stop, reply.finish, reply.checksum, exchange.reward
+                )
+        segments.append(segment)
+    return segments, [turns[exchange] for exchange in trained]

@@ -12,14 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Thread
 
-import numpy as np
 from nats.aio.msg import Msg
 
 from instar.agents.runner import EpisodeError, Rollout, Runner, load_runner, play
 from instar.engines.dispatch import Dispatcher, GenerationError
 from instar.seeds import derive_seed
 from instar.tokens.chat import ChatFormat
-from instar.tokens.ledger import Ledger
+from instar.tokens.ledger import Context
 from instar_protocol.actor import Actor, Placement
 from instar_protocol.bus import ACK_WAIT
 from instar_protocol.messages import Episode, FailedEpisode, Generate, Group, Message, Sampling, Task, Tokens
@@ -104,25 +103,40 @@ class AgentPool(Actor):
     async def _run_episode(self, task: Task, index: int) -> Episode | FailedEpisode:
         episode_id, bus_loop, calls = f"{task.task_id}-{index}", asyncio.get_running_loop(), itertools.count()
 
-        async def generate(ledger: Ledger, sampling: Sampling) -> Tokens:
+        async def generate(
+            context: Context,
+            sampling: Sampling,
+            *,
+            on_tokens: Callable[[Tokens], object] | None = None,
+            seed: int | None = None,
+        ) -> Tokens:
             call = next(calls)
             request = Generate(
                 f"{episode_id}-{call}",
-                np.array(ledger.context, np.int32),
+                context.token_ids(),
                 sampling,
-                seed=derive_seed(task.seed, index, call),
+                seed=derive_seed(task.seed, index, call if seed is None else seed),
                 min_version=task.min_version,
                 affinity=task.task_id,
-                experts_from=ledger.routed if task.wants_experts else None,
+                images=context.images(),
+                experts_from=context.routed if task.wants_experts else None,
             )
             try:
-                return await asyncio.wrap_future(
-                    asyncio.run_coroutine_threadsafe(self._routers.generate(request), bus_loop)
-                )
+                sampled = self._routers.generate(request, on_tokens=on_tokens)
+                return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(sampled, bus_loop))
             except GenerationError as error:
                 raise EpisodeError("engine_error", str(error)) from None
 
-        rollout = Rollout(episode_id, task, self._chat, self._settings.max_turns, generate)
+        settings = self._settings
+        rollout = Rollout(
+            episode_id,
+            task,
+            self._chat,
+            settings.max_turns,
+            generate,
+            settings.raw_replies,
+            settings.image_sources,
+        )
         playing = asyncio.wrap_future(
             asyncio.run_coroutine_threadsafe(play(self._runner, rollout), self._agent_loop)
         )
@@ -159,4 +173,4 @@ class AgentPool(Actor):
 
 def serve(placement: Placement, config: Config) -> None:
     runner = load_runner(Path(config.agent.path))
-    AgentPool(placement, runner, lambda: ChatFormat.load(config.model.name), config.agent).main()
+    AgentPool(placement, runner, lambda: ChatFormat.load(**config.model.chat_settings), config.agent).main()

@@ -33,6 +33,16 @@ class ModelConfig(Struct):
     name: Text
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    template_args: dict[str, Any] = {}
+    response_template: str | None = None
+    processor_args: dict[str, Any] = {}
+
+    @property
+    def chat_settings(self) -> dict[str, Any]:
+        return {
+            key: getattr(self, key)
+            for key in ("name", "template_args", "response_template", "processor_args")
+        }
 
 
 class AgentConfig(Struct):
@@ -40,6 +50,8 @@ class AgentConfig(Struct):
     timeout: AboveZero = 600.0
     max_turns: Positive = 32
     concurrency: Positive = 512
+    raw_replies: bool = False
+    image_sources: list[Text] = []
 
 
 class DataConfig(Struct):
@@ -143,8 +155,8 @@ _FIELDS = {
     for section in msgspec.structs.fields(Config)
     for key in msgspec.structs.fields(section.type)
 }
-_PATHS = ("run.dir", "agent.path", "data.train", "data.eval", "bus.server")
-_PASSED_ON = "engine.vllm."
+_PATHS = ("run.dir", "agent.path", "data.train", "data.eval", "bus.server", "model.response_template")
+_TABLES = [key for key, spec in _FIELDS.items() if spec.type == dict[str, Any]]  # take any keys of their own
 # vLLM's arguments that Instar sets itself, or that would break an invariant.
 _NOT_PASSED_ON = {
     "model": "set model.name",
@@ -168,8 +180,9 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Paths in the file are relative to it. Those in overrides are relative to the working folder."""
     values = _resolve_paths(_flatten(_read(path)), path.absolute().parent)
     for key, value in _resolve_paths(dict(map(_parse_override, overrides)), Path.cwd()).items():
-        if key.startswith(_PASSED_ON):
-            values["engine.vllm"] = {**values.get("engine.vllm", {}), key.removeprefix(_PASSED_ON): value}
+        table, _, name = key.rpartition(".")
+        if table in _TABLES:
+            values[table] = {**values.get(table, {}), name: value}
         else:
             values[key] = value
     sections: dict[str, dict[str, Any]] = {}
@@ -238,7 +251,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise InstarError(f"{text!r} is not of the form section.key=value")
-    kind = Any if key.startswith(_PASSED_ON) else _FIELDS[_known(key)].type
+    kind = Any if key.rpartition(".")[0] in _TABLES else _FIELDS[_known(key)].type
     if kind in (str, str | None, Text):  # "run.dir=2024" names a folder
         return key, value[1:-1] if re.fullmatch(r"\".*\"|'.*'", value) else value
     try:
@@ -253,6 +266,8 @@ def _resolve_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:
             path = base / Path(value).expanduser() if key in (*_PATHS, "model.name") else None
             if path and (key in _PATHS or path.is_dir()):
                 values[key] = str(path.resolve())
+        elif key == "agent.image_sources" and isinstance(value, list):
+            values[key] = [s if "://" in str(s) else str((base / str(s)).resolve()) for s in value]
     return values
 
 

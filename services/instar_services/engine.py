@@ -104,17 +104,16 @@ class EngineService(Actor):
 
 def load_engine(config: Config, host: str) -> Engine:
     # Imported here, so that probes are answered during the seconds that it takes.
-    from transformers import AutoTokenizer
 
     from instar.engines.builtin.engine import BuiltinEngine
-    from instar.models import choose_device, choose_dtype, load_model
+    from instar.models import choose_device, choose_dtype, load_model, load_processor
 
     name, settings, device = config.model.name, config.engine, choose_device(config.model.device)
     dtype = choose_dtype(config.model.dtype, device)
     if engine_backend(config, on_gpu=device.type == "cuda") == "builtin":
         return BuiltinEngine(
             load_model(name, dtype, device),
-            AutoTokenizer.from_pretrained(name),
+            load_processor(name, config.model.processor_args),
             host=host,
             max_batch=settings.max_batch,
             cache_tokens=settings.cache_tokens,
@@ -135,6 +134,7 @@ def load_engine(config: Config, host: str) -> Engine:
             "tensor_parallel_size": settings.tensor_parallel,
             "data_parallel_size": settings.data_parallel,
             "enable_expert_parallel": settings.expert_parallel > 1,
+            "mm_processor_kwargs": config.model.processor_args or None,
             **settings.vllm,
         },
     )

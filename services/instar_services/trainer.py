@@ -80,6 +80,7 @@ def load_policy(config: Config) -> instar.Policy:
         dtype=config.model.dtype,
         device=config.model.device,
         loader=settings.loader,
+        processor_args=config.model.processor_args,
         activation_checkpointing=settings.activation_checkpointing,
         tensor_parallel=settings.tensor_parallel,
         expert_parallel=settings.expert_parallel,
@@ -98,7 +99,10 @@ def serve(placement: Placement, config: Config) -> None:
 def serve_check(placement: Placement, config: Config) -> None:
     with _connect(placement, config) as run:
         findings = check(
-            run, load_policy(config), ChatFormat.load(config.model.name), config.rollout.temperature
+            run,
+            load_policy(config),
+            ChatFormat.load(**config.model.chat_settings),
+            config.rollout.temperature,
         )
     if ranks.rank() == 0:
         (run.dir / FINDINGS).write_text(json.dumps([dataclasses.asdict(finding) for finding in findings]))

@@ -14,7 +14,7 @@ from instar.engines.builtin.forward import SeparateForward, SharedForward
 from instar.engines.builtin.sequence import Sequence, sample
 from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
-from instar.models import attention_windows, gpu_uuid, layer_kinds
+from instar.models import attention_windows, gpu_uuid, layer_kinds, shares_images
 from instar.routing import Routing
 from instar.weights.shards import check_tensors
 from instar.weights.table import WeightTable
@@ -35,7 +35,7 @@ class BuiltinEngine:
     def __init__(
         self,
         model: Any,
-        tokenizer: Any,
+        processor: Any,
         *,
         host: str = "127.0.0.1",
         max_batch: int = 256,
@@ -48,7 +48,7 @@ class BuiltinEngine:
         self.keeps_kv = keeps_kv
         self.stats = EngineStats()
         self._model = model
-        self._tokenizer = tokenizer
+        self._tokenizer = getattr(processor, "tokenizer", processor)
         self._max_batch = max_batch
         self._cache_tokens = cache_tokens
         self._receiver = Receiver(host, model.device)
@@ -58,7 +58,9 @@ class BuiltinEngine:
         self._forward: SharedForward | SeparateForward
         if windows := attention_windows(model):
             by_layer = [windows[kind] for kind in layer_kinds(model)]
-            self._forward = SharedForward(model, by_layer, cache_tokens, step_tokens, routing, self.stats)
+            self._forward = SharedForward(
+                model, processor, by_layer, cache_tokens, step_tokens, routing, self.stats
+            )
         else:
             log.warning("%s cannot share prefixes, so requests run one by one, slowly", type(model).__name__)
             self._forward = SeparateForward(model, routing, self.stats)
@@ -70,8 +72,8 @@ class BuiltinEngine:
     async def generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
         vocabulary = self._model.get_input_embeddings().num_embeddings
         check_request(request, vocabulary, self._cache_tokens, "engine.cache_tokens", self.has_experts)
-        if request.images:
-            raise InstarError("the built-in engine takes no images; vLLM does")
+        if request.images and not (shares_images(self._model) and isinstance(self._forward, SharedForward)):
+            raise InstarError(f"the built-in engine takes no images for {type(self._model).__name__}")
         sequence = Sequence(request, request.token_ids.tolist(), routed=request.experts_from or 0)
         queue = self._open[sequence] = asyncio.Queue()
         self._wake()

@@ -9,7 +9,10 @@ from instar.engines.builtin.attention import BACKEND, Span, Step, plan_blocks
 from instar.engines.builtin.prefix_cache import PrefixCache
 from instar.engines.builtin.sequence import Sequence
 from instar.engines.interface import EngineStats
+from instar.images import image_inputs
+from instar.models import sees_images
 from instar.routing import Routing, compact
+from instar_protocol.messages import Image
 
 _HEADROOM = 8  # slots left for each running request, so that a new one is not evicted at once
 
@@ -23,13 +26,15 @@ class SharedForward:
     def __init__(
         self,
         model: Any,
+        processor: Any,
         windows: list[int | None],
         cache_tokens: int,
         step_tokens: int,
         routing: Routing | None,
         stats: EngineStats,
     ) -> None:
-        model.set_attn_implementation(BACKEND)
+        model.set_attn_implementation({"text_config": BACKEND} if sees_images(model.config) else BACKEND)
+        self._processor = processor
         self._model = model
         self._windows = windows
         self._step_tokens = step_tokens
@@ -57,13 +62,22 @@ class SharedForward:
         tokens: list[int] = []
         spans: list[Span] = []
         ready: list[Sequence] = []
+        images: list[Image] = []
         for sequence in sequences:
             self._reuse(sequence, rows)
             missing = len(sequence.tokens) - sequence.cached
             if ready and missing > 1 and missing + _HEADROOM * len(ready) > self._cache.room():
                 break
-            if count := self._extend(sequence, rows, min(missing, self._step_tokens - len(tokens))):
-                tokens += sequence.tokens[sequence.cached - count : sequence.cached]
+            start, wanted = sequence.cached, max(0, min(missing, self._step_tokens - len(tokens)))
+            if image := sequence.image_around(start + wanted):  # the model takes an image whole or not at all
+                wanted = image.end - start
+            if sequence.request.images and wanted > self._cache.room():
+                break
+            if count := self._extend(sequence, rows, wanted):
+                tokens += sequence.tokens[start : sequence.cached]
+                images += [
+                    image for image in sequence.request.images if start <= image.start < sequence.cached
+                ]
                 spans.append(Span(sequence.slots[: sequence.cached], count))
             if count < missing:
                 break
@@ -79,8 +93,10 @@ class SharedForward:
         step = Step(
             self._storage, self._cache.capacity, self._windows, torch.from_numpy(row_slots).to(device), blocks
         )
+        input_ids = torch.tensor([tokens], device=device)
         logits = self._model(
-            input_ids=torch.tensor([tokens], device=device),
+            input_ids=input_ids,
+            **(image_inputs(self._processor, images, input_ids) if images else {}),
             position_ids=torch.from_numpy(self._cache.positions[row_slots]).to(device)[None],
             use_cache=False,
             logits_to_keep=distinct,
@@ -99,7 +115,7 @@ class SharedForward:
         if len(sequence.slots) < total:
             sequence.slots = np.resize(sequence.slots, 2 * total)
         while sequence.cached < total:
-            slot = cache.find(self._parent(sequence), sequence.tokens[sequence.cached])
+            slot = cache.find(self._parent(sequence), sequence.key(sequence.cached))
             # The cache holds no logits, so the last token needs a row in this very step.
             if slot is None or (sequence.cached == total - 1 and slot not in rows):
                 break
@@ -107,11 +123,13 @@ class SharedForward:
             sequence.cached += 1
             self._stats.reused_tokens += 1
         cache.pin(sequence.slots[: sequence.cached])
+        if image := sequence.image_around(sequence.cached):
+            sequence.cached = image.start
 
     def _extend(self, sequence: Sequence, rows: dict[int, int], count: int) -> int:
         """Gives up to `count` more of the sequence's tokens a row, and returns how many."""
         for done in range(count):
-            parent, token = self._parent(sequence), sequence.tokens[sequence.cached]
+            parent, token = self._parent(sequence), sequence.key(sequence.cached)
             slot = self._cache.find(parent, token)
             if slot is None and (slot := self._cache.add(parent, token, sequence.cached)) is None:
                 return done

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from instar.images import node_keys
 from instar.seeds import derive_seed
-from instar_protocol.messages import Generate
+from instar_protocol.messages import Generate, Image
 
 
 @dataclass(eq=False)
@@ -18,6 +19,16 @@ class Sequence:
     slots: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # where, in the shared cache
     cache: Any = None  # what the forward pass keeps to tell whether `cached` still holds
     routed: int = 0  # how many inputs' experts have been reported
+
+    def __post_init__(self) -> None:
+        self._keys: list[int] = node_keys(self.request.token_ids, self.request.images).tolist()
+
+    def key(self, position: int) -> int:
+        return self._keys[position] if position < len(self._keys) else self.tokens[position]
+
+    def image_around(self, boundary: int) -> Image | None:
+        """The image that would be cut in two there."""
+        return next((image for image in self.request.images if image.start < boundary < image.end), None)
 
     @property
     def sampled(self) -> int:

@@ -167,7 +167,7 @@ class VllmEngine:
         for image in reversed(request.images):  # vLLM expands each placeholder itself
             ids[image.start : image.end] = [self._image_token]
         return TokensPrompt(
-            prompt_token_ids=ids, multi_modal_data={"image": [open_image(i) for i in request.images]}
+            prompt_token_ids=ids, multi_modal_data={"image": [open_image(i.data) for i in request.images]}
         )
 
     async def _pump(

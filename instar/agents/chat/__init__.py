@@ -1,0 +1,1 @@
+"""Agents that own their loop, and reach the model through a stock SDK."""

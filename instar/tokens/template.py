@@ -1,0 +1,173 @@
+"""A model's chat template, and what it takes to get any conversation through it.
+
+Templates differ in what they can write. Each ability is found by trying it, and what a template lacks is
+written as plain text in the tags that most open models use.
+"""
+
+import inspect
+import json
+import re
+from typing import Any
+
+from jinja2 import TemplateError
+
+from instar_protocol.errors import InstarError
+
+Messages = list[dict[str, Any]]
+
+COMMON_TAGS: dict[str, Any] = {
+    "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
+    "tool_calls": {
+        "open": "<tool_call>",
+        "close": "</tool_call>",
+        "repeats": True,
+        "content": "json",
+        "transform": {"type": "function", "function": "{content}"},
+    },
+    "content": {"content": "text"},
+}
+_HOW_TO_CALL = '\nTo call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+
+PROBE_CALL = {"name": "probe_tool", "arguments": {"city": "Probeville"}}
+PROBE_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "probe_tool",
+            "description": "A probe.",
+            "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "A"}}},
+        },
+    }
+]
+PROBE_TURNS: Messages = [
+    {"role": "user", "content": "First probe"},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "call00000", "type": "function", "function": PROBE_CALL}],
+    },
+    {"role": "tool", "content": "Second probe", "tool_call_id": "call00000", "name": "probe_tool"},
+]
+
+
+class Template:
+    def __init__(
+        self, tokenizer: Any, reply_fields: dict[str, Any] | None, arguments: dict[str, Any]
+    ) -> None:
+        """`reply_fields` are those of the model's response template, if it has one."""
+        self._tokenizer = tokenizer
+        self._arguments = arguments
+        self._source = str(tokenizer.chat_template)
+        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        self._check(arguments)
+        names = (name for name in reply_fields or () if name not in ("content", "tool_calls"))
+        self._reasoning_key = next(names, "reasoning_content")
+        self._takes_reasoning = reply_fields is not None or self.reads(self._reasoning_key)
+
+        # Each probe runs with the answers before it in force, and supposes the best of those after it.
+        self._takes_text = self._takes_system = self._lists_tools = True
+        self.writes_calls = self._takes_argument_maps = self._writes_results = True
+        first, call, _ = PROBE_TURNS
+        self._takes_text = self._shows("First probe", [first])
+        self._takes_system = self._shows("Rule", [{"role": "system", "content": "Rule"}, first])
+        self._lists_tools = self._shows("probe_tool", [first], PROBE_TOOLS)
+        self._takes_argument_maps = self._shows("Probeville", [first, call], PROBE_TOOLS) and not self._shows(
+            "{'city'", [first, call], PROBE_TOOLS
+        )
+        self.writes_calls = self._shows("Probeville", [first, call], PROBE_TOOLS)
+        self._writes_results = self._shows("Second probe", PROBE_TURNS, PROBE_TOOLS)
+
+    def reads(self, variable: str) -> bool:
+        return re.search(rf"\b{re.escape(variable)}\b", self._source) is not None
+
+    def render(self, messages: Messages, tools: Messages | None = None, /, **arguments: Any) -> str:
+        """The conversation up to where the assistant speaks."""
+        if not self._tokenizer.chat_template:
+            raise InstarError("chat messages need a chat template, and this model's tokenizer has none")
+        self._check(arguments)
+        try:
+            return self._tokenizer.apply_chat_template(
+                self._fit(messages, tools),
+                tools=tools if self._lists_tools else None,
+                tokenize=False,
+                add_generation_prompt=True,
+                **self._arguments | arguments,
+            )
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            raise InstarError(f"the model's chat template refuses these messages: {error}") from None
+
+    def _check(self, arguments: dict[str, Any]) -> None:
+        if taken := arguments.keys() & self._reserved:
+            raise InstarError(f"{min(taken)} cannot be passed to the chat template")
+
+    def _shows(self, text: str, messages: Messages, tools: Messages | None = None) -> bool:
+        try:
+            return text in self.render(messages, tools)
+        except InstarError:
+            return False
+
+    def _fit(self, messages: Messages, tools: Messages | None) -> Messages:
+        messages = [self._fit_message(message) for message in messages]
+        if tools and not self._lists_tools:
+            schemas = "\n".join(_json(tool.get("function", tool)) for tool in tools)
+            listing = f"You can use these tools:\n{schemas}{'' if self.writes_calls else _HOW_TO_CALL}"
+            rules = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+            messages.insert(0, {"role": "system", "content": joined(rules, listing, "\n\n")})
+
+        fitted: Messages = []
+        posing = False  # whether the last message only poses as the user's, so that another may join it
+        for message in messages:
+            role, content = message["role"], message["content"]
+            poses = (role == "system" and not self._takes_system) or (
+                role == "tool" and not self._writes_results
+            )
+            if poses and role == "tool":
+                content = joined(joined("<tool_response>", content, "\n"), "</tool_response>", "\n")
+            if (poses or (posing and role == "user")) and fitted and fitted[-1]["role"] == "user":
+                fitted[-1] = {"role": "user", "content": joined(fitted[-1]["content"], content, "\n\n")}
+            else:
+                fitted.append({"role": "user", "content": content} if poses else message)
+            posing = poses
+        return fitted if self._takes_text else [m | {"content": as_parts(m["content"])} for m in fitted]
+
+    def _fit_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        message = dict(message)
+        content = message.get("content") or ""
+        if isinstance(content, list) and all(part.get("type") == "text" for part in content):
+            content = "\n".join(part["text"] for part in content)
+        reasoning, calls = message.pop("reasoning_content", None), message.pop("tool_calls", None)
+        if reasoning and self._takes_reasoning:
+            message[self._reasoning_key] = reasoning
+        elif reasoning:
+            content = joined(f"<think>{reasoning}</think>", content, "\n")
+        if calls and not self.writes_calls:
+            for call in calls:
+                content = joined(content, f"<tool_call>{_json(call['function'])}</tool_call>", "\n")
+        elif calls:
+            message["tool_calls"] = (
+                calls if self._takes_argument_maps else list(map(with_json_arguments, calls))
+            )
+        return message | {"content": content}
+
+
+def with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    text = arguments if isinstance(arguments, str) else _json(arguments)
+    return call | {"function": {"name": name, "arguments": text}}
+
+
+def as_parts(content: str | Messages) -> Messages:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def joined(first: str | Messages, second: str | Messages, separator: str) -> str | Messages:
+    """Two contents as one."""
+    if not (first and second):
+        return first or second
+    if isinstance(first, str) and isinstance(second, str):
+        return first + separator + second
+    return [*as_parts(first), *as_parts(separator), *as_parts(second)]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

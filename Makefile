@@ -30,7 +30,12 @@ $(STACK)/.installed: pyproject.toml tests/stack/requirements.txt
 demo: setup
 	$(BIN)/instar demo
 
-test: setup
+# The sandbox's tests need bubblewrap. Without root, its package's binary goes into the environment.
+$(BIN)/bwrap: | $(VENV)/.installed
+	command -v bwrap && ln -sf "$$(command -v bwrap)" $@ || $(BIN)/python -c \
+	"import pathlib, instar_services.launch.nats_server as n; n.fetch_program('bubblewrap', 'bwrap', pathlib.Path('$(BIN)').resolve())"
+
+test: setup $(BIN)/bwrap
 	$(BIN)/pytest -q
 
 test-stack: $(STACK)/.installed

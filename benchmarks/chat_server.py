@@ -63,10 +63,11 @@ AgentRunner = ChatAgentRunner(Measured)
 
 
 async def measure(address) -> None:
-    reply = ChatFormat.load(MODEL).encode_more("The next turn comes next, I think.<|im_end|>")
+    chat = ChatFormat.load(MODEL)
+    reply = chat.encode_more("The next turn comes next, I think.<|im_end|>")
     services = (
         Router(Placement(address, "router")),
-        EngineService(Placement(address, "engine"), lambda: SimulatedEngine(reply)),
+        EngineService(Placement(address, "engine"), lambda: SimulatedEngine(chat.tokenizer, reply)),
     )
     lives = [asyncio.create_task(service.run()) for service in services]
     bus = Bus(address)

@@ -9,9 +9,9 @@ from instar_protocol.messages import Generate, Tokens
 class SimulatedEngine:
     """It answers each request with the same ids."""
 
-    def __init__(self, reply: list[int], seconds: float = 0.0) -> None:
+    def __init__(self, tokenizer, reply: list[int], seconds: float = 0.0) -> None:
         self.version, self.gpus, self.keeps_kv, self.has_experts = 0, [None], False, False
-        self.stats = EngineStats()
+        self.tokenizer, self.stats = tokenizer, EngineStats()
         self._reply, self._seconds = reply, seconds
 
     async def generate(self, request: Generate):

@@ -10,26 +10,32 @@ from instar_protocol.messages import Episode, Group, Prompt, Segment, Turn
 
 if TYPE_CHECKING:
     from instar.batch import Batch
+    from instar.policy.lora import Lora
     from instar.policy.optimizer import OffloadedAdamW
     from instar.policy.packing import Part
-    from instar.policy.policy import Policy
-    from instar.run.handle import Run, connect
+    from instar.policy.policy import Policy, Scores
+    from instar.run.handle import Run, connect, launch
+    from instar.supervised import supervised_batches
 
 __all__ = [
     "Batch",
     "Episode",
     "Group",
     "InstarError",
+    "Lora",
     "OffloadedAdamW",
     "Part",
     "Policy",
     "Prompt",
     "Run",
     "SamplingParams",
+    "Scores",
     "Segment",
     "Turn",
     "connect",
+    "launch",
     "read_prompts",
+    "supervised_batches",
 ]
 
 # These need torch, which takes seconds to import, so they load on first use.
@@ -39,7 +45,11 @@ _LAZY = {
     "Part": "instar.policy.packing",
     "Policy": "instar.policy.policy",
     "Run": "instar.run.handle",
+    "Lora": "instar.policy.lora",
+    "Scores": "instar.policy.policy",
     "connect": "instar.run.handle",
+    "launch": "instar.run.handle",
+    "supervised_batches": "instar.supervised",
 }
 
 

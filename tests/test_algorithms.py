@@ -10,7 +10,9 @@ from tiny import batch_of, segment
 
 
 def parts_of(*segments, max_tokens=100):
-    return list(pack(batch_of(*segments), [True] * len(segments), max_tokens, True, torch.device("cpu")))
+    return list(
+        pack(batch_of(*segments), [True] * len(segments), max_tokens, True, True, torch.device("cpu"))
+    )
 
 
 def test_grpo_uses_the_sample_deviation_within_each_group():

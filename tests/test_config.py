@@ -7,8 +7,8 @@ import pytest
 
 import instar
 from instar import InstarError, read_prompts
-from instar_services import config as config_module
 from instar_services.config import dump_config, load_config
+from instar_services.config import files as config_module
 from instar_services.launch.plan import plan_services, vllm_memory_share
 
 ROOT = Path(__file__).parents[1]

@@ -301,7 +301,7 @@ def test_a_second_loop_goes_on_with_the_prompts_and_gets_none_of_the_firsts_task
     with cluster.connect() as run:
         run.publish(policy)
         first = run.batches(PROMPTS, **SHORT, ahead=3)
-        batches = [next(first), *run.batches(PROMPTS, **SHORT | {"samples": 3}, steps=7)]
+        batches = [next(first), *run.batches(PROMPTS, **SHORT | {"samples": 3}, steps=8)]
         assert sorted(group.prompt.label for batch in batches for group in batch.groups) == list(range(16))
         assert [len(batch.episodes) for batch in batches] == [8, *[6] * 7]
         with pytest.raises(InstarError, match="has replaced this one"):

@@ -1,11 +1,7 @@
 """What every kind of agent has in common: how it is loaded, what it is given, and how it fails."""
 
 import asyncio
-import importlib.machinery
-import importlib.util
 import inspect
-import sys
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,10 +13,9 @@ import msgspec
 from instar.sampling_params import SamplingParams
 from instar.tokens.chat import ChatFormat
 from instar.tokens.ledger import Context
+from instar.userfiles import load_file, users_traceback
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, FailedEpisode, FailReason, Sampling, Task, Tokens
-
-_LIBRARY = str(Path(__file__).parents[1]) + "/"
 
 
 class EpisodeError(InstarError):
@@ -52,6 +47,7 @@ class Rollout:
     generate: Generator
     raw_replies: bool = False
     image_sources: Sequence[str] = ()
+    frozen: "Rollout | None" = None  # the same for the frozen model, if the run has one
 
     @property
     def sampling(self) -> SamplingParams:
@@ -79,7 +75,7 @@ async def play(runner: Runner, rollout: Rollout) -> Episode | FailedEpisode:
     except EpisodeError as error:
         return FailedEpisode(rollout.episode_id, error.reason, str(error))
     except (Exception, SystemExit) as error:
-        return FailedEpisode(rollout.episode_id, "agent_error", _users_traceback(error))
+        return FailedEpisode(rollout.episode_id, "agent_error", users_traceback(error))
 
 
 async def call_user(method: Callable[..., Any], *args: Any) -> Any:
@@ -89,31 +85,13 @@ async def call_user(method: Callable[..., Any], *args: Any) -> Any:
 
 
 def load_runner(path: Path) -> Runner:
-    """Imports an agent file, which may import the files beside it."""
-    loader = importlib.machinery.SourceFileLoader("instar_agent", str(path))
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
-    module.__file__ = str(path)
-    sys.modules[loader.name] = module
-    sys.path.insert(0, str(path.parent))
     try:
-        loader.exec_module(module)
-        exported = getattr(module, "AgentRunner", None)
+        exported = getattr(load_file(path, "instar_agent"), "AgentRunner", None)
         runner = exported() if isinstance(exported, type) else exported
     except (Exception, SystemExit) as error:
-        raise InstarError(f"the agent file {path} failed to load:\n{_users_traceback(error)}") from None
+        raise InstarError(f"the agent file {path} failed to load:\n{users_traceback(error)}") from None
     if not isinstance(runner, Runner):
         raise InstarError(
             f"the agent file {path} must export AgentRunner, for example `AgentRunner = StepEnvRunner(MyEnv)`"
         )
     return runner
-
-
-def _users_traceback(error: BaseException) -> str:
-    if isinstance(error, InstarError):
-        return str(error)
-    report = traceback.TracebackException.from_exception(error)
-    noise = (_LIBRARY, "<frozen importlib")
-    theirs = [frame for frame in report.stack if not frame.filename.startswith(noise)]
-    if theirs or isinstance(error, SyntaxError):
-        report.stack = traceback.StackSummary.from_list(theirs)
-    return "".join(report.format()).strip()[-8000:].encode(errors="replace").decode()

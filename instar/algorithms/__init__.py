@@ -1,7 +1,37 @@
-"""Advantages, off-policy correction and losses, as functions of tensors."""
+"""Advantages, off-policy correction, losses and schedules, as functions of tensors."""
 
-from instar.algorithms.advantages import grpo
+from instar.algorithms.advantages import (
+    discounted_returns,
+    dr_grpo,
+    gae,
+    grpo,
+    on_policy_distill,
+    reinforce,
+    reinforce_baseline,
+    rloo,
+)
 from instar.algorithms.correction import importance_weights
-from instar.algorithms.losses import policy_loss
+from instar.algorithms.filters import has_varied_scores
+from instar.algorithms.losses import cispo, gspo, kl_penalty, policy_loss, ppo_clip, sequence_mean, token_mean
+from instar.algorithms.schedules import lr_factor
 
-__all__ = ["grpo", "importance_weights", "policy_loss"]
+__all__ = [
+    "cispo",
+    "discounted_returns",
+    "dr_grpo",
+    "gae",
+    "grpo",
+    "gspo",
+    "has_varied_scores",
+    "importance_weights",
+    "kl_penalty",
+    "lr_factor",
+    "on_policy_distill",
+    "policy_loss",
+    "ppo_clip",
+    "reinforce",
+    "reinforce_baseline",
+    "rloo",
+    "sequence_mean",
+    "token_mean",
+]

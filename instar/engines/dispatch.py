@@ -115,7 +115,7 @@ class Dispatcher:
     async def _choose(self, request: Generate, only: str | None, avoid: list[str]) -> Heartbeat:
         def able() -> list[Heartbeat]:
             up = self._actor.roster.up(self._role)
-            return [s for s in up if only in (None, s.id) and _holds(s, request.min_version)]
+            return [s for s in up if only in (None, s.id) and _can_serve(s, request)]
 
         try:
             servers = await self._actor.roster.wait_for(able, SERVER_WAIT_SECONDS if only is None else 2)
@@ -142,8 +142,14 @@ def _check_routes(reply: Tokens, inputs: int) -> None:
         raise GenerationError("an engine returned the same expert twice for one token and layer")
 
 
-def _holds(server: Heartbeat, version: int) -> bool:
-    return server.engine is None or (server.engine.version is not None and server.engine.version >= version)
+def _can_serve(server: Heartbeat, request: Generate) -> bool:
+    if (engine := server.engine) is None:  # a router
+        return True
+    return (
+        engine.frozen == request.frozen
+        and engine.version is not None
+        and engine.version >= request.min_version
+    )
 
 
 class Responder:

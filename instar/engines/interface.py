@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from instar_protocol.messages import Generate, PushPlan, TensorSpec, Tokens
 
@@ -21,6 +21,7 @@ class Engine(Protocol):
     gpus: list[str | None]  # one entry for each rank that receives shards
     keeps_kv: bool  # whether running requests keep their keys and values across a push
     has_experts: bool  # whether requests may set `experts_from`
+    tokenizer: Any
     stats: EngineStats
 
     def generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
@@ -31,6 +32,9 @@ class Engine(Protocol):
 
     def check_weights(self, tensors: list[TensorSpec]) -> None:
         """Raises InstarError, naming the tensor, unless these are exactly the weights that it holds."""
+
+    async def keep_loaded_weights(self) -> None:
+        """Serves the weights that it started with as version 0, in place of waiting for a push."""
 
     async def pause(self) -> None:
         """Returns once no token is being sampled. Open requests stay open, and new ones wait."""

@@ -14,6 +14,13 @@ def check_request(
         raise InstarError("a request needs context, and room for at least one more token")
     if ids.min() < 0 or ids.max() >= vocabulary:
         raise InstarError(f"a request has token ids outside the model's vocabulary of {vocabulary}")
+    if request.forced and (
+        request.sampling != Sampling(len(request.forced))
+        or not 0 <= min(request.forced) <= max(request.forced) < vocabulary
+    ):
+        raise InstarError(
+            "forced ids must be in the vocabulary, with max_tokens for just them and no other setting"
+        )
     if (length := len(ids) - request.sampled + request.sampling.max_tokens) > max_length:
         raise InstarError(f"a request may reach {length} tokens; {setting} is {max_length}")
     if request.experts_from is not None and not (has_experts and request.experts_from < len(ids)):

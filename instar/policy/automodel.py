@@ -24,7 +24,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from instar import ranks
 from instar.models import load_config, sees_images
-from instar.policy.backbone import Backbone, recompute_layers
+from instar.policy.backbone import Backbone, layers_of, recompute_layers
 from instar.routing import Routing
 from instar_protocol.errors import InstarError
 
@@ -146,6 +146,6 @@ def load_automodel(
     if rounded := [key for key, parameter in model.named_parameters() if parameter.dtype != torch.float32]:
         raise InstarError(f"AutoModel keeps {rounded[0]} below float32, where updates would be rounded away")
     if recompute:
-        recompute_layers(model)
+        recompute_layers(layers_of(model))
     # The backbone keeps eval mode, which also keeps AutoModel's load-balancing loss out of the gradient.
     return AutoModelBackbone(model, dtype, device, setup.mesh_context if setup else None, native)

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from instar import ranks
 from instar.models import attention_windows, blank_model, load_model
+from instar.policy.lora import Lora, add_adapters, start_adapters
 from instar.routing import Routing
 from instar.weights.files import read_weights
-from instar.weights.table import ToCheckpoint, WeightTable
+from instar.weights.table import ToCheckpoint, WeightTable, whole
 from instar_protocol.errors import InstarError
 
 # It warns against changing the whole model's output in place, which we never do. Layers' warnings still show.
@@ -63,6 +63,10 @@ class Backbone:
                 hidden.register_hook(functools.partial(_force_again, routing, routing.forced))
         return hidden
 
+    def from_each_data_rank(self, value: Any) -> list[Any]:
+        """Ranks that share their parts, under tensor or context parallelism, count once."""
+        return list(dict(ranks.gather((self.data_rank, value))).values())
+
     def release(self) -> None:
         """FSDP keeps some weights gathered until a backward pass. They would go stale if none came."""
         for module in self._sharded:
@@ -70,37 +74,42 @@ class Backbone:
 
     def clip_gradients(self, parameters: list[torch.nn.Parameter], max_norm: float) -> float:
         norm = torch.nn.utils.clip_grad_norm_(parameters, max_norm)
-        return float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        return float(whole(norm))
 
 
 def _force_again(routing: Routing, experts: torch.Tensor | None, _: torch.Tensor) -> None:
     routing.forced = experts
 
 
-def load_backbone(name: str, dtype: torch.dtype, device: torch.device, recompute: bool) -> Backbone:
+def load_backbone(
+    name: str, dtype: torch.dtype, device: torch.device, recompute: bool, lora: Lora | None
+) -> Backbone:
     if not ranks.joined():
-        return wrap_backbone(load_model(name, torch.float32, device), dtype, recompute)
+        return wrap_backbone(load_model(name, torch.float32, device), dtype, recompute, lora)
     # The model starts with no data and is sharded first, so that no rank ever holds all of it.
     model = blank_model(name)
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    _prepare(model, dtype, device, recompute)
+    _prepare(model, dtype, device, recompute, lora)
     model.to_empty(device=device)
     for key, buffer in buffers.items():
         model.get_buffer(key).copy_(buffer)
     read_weights(model, name)
+    start_adapters(model)
     return Backbone(model, dtype, device)
 
 
-def wrap_backbone(model: Any, dtype: torch.dtype, recompute: bool) -> Backbone:
+def wrap_backbone(model: Any, dtype: torch.dtype, recompute: bool, lora: Lora | None) -> Backbone:
     device = model.device
     model.config.architectures = model.config.architectures or [type(model).__name__]
-    _prepare(model.float(), dtype, device, recompute)
+    _prepare(model.float(), dtype, device, recompute, lora)
+    if lora:
+        start_adapters(model)
     return Backbone(model, dtype, device)
 
 
-def recompute_layers(model: Any) -> None:
+def recompute_layers(layers: list[torch.nn.Module]) -> None:
     """Activation checkpointing. Transformers' own needs training mode, which would turn dropout on."""
-    for layer in _layers(model):
+    for layer in layers:
         layer.forward = functools.partial(_checkpointed, layer.forward)
 
 
@@ -108,20 +117,25 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
-def _prepare(model: Any, dtype: torch.dtype, device: torch.device, recompute: bool) -> None:
+def _prepare(
+    model: Any, dtype: torch.dtype, device: torch.device, recompute: bool, lora: Lora | None
+) -> None:
+    layers = layers_of(model)
+    if lora:
+        add_adapters(model, lora)
     if recompute:
-        recompute_layers(model)
+        recompute_layers(layers)
     if ranks.joined():
         if device.type == "cpu" and torch.distributed.get_backend() == "nccl":
             raise InstarError('to train on CPU ranks, hide the GPUs: CUDA_VISIBLE_DEVICES=""')
         mesh = init_device_mesh(device.type, (ranks.count(),))
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32)
-        for module in (*_layers(model), model):
+        for module in (*layers, model):
             fully_shard(module, mesh=mesh, mp_policy=precision)
 
 
-def _layers(model: Any) -> list[torch.nn.Module]:
+def layers_of(model: Any) -> list[torch.nn.Module]:
     """The repeated blocks of each stack: the items of the outermost module lists."""
     if isinstance(model, torch.nn.ModuleList | torch.nn.ModuleDict):
         return list(model.children())
-    return [layer for child in model.children() for layer in _layers(child)]
+    return [layer for child in model.children() for layer in layers_of(child)]

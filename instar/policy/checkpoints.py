@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 
 from instar import ranks
 from instar.policy.optimizer import OffloadedAdamW
+from instar.run.records import sync
 from instar_protocol.errors import InstarError
 
 FORMAT = 1
@@ -22,9 +23,9 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one rank i
 
 
 @contextlib.contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
+def new_folder(folder: Path, replace: bool = False) -> Iterator[Path]:
     """Yields a folder for all ranks to fill, and gives it its name once they have."""
-    if ranks.broadcast(folder.exists()):
+    if ranks.broadcast(folder.exists()) and not replace:
         raise InstarError(f"cannot save: {folder} already exists")
     partial = folder.with_name(folder.name + ".partial")
     if ranks.rank() == 0:
@@ -34,12 +35,22 @@ def new_folder(folder: Path) -> Iterator[Path]:
     yield partial
     ranks.gather(None)
     if ranks.rank() == 0:
+        for path in (*partial.rglob("*"), partial):  # or a power cut could leave the name without the data
+            sync(path)
+        old = folder.with_name(folder.name + ".old")
+        shutil.rmtree(old, ignore_errors=True)
+        if folder.exists():
+            folder.rename(old)
         partial.rename(folder)
+        sync(folder.parent)
+        shutil.rmtree(old, ignore_errors=True)
     ranks.gather(None)
 
 
-def save(folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
-    """Each rank writes its own shards."""
+def save(
+    folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer, files: dict[str, bytes]
+) -> None:
+    """Each rank writes its own shards, and rank 0 the other files."""
     moments = {name: state for name, tensor in tensors.items() if (state := optimizer.state.get(tensor))}
     with new_folder(folder) as partial:
         dcp.save({"model": _detached(tensors), "optimizer": moments}, checkpoint_id=partial)
@@ -48,9 +59,11 @@ def save(folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.
                 name: {key: list(t.shape) for key, t in state.items()} for name, state in moments.items()
             }
             (partial / _MANIFEST).write_text(json.dumps({"format": FORMAT, "optimizer": shapes}))
+            for name, data in files.items():
+                (partial / name).write_bytes(data)
 
 
-def load(folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+def load(folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer | None) -> None:
     """Each rank reads the shards that it holds now, however many ranks wrote them."""
     try:
         manifest = json.loads((folder / _MANIFEST).read_text())
@@ -72,15 +85,17 @@ def load(folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.
             "cpu" if isinstance(optimizer, OffloadedAdamW) else parameter.device
         )
 
-    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    groups = optimizer.param_groups if optimizer else []
+    trained = {id(parameter) for group in groups for parameter in group["params"]}
     moments = {
         name: {key: blank(tensors[name], shape) for key, shape in shapes.items()}
         for name, shapes in manifest["optimizer"].items()
         if id(tensors[name]) in trained
     }
     dcp.load({"model": _detached(tensors), "optimizer": moments}, checkpoint_id=folder)
-    optimizer.state.clear()
-    optimizer.state.update({tensors[name]: state for name, state in moments.items()})
+    if optimizer:
+        optimizer.state.clear()
+        optimizer.state.update({tensors[name]: state for name, state in moments.items()})
 
 
 def _detached(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -26,7 +26,7 @@ class OutputHead:
 
     def gathered(self) -> Callable[[torch.Tensor], torch.Tensor]:
         """Gathers the weights once, so that ranks need not apply the head equally often."""
-        tensors = [_whole(tensor).to(self._dtype) for tensor in self._tensors]
+        tensors = [gather_for_compute(tensor).to(self._dtype) for tensor in self._tensors]
 
         def head(hidden: torch.Tensor) -> torch.Tensor:
             logits = torch.nn.functional.linear(hidden.to(self._dtype), *tensors)
@@ -37,7 +37,7 @@ class OutputHead:
         return head
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
+def gather_for_compute(tensor: torch.Tensor) -> torch.Tensor:
     """Its gradient goes back to the shards as FSDP's does: averaged over the ranks that see other tokens."""
     if not isinstance(tensor, DTensor):
         return tensor
@@ -57,11 +57,16 @@ def chosen_logprobs(
     predictors: torch.Tensor,  # [tokens], like token_ids and temperatures
     token_ids: torch.Tensor,
     temperatures: torch.Tensor,
+    entropy: bool = False,
 ) -> torch.Tensor:
+    """A row for each token: its log-prob and, if asked for, the entropy of its distribution."""
+
     def score(
         states: torch.Tensor, heat: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor
     ) -> torch.Tensor:
-        return (head(states).float() / heat[:, None]).log_softmax(-1)[rows, ids]
+        logprobs = (head(states).float() / heat[:, None]).log_softmax(-1)
+        entropies = [-(logprobs.exp() * logprobs).sum(-1)[rows]] if entropy else []
+        return torch.stack([logprobs[rows, ids], *entropies], 1)
 
     # Tokens that follow the same node at the same temperature share one row of logits.
     heats, heat_ids = temperatures.unique(return_inverse=True)
@@ -72,7 +77,7 @@ def chosen_logprobs(
     size = max(1, LOGITS_PER_CHUNK // vocabulary)
     if len(keys) <= size:
         return score(states, heat, rows, token_ids)
-    logprobs = temperatures.new_empty(len(token_ids))
+    logprobs = temperatures.new_empty(len(token_ids), 1 + entropy)
     for index, chunk in enumerate(zip(states.split(size), heat.split(size), strict=True)):
         here = rows // size == index
         # The backward pass computes each chunk's logits again, so only one chunk exists at a time.

@@ -1,6 +1,7 @@
 """Cuts a batch into parts that each fit one forward pass."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,6 +38,8 @@ class Part:
     fresh: torch.Tensor  # whether the current weights must give the token exactly its behaviour log-prob
     episode_ids: torch.Tensor  # indexes into the batch's episodes
     sequence_ids: torch.Tensor  # numbers the segments within this part
+    token_index: torch.Tensor  # indexes into the batch's tokens
+    episode_tokens: torch.Tensor  # how many trainable ones the token's episode has
     batch_tokens: int  # trainable tokens in the whole batch: the divisor that makes the split irrelevant
     batch_episodes: int
     layout: Layout
@@ -49,6 +52,7 @@ class _Sequence:
     segment: Segment
     trained: np.ndarray  # positions
     length: int  # of the inputs that predict them
+    first_token: int = 0  # among the batch's
 
     @property
     def inputs(self) -> np.ndarray:
@@ -91,8 +95,13 @@ def pack(
     masks = [
         (episode, segment, np.flatnonzero(batch.trainable(segment))) for episode, segment in batch.segments()
     ]
-    batch_tokens = sum(len(trained) for *_, trained in masks)
-    sequences = [_Sequence(e, s, trained, trained[-1]) for e, s, trained in masks if len(trained) and keep[e]]
+    counts = [len(trained) for *_, trained in masks]
+    episode_tokens = np.bincount([episode for episode, *_ in masks], counts, len(keep)).astype(np.int64)
+    sequences = [
+        _Sequence(episode, segment, trained, trained[-1], end - len(trained))
+        for (episode, segment, trained), end in zip(masks, itertools.accumulate(counts), strict=True)
+        if len(trained) and keep[episode]
+    ]
     if len({sequence.routes is None for sequence in sequences}) > 1:
         raise InstarError("a batch mixes segments with and without expert ids")
 
@@ -112,7 +121,11 @@ def pack(
             fresh=_join([_fresh(s.segment, batch.version)[s.trained] for s in members], device),
             episode_ids=_join([np.full(len(s.trained), s.episode) for s in members], device),
             sequence_ids=_join([np.full(len(s.trained), i) for i, s in enumerate(members)], device),
-            batch_tokens=batch_tokens,
+            token_index=_join([s.first_token + np.arange(len(s.trained)) for s in members], device),
+            episode_tokens=_join(
+                [np.full(len(s.trained), episode_tokens[s.episode]) for s in members], device
+            ),
+            batch_tokens=sum(counts),
             batch_episodes=len(keep),
             layout=layout,
             tally=batch.tally,

@@ -1,28 +1,43 @@
 """The model that a run trains."""
 
+import contextlib
+import functools
 import importlib.util
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from instar import ranks
 from instar.batch import Batch
 from instar.images import image_inputs
-from instar.models import choose_device, choose_dtype, load_processor, shares_images
+from instar.models import choose_device, choose_dtype, load_processor, sees_images, shares_images
 from instar.policy import checkpoints
 from instar.policy.backbone import Backbone, load_backbone, wrap_backbone
-from instar.policy.logprobs import OutputHead, chosen_logprobs
+from instar.policy.logprobs import OutputHead, chosen_logprobs, gather_for_compute
+from instar.policy.lora import Lora, adapter_tensors, save_adapters, without_adapters
 from instar.policy.packing import Layout, Part, pack
 from instar.routing import Routing, expert_blocks, router_of
+from instar.tokens.chat import ChatFormat
 from instar.weights.files import write_weights
+from instar.weights.table import whole
 from instar_protocol.errors import InstarError
 
 log = logging.getLogger("instar.policy")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Vectors with an entry for each trained token."""
+
+    logprobs: torch.Tensor  # at the temperature that it was sampled at
+    entropy: torch.Tensor | None = None
+    values: torch.Tensor | None = None  # the value head's, of the context before it
 
 
 class Policy:
@@ -31,7 +46,13 @@ class Policy:
     On several ranks, each runs the same program: all must call each method, with the same arguments.
     """
 
-    def __init__(self, backbone: Backbone, processor: Any) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        processor: Any,
+        value_head: bool = False,
+        template_args: dict[str, Any] | None = None,
+    ) -> None:
         self.backbone = backbone
         self.model = backbone.model
         self.device = backbone.device
@@ -40,7 +61,11 @@ class Policy:
         self.routing = Routing.of(self.model)
         self.unfinished = False  # whether there are gradients that only `step` can make right
         self._processor = processor
-        self._parameters = list(self.model.parameters())
+        self._template_args = template_args
+        self.value_head = _new_value_head(self.model) if value_head else None  # weights, and then a bias
+        extra = {} if self.value_head is None else {"value_head": self.value_head}
+        self.state = (adapter_tensors(self.model) or backbone.weights.tensors) | extra  # all that can change
+        self._parameters = [*self.model.parameters(), *extra.values()]
         self._windows = backbone.windows()
         self._head = OutputHead(self.model, self.dtype)
         self._check_head()
@@ -60,29 +85,49 @@ class Policy:
         tensor_parallel: int = 1,
         expert_parallel: int = 1,
         context_parallel: int = 1,
+        lora: Lora | None = None,
+        value_head: bool = False,
         processor_args: dict[str, Any] | None = None,
+        template_args: dict[str, Any] | None = None,
     ) -> "Policy":
         """`name` is a hub id or a folder. The settings are those of the config's [model] and [train]."""
         ranks.join()
         place, sizes = choose_device(device), (tensor_parallel, expert_parallel, context_parallel)
         precision = choose_dtype(dtype, place)
+        if lora or value_head:
+            if loader == "automodel" or max(sizes) > 1:
+                raise InstarError(
+                    "LoRA and the value head need the Transformers loader, with parallel sizes of 1"
+                )
+            loader = "transformers" if loader == "auto" else loader
         if _use_automodel(loader, place, max(sizes) > 1):
             from instar.policy.automodel import load_automodel
 
             backbone: Backbone = load_automodel(name, precision, place, activation_checkpointing, *sizes)
         else:
-            backbone = load_backbone(name, precision, place, activation_checkpointing)
-        return cls(backbone, load_processor(name, processor_args))
+            backbone = load_backbone(name, precision, place, activation_checkpointing, lora)
+        return cls(backbone, load_processor(name, processor_args), value_head, template_args)
 
     @classmethod
     def wrap(
-        cls, model: Any, tokenizer: Any, *, dtype: str = "auto", activation_checkpointing: bool = False
+        cls,
+        model: Any,
+        tokenizer: Any,
+        *,
+        dtype: str = "auto",
+        activation_checkpointing: bool = False,
+        lora: Lora | None = None,
+        value_head: bool = False,
     ) -> "Policy":
         """Takes over a Transformers model of your own. For one that sees images, pass its processor."""
         ranks.join()
-        return cls(
-            wrap_backbone(model, choose_dtype(dtype, model.device), activation_checkpointing), tokenizer
-        )
+        backbone = wrap_backbone(model, choose_dtype(dtype, model.device), activation_checkpointing, lora)
+        return cls(backbone, tokenizer, value_head)
+
+    @functools.cached_property
+    def chat(self) -> ChatFormat:
+        settings = getattr(self.model, "generation_config", None) or self.model.config.get_text_config()
+        return ChatFormat(self._processor, settings.eos_token_id, template_args=self._template_args)
 
     def parameters(self) -> list[torch.nn.Parameter]:
         """Those that train."""
@@ -93,6 +138,13 @@ class Policy:
             raise InstarError(f"there is no router to freeze: {type(self.model).__name__} has no experts")
         for block in expert_blocks(self.model).values():
             router_of(block).requires_grad_(False)
+
+    def freeze_vision(self) -> None:
+        if not sees_images(self.model.config):
+            raise InstarError(
+                f"there is no vision tower to freeze: {type(self.model).__name__} sees no images"
+            )
+        self.model.get_encoder(modality="image").requires_grad_(False)
 
     def pack(
         self, batch: Batch, keep: torch.Tensor | None = None, *, max_tokens: int = 4096
@@ -113,17 +165,54 @@ class Policy:
 
     def logprobs(self, part: Part) -> torch.Tensor:
         """The log-prob of each of the part's trained tokens, at the temperature that it was sampled at."""
+        return self.forward(part).logprobs
+
+    def forward(self, part: Part, *, entropy: bool = False, replay: bool = True) -> Scores:
+        """Also the values, if there is a value head, and on request the entropies."""
         layout = part.layout
         if self.routing:
-            self.routing.force(layout.experts)
+            self.routing.force(layout.experts if replay else None)
         hidden = self.backbone.hidden_states(self._inputs(layout), self.routing).flatten(0, 1)
-        head = self._head.gathered()
-        logprobs = chosen_logprobs(
-            head, self._head.width, hidden, layout.predictors, part.token_ids, part.temperatures
+        head, width = self._head.gathered(), self._head.width
+        table = chosen_logprobs(
+            head, width, hidden, layout.predictors, part.token_ids, part.temperatures, entropy
         )
-        if logprobs.requires_grad:
-            logprobs.register_hook(self._on_backward)
-        return logprobs
+        if self.value_head is not None:
+            weights = gather_for_compute(self.value_head)
+            values = hidden[layout.predictors].float() @ weights[:-1] + weights[-1]
+            table = torch.cat([table, values[:, None]], 1)
+        if table.requires_grad:
+            table.register_hook(self._on_backward)
+        return Scores(
+            table[:, 0], table[:, 1] if entropy else None, None if self.value_head is None else table[:, -1]
+        )
+
+    @torch.no_grad()
+    def score(
+        self,
+        batch: Batch,
+        keep: torch.Tensor | None = None,
+        *,
+        max_tokens: int = 4096,
+        base: bool = False,
+        replay: bool = True,
+    ) -> Scores:
+        """Without gradients and on every rank, for each of `batch.tokens()`; 0 where `keep` is false.
+
+        `base` leaves the LoRA adapters out. A reference should choose its own experts, with no `replay`.
+        """
+        table = torch.zeros(len(batch.tokens().episode_ids), 2)
+        with without_adapters(self.model) if base else contextlib.nullcontext():
+            for part in self.pack(batch, keep, max_tokens=max_tokens):
+                scores = self.forward(part, replay=replay)
+                values = scores.logprobs if scores.values is None else scores.values
+                table[part.token_index.cpu()] = torch.stack([scores.logprobs, values], 1).cpu()
+        table = self.total(table).to(self.device)
+        return Scores(table[:, 0], None, None if self.value_head is None else table[:, 1])
+
+    def total(self, value: Any) -> Any:
+        """The sum of a number or a CPU tensor over the ranks that get different parts."""
+        return sum(self.backbone.from_each_data_rank(value))
 
     def step(self, optimizer: torch.optim.Optimizer, max_grad_norm: float = math.inf) -> float:
         """Clips, steps and clears. Returns the gradient's norm, and takes no step if that is not finite."""
@@ -137,9 +226,10 @@ class Policy:
         self.unfinished = False
         return norm
 
-    def save(self, folder: str | Path) -> None:
-        """Writes a Hugging Face model folder, which appears whole or not at all."""
-        with checkpoints.new_folder(Path(folder)) as partial:
+    def save(self, folder: str | Path, *, replace: bool = False) -> None:
+        """Writes a Hugging Face model folder, whole or not at all. LoRA is merged, and also in `adapter/`."""
+        with checkpoints.new_folder(Path(folder), replace) as partial:
+            save_adapters(self.model, partial / "adapter")
             write_weights(self.backbone.weights, partial)
             if ranks.rank() == 0:
                 self.model.config.dtype = torch.float32
@@ -147,14 +237,16 @@ class Policy:
                 for item in filter(None, (self.model.config, generation, self._processor)):
                     item.save_pretrained(partial)
 
-    def save_checkpoint(self, folder: str | Path, optimizer: torch.optim.Optimizer) -> None:
+    def save_checkpoint(
+        self, folder: str | Path, optimizer: torch.optim.Optimizer, files: dict[str, bytes] | None = None
+    ) -> None:
         """Writes the weights and the optimizer's state, in shards that any number of ranks can load."""
-        checkpoints.save(Path(folder), self.backbone.weights.tensors, optimizer)
+        checkpoints.save(Path(folder), self.state, optimizer, files or {})
 
-    def load_checkpoint(self, folder: str | Path, optimizer: torch.optim.Optimizer) -> None:
+    def load_checkpoint(self, folder: str | Path, optimizer: torch.optim.Optimizer | None = None) -> None:
         """The optimizer keeps its own settings, such as its learning rate."""
         self.backbone.release()
-        checkpoints.load(Path(folder), self.backbone.weights.tensors, optimizer)
+        checkpoints.load(Path(folder), self.state, optimizer)
 
     def _on_backward(self, gradient: torch.Tensor) -> torch.Tensor:
         self.unfinished = self.backbone.needs_finishing
@@ -186,12 +278,21 @@ class Policy:
     def _check_head(self) -> None:
         """We apply the head ourselves, so make sure that it is all that the model does."""
         hidden, logits = self.backbone.forward({"input_ids": torch.arange(4, device=self.device)[None]})
-        expected = (logits.full_tensor() if isinstance(logits, DTensor) else logits)[0, -1].float()
+        expected = whole(logits)[0, -1].float()
         error = (self._head.gathered()(hidden[0, -1:])[0] - expected).abs().max() / expected.abs().max()
         if error > (1e-4 if self.dtype == torch.float32 else 0.03):
             raise InstarError(
                 f"{type(self.model).__name__} transforms its logits in a way that Instar does not know"
             )
+
+
+def _new_value_head(model: Any) -> torch.nn.Parameter:
+    """It starts at 0, so that it cannot disturb the layers below before it has learnt something."""
+    like = model.get_output_embeddings().weight
+    zeros = torch.zeros(like.shape[1] + 1, device=like.device)
+    return torch.nn.Parameter(
+        distribute_tensor(zeros, like.device_mesh, like.placements) if isinstance(like, DTensor) else zeros
+    )
 
 
 def _use_automodel(loader: str, device: torch.device, parallel: bool) -> bool:

@@ -86,6 +86,11 @@ class TrainerActor(Actor):
             self._loop.result().call_soon_threadsafe(self.stop)
             wait([self._ended], timeout=10)
 
+    def abort(self, error: Exception) -> None:
+        """From any thread: the loop's current or next call raises this."""
+        if not self._ended.done():
+            self._loop.result().call_soon_threadsafe(self.fail, error)
+
     def _result(self, future: "Future[T]", timeout: float | None) -> T:
         either: list[Future[Any]] = [future, self._ended]
         wait(either, timeout, FIRST_COMPLETED)
@@ -109,19 +114,32 @@ class TrainerActor(Actor):
         if isinstance(message, Tokens):
             self._engines.deliver(message)
 
-    async def wait_until_up(self, role: Role, count: int = 1) -> str:
-        """Returns the id of the first."""
+    async def wait_for_engines(self, count: int, frozen: bool = False) -> None:
         try:
-            await self.roster.wait_for(lambda: len(self.roster.up(role)) >= count, self._timeout)
+            await self.roster.wait_for(lambda: len(self.roster.engines(frozen)) >= count, self._timeout)
         except TimeoutError:
-            up = len(self.roster.up(role))
-            raise InstarError(
-                f"{up} of {count} {role} services came up in {self._timeout:g} seconds"
-            ) from None
-        return self.roster.up(role)[0].id
+            up, kind = len(self.roster.engines(frozen)), "frozen engines" if frozen else "engines"
+            raise InstarError(f"{up} of {count} {kind} came up in {self._timeout:g} seconds") from None
 
     async def engines(self) -> dict[str, EngineState]:
-        return {beat.id: beat.engine for beat in self.roster.up("engine") if beat.engine}
+        return {beat.id: beat.engine for beat in self.roster.engines() if beat.engine}
+
+    async def ask_teacher(self, requests: list[Generate], vocabulary: str) -> list[Tokens]:
+        await self.wait_for_engines(1, frozen=True)
+        for beat in self.roster.engines(frozen=True):
+            if beat.engine and beat.engine.vocabulary != vocabulary:
+                raise InstarError(f"{beat.id} cannot teach: its model has another tokenizer than the policy")
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await asyncio.gather(*map(self._engines.generate, requests))
+        except TimeoutError:
+            raise InstarError(
+                f"the frozen engines did not score a batch in {self._timeout:g} seconds"
+            ) from None
+
+    async def record_sizes(self) -> dict[str, int]:
+        """Here, where no group can be half written."""
+        return records.sizes(self._folder)
 
     async def missing_roles(self) -> list[Role]:
         return [role for role in self.watches if not self.roster.up(role)]
@@ -151,7 +169,11 @@ class TrainerActor(Actor):
         await self.bus.append("trajectories", event, key)
 
     async def plan_push(self, offer: VersionReady) -> PushPlan:
-        return await self.bus.request(await self.wait_until_up("broadcaster"), offer, PushPlan, offer.timeout)
+        try:
+            broadcasters = await self.roster.wait_for(lambda: self.roster.up("broadcaster"), self._timeout)
+        except TimeoutError:
+            raise InstarError(f"no broadcaster came up in {self._timeout:g} seconds") from None
+        return await self.bus.request(broadcasters[0].id, offer, PushPlan, offer.timeout)
 
     async def push_outcome(self, plan: PushPlan) -> PolicyEvent:
         async with asyncio.timeout(2 * plan.offer.timeout + 30), self._pushed:

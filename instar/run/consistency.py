@@ -1,6 +1,5 @@
 """The checks that run beside training: the same ids, and at equal weights the same log-probs."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -68,16 +67,14 @@ def compare(
         routes, predictors = part.layout.experts, part.layout.predictors
         if temperature is not None:
             part.temperatures.fill_(temperature)
-        if not replay:
-            part.layout = dataclasses.replace(part.layout, experts=None)
-        gaps = (policy.logprobs(part) - part.behaviour_logprobs).abs()
+        gaps = (policy.forward(part, replay=replay).logprobs - part.behaviour_logprobs).abs()
         agreement = torch.full_like(gaps, math.nan)
         used = policy.routing.used() if policy.routing else None
         if routes is not None and used is not None and used.shape == routes.shape:
             agreement = (used == routes)[predictors].all(-1).float().mean(-1)
         rows = torch.stack([torch.ones_like(gaps), gaps, agreement], 1).cpu()
         totals.index_add_(0, batch.group_ids[part.episode_ids.cpu()], rows)
-    totals = torch.stack(crew.from_each_data_rank(totals)).sum(0)
+    totals = policy.total(totals)
     return [
         Comparison(gap, None if math.isnan(share) else share)
         for gap, share in (totals[:, 1:] / totals[:, :1]).tolist()

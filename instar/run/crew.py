@@ -20,6 +20,8 @@ class Crew:
 
     def __init__(self) -> None:
         self.policy: Policy  # set by the first publish
+        self.optimizer: Any  # these two by `resume`
+        self.stateful: tuple[Any, ...] = ()
         self.batch: Batch  # this rank's copy of the current one
 
     def lead(self, work: Callable[[], T]) -> T:
@@ -45,8 +47,3 @@ class Crew:
         """For rank 0, inside `lead`: runs a module-level function on every rank."""
         ranks.broadcast(("call", function, args, kwargs))
         return function(self, *args, **kwargs)
-
-    def from_each_data_rank(self, value: T) -> list[T]:
-        """Ranks that share their parts, under tensor or context parallelism, count once."""
-        pairs: list[Any] = ranks.gather((self.policy.backbone.data_rank, value))
-        return list(dict(pairs).values())

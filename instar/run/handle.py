@@ -1,22 +1,30 @@
 """What a training loop holds: batches come out of it, and weights go into it."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import TracebackType
-from typing import Self
+from types import SimpleNamespace, TracebackType
+from typing import Any, Self
+
+import torch
 
 from instar import ranks
 from instar.batch import Batch
 from instar.policy.policy import Policy
 from instar.run.crew import Crew
+from instar.run.hosting import Host
 from instar.run.leader import Leader, RunSettings
+from instar.run.resume import Schedule
 from instar.run.tasks import Orders
 from instar.sampling_params import SamplingParams
 from instar_protocol.actor import Placement
 from instar_protocol.bus import BusAddress
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Prompt
+from instar_protocol.messages import Group, Prompt
+
+preset: dict[str, Any] = {}  # connect's arguments, from the trainer service that runs a user's loop file
+_VARIABLES = {"bus_url": "INSTAR_BUS_URL", "name": "INSTAR_RUN_NAME", "dir": "INSTAR_RUN_DIR"}
 
 
 def connect(
@@ -25,45 +33,64 @@ def connect(
     name: str | None = None,
     dir: str | Path | None = None,
     token: str | None = None,
-    seed: int = 0,
-    engines: int = 1,
-    host: str = "127.0.0.1",
-    port: int = 0,
-    timeout: float = 1800.0,
+    seed: int | None = None,
+    engines: int | None = None,
+    host: str | None = None,
+    port: int | None = None,
+    timeout: float | None = None,
     consistency_tolerance: float | None = None,
     routing_replay: bool | None = None,
 ) -> "Run":
-    """Joins a run as its trainer.
+    """Joins a run as its trainer. In a `train.loop` file, every argument comes from the config.
 
-    The first four default to INSTAR_BUS_URL, INSTAR_RUN_NAME, INSTAR_RUN_DIR and INSTAR_BUS_TOKEN. The first
-    publish waits for `engines` engines, which reach this process at `host`; `port` serves its metrics.
-    `timeout` bounds each wait for a service or for the next group. By default, routing is replayed if the
-    model has experts and the engines can report them.
+    Elsewhere the first four default to INSTAR_BUS_URL, INSTAR_RUN_NAME, INSTAR_RUN_DIR and INSTAR_BUS_TOKEN.
+    The first publish waits for `engines` engines (1), which reach this process at `host` (loopback); `port`
+    serves its metrics. `timeout` (1800) bounds each wait for a service or for the next group. By default,
+    routing is replayed if the model has experts and the engines can report them.
     """
+    given = {argument: value for argument, value in locals().items() if value is not None}
+    return _open({key: os.environ.get(name) for key, name in _VARIABLES.items()} | preset | given)
 
-    def setting(value: str | Path | None, argument: str, variable: str) -> str:
-        if not (found := value or os.environ.get(variable)):
+
+def launch(config: str | Path, *overrides: str) -> "Run":
+    """Starts a bus and all services but the trainer, and joins them as that. They end when the run closes."""
+    host = Host(config, overrides)
+    try:
+        torch.set_num_threads(host.settings.pop("threads") or torch.get_num_threads())
+        run = _open(host.settings)
+    except BaseException:
+        host.stop()
+        raise
+    run._cleanup.callback(host.stop)
+    host.on_failure(run._leader.actor.abort)
+    return run
+
+
+def _open(arguments: dict[str, Any]) -> "Run":
+    for argument, variable in _VARIABLES.items():
+        if not arguments.get(argument):
             raise InstarError(f"instar.connect() needs `{argument}`, or {variable} in the environment")
-        return str(found)
-
-    url, name = setting(bus_url, "bus_url", "INSTAR_BUS_URL"), setting(name, "name", "INSTAR_RUN_NAME")
-    address = BusAddress(url, name, token or os.environ.get("INSTAR_BUS_TOKEN"))
-    folder = Path(setting(dir, "dir", "INSTAR_RUN_DIR"))
-    settings = RunSettings(folder, seed, engines, timeout, consistency_tolerance, routing_replay)
-    return Run(Placement(address, "trainer", host, port), settings)
+    token = arguments.pop("token", None) or os.environ.get("INSTAR_BUS_TOKEN")
+    address = BusAddress(arguments.pop("bus_url"), arguments.pop("name"), token)
+    placement = Placement(address, "trainer", arguments.pop("host", "127.0.0.1"), arguments.pop("port", 0))
+    sections = {name: SimpleNamespace(**keys) for name, keys in arguments.pop("config", {}).items()}
+    return Run(placement, RunSettings(Path(arguments.pop("dir")), **arguments), SimpleNamespace(**sections))
 
 
 class Run:
-    """Made by `connect`. Use it as a context manager, from one thread.
+    """Made by `connect` or `launch`. Use it as a context manager, from one thread.
 
     On several ranks, all make the same calls and get the same results. Only rank 0's arguments count.
     """
 
-    def __init__(self, placement: Placement, settings: RunSettings) -> None:
+    def __init__(self, placement: Placement, settings: RunSettings, config: SimpleNamespace) -> None:
         ranks.join()
         self.dir = settings.folder
+        self.config = config  # as in run.config.train.lr; empty after a connect with no config behind it
+        self.step = 0  # of the latest batch, or of the checkpoint that was restored
         self._crew = Crew()
         self._leader: Leader  # on rank 0 alone
+        self._cleanup = contextlib.ExitStack()
 
         def start() -> None:
             self._leader = Leader(placement, settings, self._crew)
@@ -76,23 +103,44 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        if kind is None:
-            self.close()
-        elif ranks.rank() == 0:  # the open step never finished, so it is not recorded
-            self._leader.actor.shut_down()
+        with self._cleanup:
+            if kind is None:
+                self.close()
+            elif ranks.rank() == 0:  # the open step never finished, so it is not recorded
+                self._leader.actor.shut_down()
 
     def close(self) -> None:
-        self._crew.lead(lambda: self._leader.close())
+        with self._cleanup:
+            self._crew.lead(lambda: self._leader.close())
+
+    def resume(
+        self,
+        policy: Policy,
+        optimizer: torch.optim.Optimizer,
+        *stateful: Any,
+        checkpoint_every: int = 50,
+        keep: int = 2,
+    ) -> int:
+        """Restores the run's latest checkpoint, if any, and returns its step. Call it before `publish`.
+
+        From then on a checkpoint is written after each so many steps and after the last; with 0, never. It
+        also holds the random generators, the place in the prompts, and the `state_dict()` of each of
+        `stateful`, such as a scheduler.
+        """
+        if checkpoint_every < 0 or keep < 1:
+            raise InstarError("checkpoint_every must be 0 or more, and keep 1 or more")
+        self._adopt(policy)
+        self._crew.optimizer, self._crew.stateful = optimizer, stateful
+        self.step = self._crew.lead(lambda: self._leader.restore(Schedule(checkpoint_every, keep)))
+        return self.step
 
     def publish(self, policy: Policy) -> int:
         """Puts the policy's weights on every engine as a new version, checks them, and returns its number."""
-        if getattr(self._crew, "policy", policy) is not policy:
-            raise InstarError("a run trains one policy, and another was published before")
+        self._adopt(policy)
         if policy.unfinished:
             raise InstarError(
                 "with tensor or expert parallelism, update the weights with policy.step(optimizer)"
             )
-        self._crew.policy = policy
         policy.backbone.release()
         return self._crew.lead(lambda: self._leader.publish())
 
@@ -101,21 +149,22 @@ class Run:
         prompts: Iterable[Prompt],
         *,
         groups: int,
-        samples: int,
+        samples: int | Callable[[Prompt], int],
         ahead: int = 1,
         steps: int | None = None,
         sampling: SamplingParams | None = None,
         max_length: int = 4096,
         max_lag: int = 8,
+        keep: Callable[[Group], bool] | None = None,
     ) -> Iterator[Batch]:
-        """Yields batches of `groups` prompts with `samples` episodes each, in the order that groups finish.
+        """Yields batches of `groups` prompts with `samples` episodes each, until the run has had `steps`.
 
-        Engines work `ahead` batches ahead of the loop; with 0, every token is on-policy. A list of prompts
-        is shuffled and repeated, and a later call with the same list goes on where this one stopped. Any
-        other iterable is taken once, in order. A step is recorded when the loop asks for the next batch
-        or closes the run.
+        Engines work `ahead` batches ahead of the loop; with 0, every token is on-policy. Groups come in the
+        order that they finish, and one that `keep` refuses is replaced. A list of prompts is shuffled and
+        repeated, and a later call with the same list goes on where this one stopped. Any other iterable is
+        taken once, in order. A step is recorded when the loop asks for the next batch or closes the run.
         """
-        orders = Orders(samples, (sampling or SamplingParams()).checked(), max_length)
+        orders = Orders(samples, (sampling or SamplingParams()).checked(), max_length, keep)
         if groups < 1 or not 0 <= ahead <= max_lag or orders.sampling.temperature == 0:
             raise InstarError("training needs groups and temperature above 0, and 0 <= ahead <= max_lag")
         source = (
@@ -124,8 +173,12 @@ class Run:
             else iter(())
         )
         while batch := self._crew.lead(lambda: next(source, None)):
-            self._crew.batch = batch
+            self._crew.batch, self.step = batch, batch.step
             yield batch
+
+    def teacher_logprobs(self, batch: Batch) -> torch.Tensor:
+        """The frozen model's log-prob, at temperature 1, for each of `batch.tokens()`."""
+        return self._crew.lead(lambda: self._leader.teacher_logprobs(batch)).to(self._crew.policy.device)
 
     def evaluate(
         self,
@@ -134,12 +187,21 @@ class Run:
         samples: int = 1,
         sampling: SamplingParams | None = None,
         max_length: int = 4096,
+        teacher: bool = False,
     ) -> float:
-        """The mean reward of the last published version, which also goes to the run's metrics."""
+        """The mean reward of the last published version.
+
+        It goes to the run's metrics, with pass@k and, if `teacher`, the reverse KL from the frozen model.
+        """
         orders = Orders(samples, (sampling or SamplingParams()).checked(), max_length)
-        return self._crew.lead(lambda: self._leader.evaluate(prompts, orders))
+        return self._crew.lead(lambda: self._leader.evaluate(prompts, orders, teacher))
 
     def log(self, **values: float) -> None:
-        """Adds numbers to the current step's line of metrics."""
+        """Adds numbers to the current step's line of metrics. Outside a step they get their own."""
         if ranks.rank() == 0:
             self._leader.log(values)
+
+    def _adopt(self, policy: Policy) -> None:
+        if getattr(self._crew, "policy", policy) is not policy:
+            raise InstarError("a run trains one policy, and it has had another")
+        self._crew.policy = policy

@@ -1,20 +1,23 @@
 """Rank 0's part of a run: it turns groups into steps, and records them."""
 
-import itertools
 import logging
-import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from instar.batch import Batch, Tally
-from instar.run import consistency, records
+from instar.run import consistency, records, resume
 from instar.run.actor import TrainerActor
 from instar.run.crew import Crew
 from instar.run.metrics import batch_metrics, describe_failures, eval_metrics
 from instar.run.publisher import Publisher
 from instar.run.tasks import Orders, Tasks
+from instar.run.teacher import teacher_logprobs
+from instar.tokens.chat import vocabulary_digest
 from instar_protocol.actor import Placement
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Group, Prompt, StepEvent
@@ -27,11 +30,11 @@ _FLAT_STEPS = 3  # in a row, before a warning
 @dataclass(frozen=True)
 class RunSettings:
     folder: Path
-    seed: int
-    engines: int
-    timeout: float
-    tolerance: float | None
-    routing_replay: bool | None
+    seed: int = 0
+    engines: int = 1
+    timeout: float = 1800.0
+    consistency_tolerance: float | None = None
+    routing_replay: bool | None = None
 
 
 @dataclass
@@ -45,13 +48,13 @@ class _OpenStep:
 class Leader:
     def __init__(self, placement: Placement, settings: RunSettings, crew: Crew) -> None:
         folder = settings.folder
-        if steps := records.trained_steps(folder):
-            raise InstarError(f"{folder} already holds {steps} steps of a run; choose another folder")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / records.METRICS).touch()
         self._settings = settings
         self._crew = crew
         self._steps = 0
+        self._schedule: resume.Schedule | None = None
+        self._vocabulary = ""  # the digest of the policy's
         self._step: _OpenStep | None = None
         self._step_started = 0.0
         self._last_batch_version: int | None = None
@@ -61,7 +64,7 @@ class Leader:
         self.actor = TrainerActor(placement, folder, settings.timeout)
         self.actor.open()
         self.publisher = Publisher(
-            self.actor, crew, settings.engines, settings.tolerance, settings.routing_replay
+            self.actor, crew, settings.engines, settings.consistency_tolerance, settings.routing_replay
         )
         self._tasks = Tasks(self.actor, self.publisher, settings.seed, settings.timeout)
 
@@ -71,7 +74,35 @@ class Leader:
         finally:
             self.actor.shut_down()
 
+    def restore(self, schedule: resume.Schedule) -> int:
+        folder, checkpoints = self._settings.folder, records.checkpoints(self._settings.folder)
+        if self.publisher.started or self._schedule:
+            raise InstarError("run.resume() must come once, before the first publish")
+        recorded = records.trained_steps(folder)
+        if recorded and not checkpoints and (folder / "final").exists():
+            raise InstarError(f"{folder} holds a finished run with no checkpoint; choose another folder")
+        self._schedule, sizes = schedule, {}
+        if checkpoints:
+            progress = self._crew.together(resume.load, checkpoints[-1])
+            self._steps, sizes = progress.step, progress.sizes
+            self._tasks.restore(progress.cursor, progress.tasks())
+            self.publisher.version = max(self.publisher.version, progress.version)
+        if recorded:
+            log.warning("going on from step %d, of the %d that the folder holds", self._steps, recorded)
+        records.cut_back(folder, sizes)
+        return self._steps
+
+    def use_loaded_weights(self, tokenizer: Any) -> None:
+        """For a run with no policy, whose engines serve the weights that they loaded as version 0."""
+        self.publisher.version, self.publisher.started = 0, True
+        self._vocabulary = vocabulary_digest(tokenizer)
+
     def publish(self) -> int:
+        if not self.publisher.started:
+            self._vocabulary = vocabulary_digest(self._crew.policy.tokenizer)
+            if not self._schedule and (steps := records.trained_steps(self._settings.folder)):
+                problem = f"{self._settings.folder} already holds {steps} steps of a run"
+                raise InstarError(f"{problem}: call run.resume(), or choose another folder")
         step, started = self._step, time.monotonic()
         if (
             step
@@ -95,16 +126,20 @@ class Leader:
         steps: int | None,
         max_lag: int,
     ) -> Iterator[Batch]:
-        self._require_weights()
         self._finish_step()
+        if steps == 0:
+            return
+        self._require_weights()
         self._tasks.train_on(prompts)
-        loop = self._loop = object()
-        self._step_started = time.monotonic()
-        for done in itertools.count() if steps is None else range(steps):
+        loop, first = object(), self._steps
+        self._loop, self._step_started = loop, time.monotonic()
+        while steps is None or self._steps < steps:
             # Near the end, ask for no more than the remaining steps can use.
-            pool_size = groups * (1 + ahead if steps is None else min(1 + ahead, steps - done))
+            pool_size = groups * (1 + ahead if steps is None else min(1 + ahead, steps - self._steps))
             taken, dropped = self._tasks.take(groups, pool_size, orders)
-            if dropped and not taken and not done:
+            if dropped and not taken and self._steps == first:
+                if any(group.episodes for group in dropped):
+                    raise InstarError(f"the filter left none of the {len(dropped)} groups")
                 raise InstarError(f"every group failed: {describe_failures(dropped)}")
             if not taken:
                 return
@@ -119,9 +154,13 @@ class Leader:
             yield batch
             if self._loop is not loop:
                 raise InstarError("a later run.batches() has replaced this one")
-            self._finish_step()
+            self._finish_step(last=batch.step == steps)
 
-    def evaluate(self, prompts: Iterable[Prompt], orders: Orders) -> float:
+    def teacher_logprobs(self, batch: Batch) -> torch.Tensor:
+        self._require_weights()
+        return teacher_logprobs(self.actor, batch, self._vocabulary)
+
+    def evaluate(self, prompts: Iterable[Prompt], orders: Orders, teacher: bool) -> float:
         self._require_weights()
         groups = self._tasks.evaluate(prompts, orders)
         if not groups:
@@ -130,20 +169,28 @@ class Leader:
             raise InstarError(f"every episode of the evaluation failed: {describe_failures(groups)}")
         self._warn_of_failures(groups)
         version, metrics = self.publisher.version, eval_metrics(groups)
+        if teacher:
+            batch = Batch(0, version, groups, max_lag=0)
+            gaps = batch.tokens().behaviour_logprobs - self.teacher_logprobs(batch)
+            metrics["eval_reverse_kl"] = float(gaps.mean())
         step = self._steps + bool(self._step and self._step.batch.version != version)
         records.append_metrics(self._settings.folder, {"step": step, "version": version, **metrics})
         return metrics["eval_reward"]
 
     def log(self, values: dict[str, float]) -> None:
-        if self._step is None:
-            raise InstarError("run.log() belongs inside the loop over run.batches()")
-        self._step.values |= {name: int(v) if isinstance(v, int) else float(v) for name, v in values.items()}
+        plain = {name: int(v) if isinstance(v, int) else float(v) for name, v in values.items()}
+        if self._step:
+            self._step.values |= plain
+        elif clash := plain.keys() & {"step", "reward", "eval_reward"}:
+            raise InstarError(f"run.log() cannot replace the run's own {', '.join(sorted(clash))}")
+        else:
+            records.append_metrics(self._settings.folder, {"step": self._steps, **plain})
 
     def _require_weights(self) -> None:
         if not self.publisher.started:
             raise InstarError("engines have no weights yet: call run.publish(policy) first")
 
-    def _finish_step(self) -> None:
+    def _finish_step(self, last: bool = False) -> None:
         step, self._step = self._step, None
         if step is None:
             return
@@ -152,19 +199,25 @@ class Leader:
         values |= batch_metrics(batch, tally, step.dropped, now - self._step_started, self.publisher.gap)
         if clash := values.keys() & step.values.keys():
             raise InstarError(f"run.log() cannot replace the run's own {', '.join(sorted(clash))}")
-        self._warn_of_lost_signal(batch, values["gated_fraction"])
+        self._warn_of_lost_signal(batch, values["gated_fraction"], tally)
         event = StepEvent(
             batch.step,
             self.publisher.version,
             trained=[group.task_id for group in batch.groups],
-            dropped={group.task_id: group.failed[0].reason for group in step.dropped},
-            metrics={
-                name: value if math.isfinite(value) else None
-                for name, value in (values | step.values).items()
+            dropped={
+                group.task_id: "filtered" if group.episodes else group.failed[0].reason
+                for group in step.dropped
             },
+            metrics=records.finite(values | step.values),
         )
         self.actor.call(self.actor.record_step(event, f"step-{self._tasks.nonce}-{batch.step}"))
         self._steps, self._step_started = batch.step, now
+        if self._schedule and self._schedule.every and (last or batch.step % self._schedule.every == 0):
+            sizes, tasks = self.actor.call(self.actor.record_sizes()), self._tasks
+            progress = resume.Progress.of(
+                batch.step, self.publisher.version, sizes, tasks.cursor, tasks.outstanding
+            )
+            self._crew.together(resume.save, self._settings.folder, progress, self._schedule.keep)
 
     def _warn_of_failures(self, groups: list[Group]) -> None:
         """Once for each reason; the metrics count the rest."""
@@ -173,14 +226,16 @@ class Leader:
             log.warning("episodes failed and are left out: %s", describe_failures(groups))
             self._failures_seen |= reasons
 
-    def _warn_of_lost_signal(self, batch: Batch, gated_fraction: float) -> None:
+    def _warn_of_lost_signal(self, batch: Batch, gated_fraction: float, tally: Tally) -> None:
         if gated_fraction > 0.5:
             log.warning(
                 f"step {batch.step}: the gate rejected {gated_fraction:.0%} of the sequences. The policy "
                 "moves too far between sampling and training: lower the learning rate, or run less far ahead."
             )
+        if not any(batch.trainable(segment).any() for _, segment in batch.segments()):
+            log.warning("step %d: no token can train, since all are greedy or older than max_lag", batch.step)
         flat = all(len({episode.reward for episode in group.episodes}) == 1 for group in batch.groups)
-        self._flat_steps = self._flat_steps + 1 if flat else 0
+        self._flat_steps = self._flat_steps + 1 if flat and not tally.scored_tokens else 0
         if self._flat_steps == _FLAT_STEPS:
             labelled = any(group.prompt.label is not None for group in batch.groups)
             log.warning(
@@ -190,4 +245,4 @@ class Leader:
 
 
 def _whole_tally(crew: Crew) -> Tally:
-    return Tally.total(crew.from_each_data_rank(crew.batch.tally))
+    return Tally.total(crew.policy.backbone.from_each_data_rank(crew.batch.tally))

@@ -1,5 +1,6 @@
 """The figures that a run reports about a step or an evaluation."""
 
+import math
 from collections import Counter
 from statistics import fmean
 
@@ -16,6 +17,7 @@ def batch_metrics(
     lags = np.concatenate([batch.version - segment.versions[segment.loss_mask] for segment in segments])
     return {
         "reward": fmean(episode.reward for episode in batch.episodes),
+        "unfiltered_reward": fmean(e.reward for group in batch.groups + dropped for e in group.episodes),
         "seconds": seconds,
         # A step whose advantages are all zero scores no token, and then the probe is the one measurement.
         "logprob_gap": tally.gap / tally.scored_tokens if tally.scored_tokens else probe_gap,
@@ -40,6 +42,20 @@ def eval_metrics(groups: list[Group]) -> dict[str, float]:
         "eval_reward": fmean(rewards),
         "eval_episodes": len(rewards),
         "eval_failed_episodes": sum(len(group.failed) for group in groups),
+        **_pass_at_k(groups),
+    }
+
+
+def _pass_at_k(groups: list[Group]) -> dict[str, float]:
+    """The chance that k of a prompt's samples hold one with a score of 1 or more, without bias."""
+    counts = [(len(g.episodes), sum(episode.score < 1 for episode in g.episodes)) for g in groups]
+    most = max(total for total, _ in counts)
+    return {
+        f"eval_pass@{k}": fmean(
+            1 - math.comb(bad, k) / math.comb(total, k) for total, bad in counts if total >= k
+        )
+        for k in sorted({most, *(2**power for power in range(most.bit_length()))})
+        if most > 1
     }
 
 

@@ -34,6 +34,7 @@ class Publisher:
         routing_replay: bool | None,
     ) -> None:
         self.version = actor.first_version - 1
+        self.started = False
         self.gap = 0.0  # what the last check measured
         self.replays = False
         self._actor = actor
@@ -46,19 +47,15 @@ class Publisher:
         self._checked: set[str] = set()
 
     @property
-    def started(self) -> bool:
-        return self.version >= self._actor.first_version
-
-    @property
     def tolerance(self) -> float:
         return self._tolerance or consistency.TOLERANCE[self._crew.policy.dtype]
 
     def publish(self, check: bool = True) -> None:
         if not self.started:
-            self._actor.call(self._actor.wait_until_up("engine", self._engines))
+            self._actor.call(self._actor.wait_for_engines(self._engines))
             self.replays = self._decide_replay()
         self._fingerprint = self._take_fingerprint()
-        self.version += 1
+        self.version, self.started = self.version + 1, True
         self._push(check)
 
     def catch_up(self) -> None:
@@ -91,7 +88,7 @@ class Publisher:
 
     def _take_fingerprint(self) -> list[list[float]]:
         sums = self._crew.together(_shard_sums)
-        for name, *totals in zip(self._crew.policy.backbone.weights.tensors, *sums, strict=True):
+        for name, *totals in zip(self._crew.policy.state, *sums, strict=True):
             if not all(map(math.isfinite, totals)):
                 raise InstarError(f"the weights cannot be published: {name} is not finite")
         return sums
@@ -139,5 +136,5 @@ def _bucket(crew: Crew, pieces: list[Piece]) -> torch.Tensor:
 
 
 def _shard_sums(crew: Crew) -> list[list[float]]:
-    shards = (local_shard(tensor)[0] for tensor in crew.policy.backbone.weights.tensors.values())
+    shards = (local_shard(tensor)[0] for tensor in crew.policy.state.values())
     return ranks.gather(torch.stack([shard.sum().float() for shard in shards]).tolist())

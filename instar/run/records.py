@@ -1,6 +1,9 @@
 """A run's folder holds its metrics and its trajectories, so that reading them needs no bus."""
 
 import json
+import math
+import os
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,9 +18,16 @@ TRAJECTORIES = "trajectories.msgpack"
 _LENGTH = struct.Struct("<Q")
 
 
+def finite(line: Mapping[str, float | None]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity."""
+    return {
+        name: value if value is not None and math.isfinite(value) else None for name, value in line.items()
+    }
+
+
 def append_metrics(folder: Path, line: Mapping[str, float | None]) -> None:
     with (folder / METRICS).open("a") as file:
-        file.write(json.dumps(line, allow_nan=False) + "\n")
+        file.write(json.dumps(finite(line)) + "\n")
 
 
 def append_message(folder: Path, message: Group | StepEvent) -> None:
@@ -40,7 +50,35 @@ def read_messages(folder: Path) -> Iterator[Message]:
             yield decode(file.read(length))
 
 
+def sizes(folder: Path) -> dict[str, int]:
+    """Of the records, once they are safely on disk."""
+    paths = [path for path in (folder / METRICS, folder / TRAJECTORIES) if path.exists()]
+    for path in paths:
+        sync(path)
+    return {path.name: path.stat().st_size for path in paths}
+
+
+def cut_back(folder: Path, earlier: Mapping[str, int]) -> None:
+    """Drops what a run recorded after the checkpoint that it goes on from."""
+    for name, size in sizes(folder).items():
+        os.truncate(folder / name, min(size, earlier.get(name, 0)))
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def trained_steps(folder: Path) -> int:
     if not (folder / METRICS).exists():
         return 0
     return sum('"reward"' in line for line in (folder / METRICS).read_text().splitlines())
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """The whole checkpoints of a run, oldest first."""
+    found = [path for path in folder.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))

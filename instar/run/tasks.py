@@ -3,8 +3,11 @@
 import itertools
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+
+import msgspec
 
 from instar.prompts import shuffled_epochs
 from instar.run.actor import TrainerActor
@@ -16,59 +19,96 @@ from instar_protocol.errors import InstarError, MalformedMessage
 from instar_protocol.messages import Group, Prompt, Purpose, Sampling, Task
 
 _EVAL_WINDOW = 4096  # tasks in flight
-_MIN_FAILED_GROUPS = 32  # in a row, before the run gives up
+# In a row, before the run gives up. On hard prompts a filter drops most groups, and that is no fault.
+_MIN_FAILED_GROUPS, _MIN_FILTERED_GROUPS = 32, 256
 
 
 @dataclass(frozen=True)
 class Orders:
-    """How each prompt is rolled out."""
+    """How each prompt is rolled out, and which groups are wanted."""
 
-    samples: int
+    samples: int | Callable[[Prompt], int]
     sampling: Sampling
     max_length: int
+    keep: Callable[[Group], bool] | None = None
+
+
+class Cursor(msgspec.Struct):
+    source: int | None = None  # tells one list of prompts from another; None for an iterator
+    drawn: int = 0  # from that source
+    submitted: int = 0  # training tasks in all, which seeds the next
 
 
 class Tasks:
     def __init__(self, actor: TrainerActor, publisher: Publisher, seed: int, timeout: float) -> None:
         self.nonce = secrets.token_hex(3)  # keeps our ids apart from an earlier trainer's
+        self.cursor = Cursor()
         self._actor = actor
         self._publisher = publisher
         self._seed = seed
         self._timeout = timeout
         self._numbers = itertools.count()
-        self._training_numbers = itertools.count()
         self._prompts: Iterable[Prompt] | None = None
         self._source: Iterator[Prompt] = iter(())
-        self._in_flight: dict[str, Prompt] = {}  # training tasks that no batch has taken yet
+        self._in_flight: dict[str, Task] = {}  # training tasks that no batch has taken yet
+        self._again: deque[Task] = deque()  # voided ones, whose prompts go out first
+        self._restored: tuple[Cursor, list[Task]] | None = None
+
+    @property
+    def outstanding(self) -> list[Task]:
+        return [*self._in_flight.values(), *self._again]
+
+    def restore(self, cursor: Cursor, outstanding: list[Task]) -> None:
+        """Takes effect when the loop comes to the same prompts."""
+        self._restored, self.cursor.submitted = (cursor, outstanding), cursor.submitted
 
     def train_on(self, prompts: Iterable[Prompt]) -> None:
         """Voids the tasks of an earlier loop, which may have had other orders."""
-        unused, self._in_flight = self._in_flight, {}
-        self._actor.call(self._actor.void(list(unused)))
+        self._actor.call(self._actor.void(list(self._in_flight)))
+        self._again, self._in_flight = deque(self.outstanding), {}
         if prompts is self._prompts or prompts == self._prompts:
-            self._source = itertools.chain(unused.values(), self._source)
-        else:
-            self._source = (
-                shuffled_epochs(prompts, self._seed) if isinstance(prompts, Sequence) else iter(prompts)
-            )
-        self._prompts = prompts
+            return
+        self._prompts, self._again = prompts, deque()
+        self._source = (
+            shuffled_epochs(prompts, self._seed) if isinstance(prompts, Sequence) else iter(prompts)
+        )
+        self.cursor = Cursor(
+            _identity(prompts) if isinstance(prompts, Sequence) else None, 0, self.cursor.submitted
+        )
+        if self._restored and self._restored[0].source == self.cursor.source:
+            (self.cursor, outstanding), self._restored = self._restored, None
+            self._again.extend(outstanding)
+            self._source = itertools.islice(self._source, self.cursor.drawn, None)
 
     def take(self, count: int, pool_size: int, orders: Orders) -> tuple[list[Group], list[Group]]:
-        """The first `count` usable groups to finish, and the failed ones that were replaced on the way."""
+        """The first `count` wanted groups to finish, and the others, which were replaced on the way."""
+        if self._restored:
+            raise InstarError("the run cannot resume: its checkpoint was taken on other prompts than these")
         taken: list[Group] = []
         dropped: list[Group] = []
-        failed_in_a_row = 0
+        failed = filtered = 0  # since the last one that was taken
         while len(taken) < count:
-            more = itertools.islice(self._source, max(0, pool_size - len(self._in_flight) - len(taken)))
-            self._in_flight |= self._submit("train", more, self._training_numbers, orders)
+            more = self._draw(pool_size - len(self._in_flight) - len(taken))
+            numbers = itertools.count(self.cursor.submitted)
+            self.cursor.submitted += len(more)
+            self._in_flight |= self._submit("train", more, numbers, orders)
             if not self._in_flight:  # the prompts have run out
                 break
             group = self._next_group("train")
             del self._in_flight[group.task_id]
-            (taken if group.episodes else dropped).append(group)
-            failed_in_a_row = 0 if group.episodes else failed_in_a_row + 1
-            if failed_in_a_row >= max(_MIN_FAILED_GROUPS, 4 * pool_size):
-                raise InstarError(f"{failed_in_a_row} groups in a row failed: {describe_failures(dropped)}")
+            if group.episodes and (orders.keep is None or orders.keep(group)):
+                taken.append(group)
+                failed = filtered = 0
+                continue
+            dropped.append(group)
+            failed, filtered = (0, filtered + 1) if group.episodes else (failed + 1, filtered)
+            if failed >= max(_MIN_FAILED_GROUPS, 4 * pool_size):
+                raise InstarError(f"{failed} groups in a row failed: {describe_failures(dropped)}")
+            if filtered >= max(_MIN_FILTERED_GROUPS, 16 * pool_size):
+                scores = [episode.score for episode in group.episodes]
+                raise InstarError(
+                    f"the filter dropped {filtered} groups in a row. The last had scores {scores}"
+                )
         return taken, dropped
 
     def evaluate(self, prompts: Iterable[Prompt], orders: Orders) -> list[Group]:
@@ -85,15 +125,21 @@ class Tasks:
             groups.append(self._next_group("eval"))
             in_flight -= 1
 
+    def _draw(self, count: int) -> list[Prompt]:
+        again = [self._again.popleft().prompt for _ in range(min(count, len(self._again)))]
+        new = list(itertools.islice(self._source, max(0, count - len(again))))
+        self.cursor.drawn += len(new)
+        return again + new
+
     def _submit(
         self, purpose: Purpose, prompts: Iterable[Prompt], numbers: Iterator[int], orders: Orders
-    ) -> dict[str, Prompt]:
+    ) -> dict[str, Task]:
         tasks = [
             Task(
                 f"{purpose}-{self.nonce}-{next(self._numbers)}",
                 purpose,
                 prompt,
-                orders.samples,
+                orders.samples(prompt) if callable(orders.samples) else orders.samples,
                 orders.sampling,
                 orders.max_length,
                 seed=derive_seed(self._seed, purpose, next(numbers)),
@@ -110,7 +156,7 @@ class Tasks:
                     f"a prompt must be an instar.Prompt, with valid settings: {error}"
                 ) from None
         self._actor.call(self._actor.submit(tasks))
-        return {task.task_id: task.prompt for task in tasks}
+        return {task.task_id: task for task in tasks}
 
     def _next_group(self, purpose: Purpose) -> Group:
         deadline = time.monotonic() + self._timeout
@@ -121,3 +167,9 @@ class Tasks:
         missing = self._actor.call(self._actor.missing_roles())
         cause = f": no {' and no '.join(missing)} is up" if missing else ""
         raise InstarError(f"no group finished in {self._timeout:g} seconds{cause}")
+
+
+def _identity(prompts: Sequence[Prompt]) -> int:
+    """From its length and a spread of its contents, which is quick for any size."""
+    spread = range(0, len(prompts), 1 + len(prompts) // 64)
+    return derive_seed(len(prompts), [getattr(prompts[index], "content", None) for index in spread])

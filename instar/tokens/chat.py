@@ -30,6 +30,13 @@ def visible(rendered: str) -> str:
     return _MARKS.sub("", rendered)
 
 
+def vocabulary_digest(tokenizer: Any) -> str:
+    """Equal for two tokenizers just if each id means the same to both."""
+    return hashlib.blake2b(
+        json.dumps(sorted(tokenizer.get_vocab().items())).encode(), digest_size=16
+    ).hexdigest()
+
+
 def any_of(texts: Sequence[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
@@ -38,7 +45,7 @@ class ChatFormat:
     def __init__(
         self,
         processor: Any,
-        stop_token_ids: Sequence[int] = (),
+        stop_token_ids: Sequence[int] | int | None = None,
         context_limit: int | None = None,
         template_args: dict[str, Any] | None = None,
     ) -> None:
@@ -53,7 +60,8 @@ class ChatFormat:
         self._processor = processor
         self._expand = functools.lru_cache(64)(self._image_ids)
 
-        ends = sorted({*stop_token_ids, tokenizer.eos_token_id} - {None})
+        given = [stop_token_ids] if isinstance(stop_token_ids, int) else stop_token_ids or ()
+        ends = sorted({*given, tokenizer.eos_token_id} - {None})
         self.turn_ends = [self.decode([token]) for token in ends]
         # No model takes a placeholder without its image, so a reply that samples one ends there.
         placeholders = [self.image_token] if self.image_token else []
@@ -78,7 +86,6 @@ class ChatFormat:
         stops = getattr(config, "eos_token_id", None)
         with contextlib.suppress(OSError):  # not every model has a generation config
             stops = GenerationConfig.from_pretrained(name).eos_token_id or stops
-        stops = [stops] if isinstance(stops, int) else stops or []
         if response_template:
             tokenizer = getattr(processor, "tokenizer", processor)
             try:
@@ -105,12 +112,20 @@ class ChatFormat:
         return value
 
     def render(
-        self, messages: Messages, tools: Messages | None, gallery: Gallery, /, **arguments: Any
+        self,
+        messages: Messages,
+        tools: Messages | None,
+        gallery: Gallery,
+        opened: bool = True,
+        /,
+        **arguments: Any,
     ) -> str:
         """Escaped messages, up to where the assistant speaks. Their images go into the gallery."""
         images = images_in(messages)
         self._require_vision(images)
-        return self.bind(self.template.render(messages, self.escape(tools), **arguments), images, gallery)
+        return self.bind(
+            self.template.render(messages, self.escape(tools), opened, **arguments), images, gallery
+        )
 
     def bind(self, text: str, images: Sequence[bytes], gallery: Gallery) -> str:
         """Gives each of the text's free placeholders the next image."""

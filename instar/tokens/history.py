@@ -74,15 +74,34 @@ def after_reply(chat: ChatFormat, text: str, start: int, reply: Reply, tools: Me
     return ("" if reply.said.endswith(padding) else padding) + text[closer.start() :]
 
 
+def written_reply(
+    chat: ChatFormat, messages: Messages, tools: Messages | None, gallery: Gallery
+) -> tuple[str, str]:
+    """The prompt for the last message, and that message as the model would write it, with its turn's end."""
+    prompt, whole = chat.render(messages[:-1], tools, gallery), chat.render(messages, tools, gallery, False)
+    start, closers = _shared_length(prompt, whole), _turn_closers(chat)  # some drop how they opened a reply
+    if closer := closers.search(whole, start):
+        return whole[:start], whole[start : closer.end()]
+    # In this template, it is the next message's opening that ends a turn.
+    follower = {"role": "tool" if messages[-1].get("tool_calls") else "user", "content": "next"}
+    if found := closers.findall(chat.render([*messages, follower], tools, gallery).rpartition("next")[0]):
+        return whole[:start], whole[start:] + found[-1]
+    raise InstarError("the chat template ends the assistant's turn with nothing that would stop a reply")
+
+
+def _shared_length(first: str, second: str) -> int:
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b),
+        min(len(first), len(second)),
+    )
+
+
 @functools.cache
 def parses_calls(chat: ChatFormat) -> bool:
     """Whether a call that the model writes as its template does would be recognised."""
     with contextlib.suppress(InstarError):
-        prompt, whole = (chat.template.render(PROBE_TURNS[:n], PROBE_TOOLS) for n in (1, 3))
-        shared = next(
-            (i for i, pair in enumerate(zip(prompt, whole, strict=False)) if len(set(pair)) > 1), None
-        )
-        turn = whole[shared or len(prompt) :].partition("Second probe")[0]
+        whole = chat.template.render(PROBE_TURNS, PROBE_TOOLS)
+        turn = whole.partition("First probe")[2].partition("Second probe")[0]
         return Parser(chat, "", PROBE_TOOLS).parse(turn)[1][-1:] == [PROBE_CALL]
     return False
 

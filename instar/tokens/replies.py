@@ -54,12 +54,14 @@ class Parser:
     prefill: str = ""  # the prompt's end, where that is the start of the reply
 
     def parse(self, text: str) -> tuple[list[Piece], Messages]:
-        """If a call is broken, all calls stay text."""
+        """If a call is broken, all calls stay text. So does a reply of which the template knows no part."""
         for with_calls in (True, False):
             with contextlib.suppress(*_BROKEN):
                 stream = self.stream(with_calls)
                 events = stream.feed(text) + stream.finalize()[1]
-                return self.pieces(events, final=True), self._calls(events)
+                pieces, calls = self.pieces(events, final=True), self._calls(events)
+                if events:
+                    return pieces, calls
         return self.pieces([{"type": "region_chunk", "field": "content", "text": text}], final=True), []
 
     def stream(self, with_calls: bool = True) -> Any:

@@ -26,6 +26,7 @@ COMMON_TAGS: dict[str, Any] = {
     },
     "content": {"content": "text"},
 }
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables that turn reasoning on and off
 _HOW_TO_CALL = '\nTo call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
 PROBE_CALL = {"name": "probe_tool", "arguments": {"city": "Probeville"}}
@@ -67,21 +68,35 @@ class Template:
         # Each probe runs with the answers before it in force, and supposes the best of those after it.
         self._takes_text = self._takes_system = self._lists_tools = True
         self.writes_calls = self._takes_argument_maps = self._writes_results = True
-        first, call, _ = PROBE_TURNS
+        self._takes_late_system = self._takes_two_users = self._writes_bare_results = True
+        first, call, result = PROBE_TURNS
+        rule, said = {"role": "system", "content": "Rule"}, {"role": "assistant", "content": "Said"}
         self._takes_text = self._shows("First probe", [first])
-        self._takes_system = self._shows("Rule", [{"role": "system", "content": "Rule"}, first])
+        self._takes_system = self._shows("Rule", [rule, first])
+        self._takes_two_users = self._shows("First probe", [first, first])
+        self._takes_late_system = self._shows(
+            "Rule", [rule | {"content": "A"}, first, said, rule, first], after="Said"
+        )
         self._lists_tools = self._shows("probe_tool", [first], PROBE_TOOLS)
         self._takes_argument_maps = self._shows("Probeville", [first, call], PROBE_TOOLS) and not self._shows(
             "{'city'", [first, call], PROBE_TOOLS
         )
         self.writes_calls = self._shows("Probeville", [first, call], PROBE_TOOLS)
         self._writes_results = self._shows("Second probe", PROBE_TURNS, PROBE_TOOLS)
+        self._writes_bare_results = self._shows("Second probe", [first, said, result], PROBE_TOOLS)
 
     def reads(self, variable: str) -> bool:
         return re.search(rf"\b{re.escape(variable)}\b", self._source) is not None
 
-    def render(self, messages: Messages, tools: Messages | None = None, /, **arguments: Any) -> str:
-        """The conversation up to where the assistant speaks."""
+    def can_stop_reasoning(self) -> bool:
+        """False if it asks for reasoning, and no switch changes that."""
+        on, off = (self.render(PROBE_TURNS[:1], **dict.fromkeys(THINKING_SWITCHES, x)) for x in (True, False))
+        return on != off or not (self.reads("reasoning_effort") or on.rstrip().endswith("<think>"))
+
+    def render(
+        self, messages: Messages, tools: Messages | None = None, opened: bool = True, /, **arguments: Any
+    ) -> str:
+        """The conversation, and if `opened` the start of the assistant's next turn."""
         if not self._tokenizer.chat_template:
             raise InstarError("chat messages need a chat template, and this model's tokenizer has none")
         self._check(arguments)
@@ -90,7 +105,7 @@ class Template:
                 self._fit(messages, tools),
                 tools=tools if self._lists_tools else None,
                 tokenize=False,
-                add_generation_prompt=True,
+                add_generation_prompt=opened,
                 **self._arguments | arguments,
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
@@ -100,14 +115,19 @@ class Template:
         if taken := arguments.keys() & self._reserved:
             raise InstarError(f"{min(taken)} cannot be passed to the chat template")
 
-    def _shows(self, text: str, messages: Messages, tools: Messages | None = None) -> bool:
+    def _shows(self, text: str, messages: Messages, tools: Messages | None = None, after: str = "") -> bool:
         try:
-            return text in self.render(messages, tools)
+            rendered = self.render(messages, tools)
+            return text in rendered[rendered.find(after) :]
         except InstarError:
             return False
 
     def _fit(self, messages: Messages, tools: Messages | None) -> Messages:
         messages = [self._fit_message(message) for message in messages]
+        while len(messages) > 1 and messages[0]["role"] == messages[1]["role"] == "system":
+            messages[:2] = [
+                {"role": "system", "content": joined(messages[0]["content"], messages[1]["content"], "\n\n")}
+            ]
         if tools and not self._lists_tools:
             schemas = "\n".join(_json(tool.get("function", tool)) for tool in tools)
             listing = f"You can use these tools:\n{schemas}{'' if self.writes_calls else _HOW_TO_CALL}"
@@ -116,14 +136,22 @@ class Template:
 
         fitted: Messages = []
         posing = False  # whether the last message only poses as the user's, so that another may join it
+        called = False  # whether results would follow calls that the template wrote
         for message in messages:
             role, content = message["role"], message["content"]
-            poses = (role == "system" and not self._takes_system) or (
-                role == "tool" and not self._writes_results
-            )
+            called = "tool_calls" in message or (called and role == "tool")
+            fits = {
+                "system": self._takes_late_system if fitted else self._takes_system,
+                "tool": self._writes_results if called else self._writes_bare_results,
+            }
+            poses = not fits.get(role, True)
             if poses and role == "tool":
                 content = joined(joined("<tool_response>", content, "\n"), "</tool_response>", "\n")
-            if (poses or (posing and role == "user")) and fitted and fitted[-1]["role"] == "user":
+            if (
+                (poses or (role == "user" and (posing or not self._takes_two_users)))
+                and fitted
+                and fitted[-1]["role"] == "user"
+            ):
                 fitted[-1] = {"role": "user", "content": joined(fitted[-1]["content"], content, "\n\n")}
             else:
                 fitted.append({"role": "user", "content": content} if poses else message)

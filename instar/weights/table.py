@@ -37,8 +37,11 @@ class WeightTable:
         """`to_checkpoint` turns one tensor in memory into a checkpoint's; by default as Transformers does."""
         first_names: dict[int, str] = {}  # tied tensors appear once
         state = {
-            name: t for name, t in model.state_dict(keep_vars=True).items() if "_extra_state" not in name
+            name.replace(".base_layer.", "."): tensor
+            for name, tensor in model.state_dict(keep_vars=True).items()
+            if "_extra_state" not in name and ".lora_" not in name
         }
+        self._adapters = {f"{name}.weight": layer for name, layer in adapted_layers(model).items()}
         for name, tensor in state.items():
             first_names.setdefault(id(tensor), name)
         self.tensors: dict[str, torch.Tensor] = {name: state[name] for name in first_names.values()}
@@ -63,7 +66,7 @@ class WeightTable:
 
     def write(self, name: str, rows: torch.Tensor, first_row: int = 0) -> None:
         """Takes this rank's share of them."""
-        if pair := self._overlap(name, rows, first_row):
+        if pair := self._overlap(name, rows, first_row, *local_shard(self.source(name))):
             pair[1].copy_(pair[0])
 
     def gather(self, pieces: list[Piece]) -> torch.Tensor:
@@ -73,19 +76,28 @@ class WeightTable:
             self._bucket = torch.empty(size, dtype=torch.uint8, device=device)
         bucket = self._bucket[:size].zero_() if ranks.joined() else self._bucket[:size]
         for piece in pieces:
-            pair = self._overlap(piece.spec.name, piece.view(bucket), piece.first_row)
+            pair = self._overlap(
+                piece.spec.name, piece.view(bucket), piece.first_row, *self._merged(piece.spec.name)
+            )
             if pair and _is_first_replica(self.source(piece.spec.name)):
                 pair[0].copy_(pair[1])
         if ranks.joined():  # each byte is zero on all ranks but its owner
             dist.reduce(bucket, 0, dist.ReduceOp.MAX)
         return bucket
 
+    def _merged(self, name: str) -> tuple[torch.Tensor, tuple[int, ...]]:
+        """This rank's shard of a tensor's source, plus its adapter, whose second half has the same rows."""
+        local, offset = local_shard(self.source(name))
+        if layer := self._adapters.get(self._cuts[name].source):
+            up, down = local_shard(layer.lora_B["default"].weight)[0], whole(layer.lora_A["default"].weight)
+            local = torch.addmm(local, up, down, alpha=layer.scaling["default"])
+        return local, offset
+
     def _overlap(
-        self, name: str, rows: torch.Tensor, first_row: int
+        self, name: str, rows: torch.Tensor, first_row: int, local: torch.Tensor, offset: tuple[int, ...]
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Views of `rows` and of this rank's shard that cover the same elements, if there are any."""
         cut = self._cuts[name]
-        local, offset = local_shard(self.tensors[cut.source])
         corner, sizes, strides = list(cut.corner), [1] * local.ndim, [0] * local.ndim
         for dim, axis in enumerate(cut.axes):
             if axis is not None:
@@ -107,6 +119,16 @@ def _as_transformers_saves(model: Any) -> ToCheckpoint:
     with torch.device("meta"):
         twin = kind._from_config(copy.deepcopy(model.config), attn_implementation="eager")
     return lambda name, tensor: revert_weight_conversion(twin, {name: tensor}).items()
+
+
+def adapted_layers(model: Any) -> dict[str, Any]:
+    """The layers to which peft has added LoRA."""
+    return {name: module for name, module in model.named_modules() if "lora_A" in module._modules}
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Every rank must call."""
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def local_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:

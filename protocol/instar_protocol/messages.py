@@ -62,6 +62,8 @@ class EngineState(Struct):
     gpus: list[str | None]  # for each rank that receives shards, its GPU's UUID
     keeps_kv: bool = False  # whether running requests go on with the old weights' keys and values
     has_experts: bool = False  # whether it can tell which experts each token went to
+    frozen: bool = False  # whether it serves the frozen model, which takes no pushes
+    vocabulary: str = ""  # a digest of its tokenizer's
 
 
 class Heartbeat(Message):
@@ -107,6 +109,8 @@ class Generate(Message):
     urgent: bool = False  # goes ahead of the others, since the trainer waits for it
     images: list[Image] = []
     experts_from: Count | None = None  # asks for the experts of each input from this position on
+    frozen: bool = False  # asks the frozen model, not the policy
+    forced: list[int] = []  # the reply, if it is given and only its log-probs are wanted
 
     def __post_init__(self) -> None:
         _check_vectors(token_ids=(self.token_ids, "int32"))

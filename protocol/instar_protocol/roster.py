@@ -22,6 +22,10 @@ class Roster:
         """The services that take new work, by id."""
         return [beat for _, beat in sorted(self._beats.items()) if beat.role == role and beat.state == "up"]
 
+    def engines(self, frozen: bool = False) -> list[Heartbeat]:
+        """Those that serve the policy, or else the frozen model."""
+        return [beat for beat in self.up("engine") if beat.engine and beat.engine.frozen == frozen]
+
     def knows(self, role: Role) -> bool:
         """Whether any is alive, even one that is still starting."""
         return any(beat.role == role for beat in self._beats.values())

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import itertools
 import logging
 import sys
@@ -14,6 +16,7 @@ from threading import Thread
 
 from nats.aio.msg import Msg
 
+from instar.agents import Env, Result, StepEnvRunner
 from instar.agents.runner import EpisodeError, Rollout, Runner, load_runner, play
 from instar.engines.dispatch import Dispatcher, GenerationError
 from instar.seeds import derive_seed
@@ -32,11 +35,16 @@ class AgentPool(Actor):
     watches = ("router",)
 
     def __init__(
-        self, placement: Placement, runner: Runner, load_chat: Callable[[], ChatFormat], settings: AgentConfig
+        self,
+        placement: Placement,
+        runner: Runner,
+        load_chat: Callable[[], ChatFormat],
+        settings: AgentConfig,
+        load_frozen_chat: Callable[[], ChatFormat | None] = lambda: None,
     ) -> None:
         super().__init__(placement)
         self._runner = runner
-        self._load_chat = load_chat
+        self._load_chats = lambda: (load_chat(), load_frozen_chat())
         self._settings = settings
         self._routers = Dispatcher(self, "router")
         self._groups: dict[asyncio.Task[None], int] = {}  # in progress, with their episode counts
@@ -49,7 +57,7 @@ class AgentPool(Actor):
         self.gauge("open_episodes", "Episodes of the groups in progress").set_function(self._open_episodes)
 
     async def start(self) -> None:
-        self._chat = await asyncio.to_thread(self._load_chat)
+        self._chat, self._frozen_chat = await asyncio.to_thread(self._load_chats)
         self._agent_thread.start()
         self._intake = self.spawn(self._take_tasks())
 
@@ -109,6 +117,7 @@ class AgentPool(Actor):
             *,
             on_tokens: Callable[[Tokens], object] | None = None,
             seed: int | None = None,
+            frozen: bool = False,
         ) -> Tokens:
             call = next(calls)
             request = Generate(
@@ -116,10 +125,11 @@ class AgentPool(Actor):
                 context.token_ids(),
                 sampling,
                 seed=derive_seed(task.seed, index, call if seed is None else seed),
-                min_version=task.min_version,
+                min_version=0 if frozen else task.min_version,
+                frozen=frozen,
                 affinity=task.task_id,
                 images=context.images(),
-                experts_from=context.routed if task.wants_experts else None,
+                experts_from=context.routed if task.wants_experts and not frozen else None,
             )
             try:
                 sampled = self._routers.generate(request, on_tokens=on_tokens)
@@ -137,6 +147,11 @@ class AgentPool(Actor):
             settings.raw_replies,
             settings.image_sources,
         )
+        if self._frozen_chat:
+            frozen = dataclasses.replace(
+                rollout, chat=self._frozen_chat, generate=functools.partial(generate, frozen=True)
+            )
+            rollout = dataclasses.replace(rollout, frozen=frozen)
         playing = asyncio.wrap_future(
             asyncio.run_coroutine_threadsafe(play(self._runner, rollout), self._agent_loop)
         )
@@ -171,6 +186,19 @@ class AgentPool(Actor):
         return f"{message}. An `async def` that blocks holds up all episodes, and one is at:\n{where}"
 
 
-def serve(placement: Placement, config: Config) -> None:
-    runner = load_runner(Path(config.agent.path))
-    AgentPool(placement, runner, lambda: ChatFormat.load(**config.model.chat_settings), config.agent).main()
+class _OneReply(Env):
+    """For distillation, which needs no agent."""
+
+    async def step(self, state: object) -> Result:
+        return Result()
+
+
+def serve(placement: Placement, config: Config, job: str = "train") -> None:
+    runner = load_runner(Path(config.agent.path)) if config.agent.path else StepEnvRunner(_OneReply)
+    AgentPool(
+        placement,
+        runner,
+        lambda: ChatFormat.load(**config.model.chat_settings),
+        config.agent,
+        lambda: ChatFormat.load(**config.for_frozen().model.chat_settings) if config.frozen.model else None,
+    ).main()

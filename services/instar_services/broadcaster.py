@@ -56,7 +56,7 @@ class Broadcaster(Actor):
 
     async def _prepare(self, offer: VersionReady) -> list[Heartbeat]:
         """The engines that need this version and can take it. Any other would stall the rest."""
-        engines = self.roster.up("engine")
+        engines = self.roster.engines()
         refusals: list[InstarError] = []
 
         async def accepts(engine: Heartbeat) -> bool:
@@ -116,5 +116,5 @@ class Broadcaster(Actor):
         )
 
 
-def serve(placement: Placement, config: Config) -> None:
+def serve(placement: Placement, config: Config, job: str = "train") -> None:
     Broadcaster(placement).main()

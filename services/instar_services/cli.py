@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import traceback
 from enum import StrEnum
 from pathlib import Path
@@ -15,9 +16,12 @@ from typing import Annotated
 
 import typer
 
+from instar_protocol.bus import BusAddress
 from instar_protocol.errors import InstarError
 from instar_services import logs
-from instar_services.config import Config, load_config
+from instar_services.config import Config, load_config, run_arguments
+from instar_services.launch.launcher import Outside, launch
+from instar_services.launch.plan import Service
 
 app = typer.Typer(
     help="Asynchronous reinforcement learning for LLM agents.",
@@ -45,7 +49,7 @@ class ServiceRole(StrEnum):
 def run(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train on this machine: start a private bus and all five services, and watch over them."""
     settings = load_config(config, overrides or ())
-    _launch(settings, check_only=False)
+    _launch(settings, "train")
     print(f"Finished. The model is in {Path(settings.run.dir, 'final')}")
 
 
@@ -55,8 +59,8 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     from instar.run.records import FINDINGS
     from instar_services.launch.display import printable
 
-    folder = Path(tempfile.gettempdir(), f"instar-check-{os.urandom(6).hex()}")
-    _launch(load_config(config, [*(overrides or ()), f"run.dir={folder}", "run.name="]), check_only=True)
+    folder = _scratch_folder("check")
+    _launch(load_config(config, [*(overrides or ()), f"run.dir={folder}", "run.name="]), "check")
     findings = json.loads((folder / FINDINGS).read_text())
     for finding in findings:
         print(
@@ -65,6 +69,68 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     if not all(finding["passed"] for finding in findings):
         raise InstarError(f"the check failed; the services' logs are in {folder / 'logs'}")
     shutil.rmtree(folder)
+
+
+@app.command("eval")
+def evaluate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    model: Annotated[
+        str,
+        typer.Option(
+            help="A model's folder or hub id, or a run's checkpoints/step-N. By default model.name."
+        ),
+    ] = "",
+    samples: Annotated[int | None, typer.Option(min=1, help="For each prompt; pass@k goes up to it.")] = None,
+) -> None:
+    """Score a model on data.eval with the config's agent, without training. Prints one line of JSON last."""
+    from instar.run.records import METRICS
+
+    scratch = _scratch_folder("eval")
+    settings = load_config(config, [*(overrides or ()), f"run.dir={scratch / 'run'}", "run.name="])
+    if not settings.data.eval:
+        raise InstarError("instar eval needs prompts in data.eval")
+    if model and Path(model, "instar.json").exists():
+        from instar_services.trainer import convert_checkpoint
+
+        convert_checkpoint(
+            load_config(Path(model).resolve().parents[1] / "config.toml"), Path(model), scratch / "model"
+        )
+        model = str(scratch / "model")
+    settings.model.name = (
+        str(Path(model).resolve()) if model and Path(model).is_dir() else model or settings.model.name
+    )
+    settings.eval.samples_per_prompt = samples or settings.eval.samples_per_prompt
+    settings.train = settings.train.for_eval()
+    _launch(settings, "eval")
+    figures = json.loads((scratch / "run" / METRICS).read_text())
+    print(
+        json.dumps({name.removeprefix("eval_"): v for name, v in figures.items() if name.startswith("eval_")})
+    )
+    shutil.rmtree(scratch)
+
+
+@app.command(hidden=True)
+def host(config: ConfigFile, overrides: Overrides = None) -> None:
+    """The other end of `instar.launch`."""
+    pipe, sys.stdout, ended = sys.stdout, sys.stderr, threading.Event()
+
+    def ready(address: BusAddress, trainer: Service) -> None:
+        threads = int(trainer.environment.get("OMP_NUM_THREADS", 0))
+        print(json.dumps(run_arguments(settings, address) | {"threads": threads}), file=pipe, flush=True)
+
+    def wait_for_parent() -> None:
+        sys.stdin.read()
+        ended.set()
+
+    threading.Thread(target=wait_for_parent, daemon=True).start()
+    try:
+        settings = load_config(config, overrides or ())
+        if settings.train.ranks > 1:
+            raise InstarError("instar.launch() has one rank; for more, name the loop in train.loop")
+        _launch(settings, "train", Outside(ready, ended))
+    except (InstarError, OSError) as error:
+        print(json.dumps({"error": str(error)}), file=pipe, flush=True)
 
 
 @app.command()
@@ -89,13 +155,15 @@ def serve(
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="For metrics and probes. 0 takes a free one.")
     ] = 0,
-    check_only: Annotated[bool, typer.Option("--check", hidden=True)] = False,
+    frozen: Annotated[bool, typer.Option("--frozen", help="For an engine: serve frozen.model.")] = False,
+    job: Annotated[str, typer.Option(hidden=True)] = "train",
 ) -> None:
     """Run one service, on the bus in bus.url or INSTAR_BUS_URL, or else in the live run in run.dir."""
     from instar_protocol.actor import Placement
-    from instar_protocol.bus import BusAddress
     from instar_services.launch.status import find_bus
 
+    if frozen and role != ServiceRole.ENGINE:
+        raise InstarError("only an engine can be --frozen")
     settings = load_config(config, overrides or ())
     # Taken out of the environment, so that the programs which an agent starts do not inherit it.
     token = os.environ.pop("INSTAR_BUS_TOKEN", None) or None
@@ -110,7 +178,7 @@ def serve(
     logs.configure()
     placement = Placement(address, service_id or f"{role}-{os.urandom(3).hex()}", host, port)
     module = importlib.import_module(f"instar_services.{role.replace('-', '_')}")
-    (module.serve_check if check_only else module.serve)(placement, settings)
+    module.serve(placement, settings, "frozen" if frozen else job)
 
 
 @app.command()
@@ -143,13 +211,15 @@ def export(folder: RunFolder, out: Annotated[Path, typer.Option(help="The .jsonl
     print(f"Wrote {export(folder, out)} rows to {out}")
 
 
-def _launch(config: Config, check_only: bool) -> None:
-    from instar_services.launch.launcher import launch
+def _scratch_folder(job: str) -> Path:
+    return Path(tempfile.gettempdir(), f"instar-{job}-{os.urandom(6).hex()}")
 
+
+def _launch(config: Config, job: str, outside: Outside | None = None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
             signal.signal(number, _interrupt)
-    launch(config, check_only)
+    launch(config, job, outside)
 
 
 def _interrupt(number: int, _: object) -> None:

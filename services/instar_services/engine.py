@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from instar.engines.dispatch import CHUNK_SECONDS, Responder
 from instar.engines.interface import Engine
+from instar.tokens.chat import vocabulary_digest
 from instar.tokens.ledger import checksum
 from instar_protocol.actor import Actor, Placement
 from instar_protocol.errors import InstarError
@@ -29,15 +30,20 @@ from instar_services.config import Config
 class EngineService(Actor):
     role = "engine"
 
-    def __init__(self, placement: Placement, load: Callable[[], Engine]) -> None:
+    def __init__(self, placement: Placement, load: Callable[[], Engine], job: str = "train") -> None:
+        """For the jobs "eval" and "frozen", it serves the weights that it loads."""
         super().__init__(placement)
         self._load = load
+        self._job = job
         self._engine: Engine
         self._responder: Responder
         self._paused = self.histogram("pause_seconds", "Time without sampling, for each push")
 
     async def start(self) -> None:
         self._engine = await asyncio.to_thread(self._load)
+        self._vocabulary = await asyncio.to_thread(vocabulary_digest, self._engine.tokenizer)
+        if self._job in ("eval", "frozen"):
+            await self._engine.keep_loaded_weights()
         self._responder = Responder(self, self._generate, CHUNK_SECONDS)
         self.registry.register(self)
 
@@ -86,7 +92,12 @@ class EngineService(Actor):
         if self.state == "starting":
             return None
         return EngineState(
-            self._engine.version, self._engine.gpus, self._engine.keeps_kv, self._engine.has_experts
+            self._engine.version,
+            self._engine.gpus,
+            self._engine.keeps_kv,
+            self._engine.has_experts,
+            self._job == "frozen",
+            self._vocabulary,
         )
 
     def collect(self) -> Iterator[Metric]:
@@ -140,5 +151,6 @@ def load_engine(config: Config, host: str) -> Engine:
     )
 
 
-def serve(placement: Placement, config: Config) -> None:
-    EngineService(placement, lambda: load_engine(config, placement.host)).main()
+def serve(placement: Placement, config: Config, job: str = "train") -> None:
+    config = config.for_frozen() if job == "frozen" else config
+    EngineService(placement, lambda: load_engine(config, placement.host), job).main()

@@ -1,46 +1,47 @@
-"""The stock trainer: one loop over the public library."""
+"""The trainer service. Its stock loop uses the public library alone."""
 
 import dataclasses
 import json
 import logging
 import math
+import runpy
 import signal
 import sys
+from pathlib import Path
 
 import torch
 
 import instar
-from instar import ranks
-from instar.algorithms import grpo, importance_weights, policy_loss
+from instar import algorithms, ranks
+from instar.run import handle
 from instar.run.check import check
 from instar.run.records import FINDINGS
 from instar.tokens.chat import ChatFormat
+from instar.userfiles import load_function
 from instar_protocol.actor import Placement
-from instar_services.config import Config
+from instar_services.config import Config, run_arguments
+from instar_services.learner import Learner, load_policy, make_optimizer
 
 log = logging.getLogger("instar.trainer")
 
 
 def train(run: instar.Run, config: Config) -> None:
     data, rollout, settings = config.data, config.rollout, config.train
-    prompts = instar.read_prompts(data.train, data.prompt_key, data.label_key)
-    held_out = instar.read_prompts(data.eval, data.prompt_key, data.label_key) if data.eval else []
-    policy = load_policy(config)
-    adamw = instar.OffloadedAdamW if settings.offload_optimizer else torch.optim.AdamW
-    optimizer = adamw(policy.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True)
+    prompts = instar.read_prompts(data.train, data.prompt_key, data.label_key) if data.train else []
+    keep = {"none": None, "varied_scores": algorithms.has_varied_scores}.get(rollout.filter)
+    keep = load_function(rollout.filter) if ":" in rollout.filter else keep
+    learner = Learner(run, config)
+    policy = learner.policy
 
-    def evaluate() -> None:
-        if held_out:
-            sampling = rollout.sampling(config.eval.temperature)
-            run.evaluate(
-                held_out,
-                samples=config.eval.samples_per_prompt,
-                sampling=sampling,
-                max_length=rollout.max_length,
-            )
-
-    run.publish(policy)
-    evaluate()
+    resumed = run.resume(
+        policy, learner.optimizer, checkpoint_every=settings.checkpoint_every, keep=settings.keep_checkpoints
+    )
+    if config.sft.data and not resumed:
+        warm_start(run, policy, config)
+    if config.needs_engines:
+        run.publish(policy)
+    if not resumed and settings.steps:
+        evaluate(run, config)
     for batch in run.batches(
         prompts,
         groups=rollout.groups_per_step,
@@ -50,65 +51,82 @@ def train(run: instar.Run, config: Config) -> None:
         sampling=rollout.sampling(),
         max_length=rollout.max_length,
         max_lag=settings.max_lag,
+        keep=keep,
     ):
         if config.eval.every and batch.step > 1 and (batch.step - 1) % config.eval.every == 0:
-            evaluate()  # the weights are still those of the step before
-
-        advantages = grpo(batch.rewards, batch.group_ids)
-        for part in policy.pack(batch, advantages != 0, max_tokens=settings.micro_batch_tokens):
-            logprobs = policy.logprobs(part)
-            weights = importance_weights(logprobs, part, cap=settings.ratio_cap, gate=settings.gate)
-            policy_loss(logprobs, part, advantages, weights).backward()
-
-        norm = policy.step(optimizer, settings.max_grad_norm)
-        run.log(grad_norm=norm, skipped=not math.isfinite(norm))
-        if math.isfinite(norm):
+            evaluate(run, config)  # the weights are still those of the step before
+        if learner.learn(batch):
             run.publish(policy)
         else:
             log.warning("step %d is skipped: its gradient is not finite", batch.step)
-        if settings.checkpoint_every and batch.step % settings.checkpoint_every == 0:
-            policy.save_checkpoint(run.dir / "checkpoints" / f"step-{batch.step}", optimizer)
 
-    policy.save(run.dir / "final")
-    evaluate()
+    evaluate(run, config)
+    policy.save(run.dir / "final", replace=True)
 
 
-def load_policy(config: Config) -> instar.Policy:
-    settings = config.train
-    policy = instar.Policy.load(
-        config.model.name,
-        dtype=config.model.dtype,
-        device=config.model.device,
-        loader=settings.loader,
-        processor_args=config.model.processor_args,
-        activation_checkpointing=settings.activation_checkpointing,
-        tensor_parallel=settings.tensor_parallel,
-        expert_parallel=settings.expert_parallel,
-        context_parallel=settings.context_parallel,
+def warm_start(run: instar.Run, policy: instar.Policy, config: Config) -> None:
+    sft, settings = config.sft, config.train
+    chats, optimizer = (
+        instar.read_prompts(sft.data or "", sft.messages_key),
+        make_optimizer(policy, config, sft.lr),
     )
-    if settings.freeze_router:
-        policy.freeze_router()
-    return policy
+    for batch in instar.supervised_batches(
+        chats,
+        policy,
+        size=sft.batch_size,
+        epochs=sft.epochs,
+        seed=config.run.seed,
+        max_length=config.rollout.max_length,
+    ):
+        total = 0.0
+        for part in policy.pack(batch, max_tokens=settings.micro_batch_tokens):
+            loss = algorithms.token_mean(-policy.logprobs(part), part)
+            loss.backward()
+            total += float(loss.detach())
+        if not math.isfinite(policy.step(optimizer, settings.max_grad_norm)):
+            log.warning("supervised step %d is skipped: its gradient is not finite", batch.step)
+        run.log(sft_step=batch.step, sft_loss=policy.total(total))
 
 
-def serve(placement: Placement, config: Config) -> None:
-    with _connect(placement, config) as run:
-        train(run, config)
-
-
-def serve_check(placement: Placement, config: Config) -> None:
-    with _connect(placement, config) as run:
-        findings = check(
-            run,
-            load_policy(config),
-            ChatFormat.load(**config.model.chat_settings),
-            config.rollout.temperature,
+def evaluate(run: instar.Run, config: Config) -> None:
+    if config.data.eval:
+        run.evaluate(
+            instar.read_prompts(config.data.eval, config.data.prompt_key, config.data.label_key),
+            samples=config.eval.samples_per_prompt,
+            sampling=config.rollout.sampling(config.eval.temperature),
+            max_length=config.rollout.max_length,
+            teacher=config.train.distills,
         )
-    if ranks.rank() == 0:
-        (run.dir / FINDINGS).write_text(json.dumps([dataclasses.asdict(finding) for finding in findings]))
 
 
-def _connect(placement: Placement, config: Config) -> instar.Run:
+def serve(placement: Placement, config: Config, job: str = "train") -> None:
+    _prepare(placement, config)
+    if job == "train" and config.train.loop:
+        sys.argv, sys.path[:0] = [config.train.loop], [str(Path(config.train.loop).parent)]
+        runpy.run_path(config.train.loop, run_name="__main__")
+        return
+    with instar.connect() as run:
+        if job == "train":
+            train(run, config)
+        elif job == "eval":
+            run._leader.use_loaded_weights(ChatFormat.load(**config.model.chat_settings).tokenizer)
+            evaluate(run, config)
+        else:
+            chat = ChatFormat.load(**config.model.chat_settings)
+            findings = check(run, load_policy(config), chat, config.rollout.temperature)
+            if ranks.rank() == 0:
+                (run.dir / FINDINGS).write_text(json.dumps([*map(dataclasses.asdict, findings)]))
+
+
+def convert_checkpoint(config: Config, checkpoint: Path, folder: Path) -> None:
+    """Writes a run's sharded checkpoint as a Hugging Face model, in this one process and on the CPU."""
+    config.model.device = "cpu"
+    policy = load_policy(config)
+    policy.load_checkpoint(checkpoint)
+    policy.save(folder)
+
+
+def _prepare(placement: Placement, config: Config) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, which closes the run
     torch.manual_seed(config.run.seed)
     ranks.join()
@@ -118,16 +136,4 @@ def _connect(placement: Placement, config: Config) -> instar.Run:
         )
     if ranks.rank():
         logging.getLogger("instar").setLevel(logging.ERROR)  # rank 0 says the same
-    return instar.connect(
-        placement.bus.url,
-        name=placement.bus.run,
-        dir=config.run.dir,
-        token=placement.bus.token,
-        seed=config.run.seed,
-        engines=config.engine.replicas,
-        host=placement.host,
-        port=placement.port,
-        timeout=max(1800, 2 * config.agent.timeout),
-        consistency_tolerance=config.train.consistency_tolerance,
-        routing_replay=config.train.routing_replay,
-    )
+    handle.preset.update(run_arguments(config, placement.bus), host=placement.host, port=placement.port)

@@ -8,7 +8,7 @@ from typing import Any
 
 import PIL.Image
 
-from instar.agents.chat.calls import POLICY, UNTRAINED
+from instar.agents.chat.calls import FROZEN, POLICY, UNTRAINED
 from instar.agents.chat.server import shared_server
 from instar.agents.chat.session import Session
 from instar.agents.result import Result, to_number, to_plain
@@ -34,6 +34,7 @@ class ChatContext:
     api_key: str = field(repr=False)
     model_name: str
     untrained_model: str  # as a call's `model`, keeps its reply out of training
+    frozen_model: str | None  # as a call's `model`, asks the config's frozen.model
     session_id: str
     sampling_params: SamplingParams  # what a call gets unless it sets its own
     max_length: int
@@ -65,18 +66,22 @@ class ChatAgentRunner(Runner):
 
     async def run(self, rollout: Rollout) -> Episode:
         server = shared_server()
+        stop_reason: StopReason | None = None
         async with server.session(rollout) as session:
             try:
                 result = await call_user(self.agent_cls().run, _context(session, server.url))
             except Exception as error:
-                if not (session.failure or (session.limit and _stems_from(error, str(session.limit[1])))):
+                causes = [
+                    reason for words, reason in session.refusals.items() if _stems_from(error, words, session)
+                ]
+                if not (session.failure or causes):
                     raise
-                result = Result()
+                result, stop_reason = Result(), causes[-1] if causes else None
         if session.failure:
             raise session.failure
         if not isinstance(result, Result):
             raise InstarError(f"{self.agent_cls.__name__}.run must return a Result, not {result!r:.100}")
-        return _episode(session, result)
+        return _episode(session, result, stop_reason or (session.limit[0] if session.limit else None))
 
 
 def _context(session: Session, server_url: str) -> ChatContext:
@@ -98,34 +103,35 @@ def _context(session: Session, server_url: str) -> ChatContext:
         api_key=session.key,
         model_name=POLICY,
         untrained_model=UNTRAINED,
+        frozen_model=FROZEN if rollout.frozen else None,
         session_id=rollout.episode_id,
         sampling_params=rollout.sampling,
         max_length=rollout.max_length,
     )
 
 
-def _stems_from(error: BaseException | None, refusal: str) -> bool:
+def _stems_from(error: BaseException | None, refusal: str, session: Session) -> bool:
     """Whether the agent let our refusal through. A bug in handling one must not pass as reward 0."""
     if error is None:
         return False
-    if refusal[:60] in str(error) or isinstance(error, subprocess.CalledProcessError):
+    if refusal[:60] in str(error) or (session.limit and isinstance(error, subprocess.CalledProcessError)):
         return True
-    return any(_stems_from(cause, refusal) for cause in (error.__cause__, *getattr(error, "exceptions", ())))
+    return any(
+        _stems_from(cause, refusal, session) for cause in (error.__cause__, *getattr(error, "exceptions", ()))
+    )
 
 
-def _episode(session: Session, result: Result) -> Episode:
+def _episode(session: Session, result: Result, limit: StopReason | None) -> Episode:
     segments, turns = to_segments(session.history.exchanges)
-    if not turns and session.limit:
-        raise EpisodeError("prompt_too_long", str(session.limit[1]))
+    if not turns and limit:
+        raise EpisodeError("prompt_too_long", next(iter(session.refusals)))
     if not turns:
         raise InstarError(
             "the agent got no reply that trains: it must call the model at ctx.base_url or ctx.session_url"
         )
     reward = turns[-1].reward = to_number(result.reward, "reward")
     score = reward if result.score is None else to_number(result.score, "score")
-    stop_reason: StopReason = (
-        session.limit[0] if session.limit else "truncated" if result.truncated else "done"
-    )
+    stop_reason: StopReason = limit or ("truncated" if result.truncated else "done")
     return Episode(
         session.rollout.episode_id, reward, score, stop_reason, segments, turns, to_plain(result.info or {})
     )

@@ -15,7 +15,7 @@ from instar_protocol.errors import InstarError
 T = TypeVar("T")
 Event = dict[str, Any] | str  # one server-sent event
 
-POLICY, UNTRAINED = MODELS = "instar-policy", "instar-untrained"
+POLICY, UNTRAINED, FROZEN = "instar-policy", "instar-untrained", "instar-frozen"
 
 # Of the OpenAI wires. None has an effect on what is sampled.
 OPENAI_HINTS = {
@@ -27,6 +27,7 @@ OPENAI_HINTS = {
     "service_tier",
     "store",
     "user",
+    "verbosity",  # a wish about style, which only OpenAI's own models know
 }
 
 

@@ -23,7 +23,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "top_logprobs": [0],
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
-    "verbosity": ["medium"],
 }
 
 
@@ -56,6 +55,7 @@ class _Message(Struct):
     reasoning: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    name: str | None = None
     function_call: None = None
     audio: None = None
 
@@ -128,6 +128,8 @@ class Completions:
             self.call.messages.append(
                 {"role": "user" if message.role == "user" else "system", "content": content}
             )
+        if message.name:
+            self.call.messages[-1]["name"] = message.name
 
     def begin(self, answer_id: str, prompt_tokens: int) -> list[Event]:
         self._head = {"id": f"chatcmpl-{answer_id}", "created": int(time.time()), "model": self.call.model}

@@ -92,8 +92,8 @@ class Responses:
     def __init__(self, body: Any, stored: Stored) -> None:
         request = calls.read(_typed_input(body), _Request, {*calls.OPENAI_HINTS, "stream_options"}, _NEUTRAL)
         calls.require("tool_choice", request.tool_choice, ["auto", "none"])
-        for name, value in request.text.items():
-            calls.require(f"text.{name}", value, [{"type": "text"} if name == "format" else "medium"])
+        for name in request.text.keys() - {"verbosity"}:
+            calls.require(f"text.{name}", request.text[name], [{"type": "text"}])
         for name in request.reasoning.keys() - {"effort", "summary", "generate_summary"}:
             calls.require(f"reasoning.{name}", request.reasoning[name], ["auto", "standard"])
         self.call = call = Call(

@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from instar.agents.chat.calls import MODELS, Answer, ApiError, Event, Wire, openai_error
+from instar.agents.chat.calls import Answer, ApiError, Event, Wire, openai_error
 from instar.agents.chat.completions import Completions
 from instar.agents.chat.messages import AnthropicMessages, anthropic_error
 from instar.agents.chat.responses import Responses
@@ -118,10 +118,13 @@ class ChatServer:
 
 @functools.cache
 def shared_server() -> ChatServer:
-    for name in ("no_proxy", "NO_PROXY"):  # or SDKs would send each call, and its key, to the user's proxy
-        os.environ[name] = ",".join(
-            filter(None, [os.environ.get(name) or os.environ.get(name.upper()), _HOST])
-        )
+    # Or SDKs would send each call, and its key, to the user's proxy.
+    direct = [
+        host for name in ("no_proxy", "NO_PROXY") for host in os.environ.get(name, "").split(",") if host
+    ]
+    os.environ["no_proxy"] = os.environ["NO_PROXY"] = (
+        "*" if "*" in direct else ",".join(dict.fromkeys([*direct, _HOST]))
+    )
     with contextlib.suppress(ValueError, OSError):  # each open call takes two sockets
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     return ChatServer()
@@ -136,14 +139,14 @@ async def _route(request: web.Request, route: str, episode: _Open) -> web.Stream
         "messages/count_tokens": AnthropicMessages,
     }
     if request.method == "GET" and route == "models":
-        listing = [_model(name, session) for name in MODELS]
+        listing = [_model(name, session) for name in session.models]
         return _json(
             {
                 "object": "list",
                 "data": listing,
                 "has_more": False,
-                "first_id": MODELS[0],
-                "last_id": MODELS[-1],
+                "first_id": session.models[0],
+                "last_id": session.models[-1],
             }
         )
     if request.method == "GET" and route.startswith("models/"):

@@ -48,7 +48,7 @@ class BuiltinEngine:
         self.keeps_kv = keeps_kv
         self.stats = EngineStats()
         self._model = model
-        self._tokenizer = getattr(processor, "tokenizer", processor)
+        self.tokenizer = getattr(processor, "tokenizer", processor)
         self._max_batch = max_batch
         self._cache_tokens = cache_tokens
         self._receiver = Receiver(host, model.device)
@@ -90,6 +90,9 @@ class BuiltinEngine:
 
     def check_weights(self, tensors: list[TensorSpec]) -> None:
         check_tensors(tensors, self._weights.specs())
+
+    async def keep_loaded_weights(self) -> None:
+        self.version = 0
 
     async def pause(self) -> None:
         await self._turn.acquire()
@@ -155,7 +158,7 @@ class BuiltinEngine:
             )
             sequence.tokens.append(token)
             chunk.finish = finish_of(
-                sequence.tokens, sequence.sampled, sequence.request.sampling, self._tokenizer
+                sequence.tokens, sequence.sampled, sequence.request.sampling, self.tokenizer
             )
             if sequence.request.experts_from is not None:
                 chunk.experts = self._forward.routes(sequence, sequence.routed)

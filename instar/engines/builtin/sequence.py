@@ -50,5 +50,8 @@ def sample(logits: torch.Tensor, sequences: list[Sequence]) -> tuple[list[int], 
     tokens = torch.searchsorted(cumulative, targets, right=True).clamp(max=logits.shape[-1] - 1)
     if greedy.any():
         tokens = torch.where(greedy, logprobs.argmax(-1, keepdim=True), tokens)
+    for row, sequence in enumerate(sequences):
+        if sequence.request.forced:
+            tokens[row] = sequence.request.forced[sequence.sampled]
     chosen = logprobs.gather(-1, tokens) * ~greedy  # a greedy choice is certain; NaN stays NaN
     return tokens.flatten().tolist(), chosen.flatten().tolist()

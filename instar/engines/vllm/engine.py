@@ -83,10 +83,10 @@ class VllmEngine:
         self._vocabulary: int = text_config.vocab_size
         self._expert_count = routing.experts if routing else 0
         self._expert_layers = list(expert_blocks(blank))  # vLLM also returns rows for dense layers
-        self._tokenizer = AutoTokenizer.from_pretrained(model_name)
+        self.tokenizer = AutoTokenizer.from_pretrained(model_name)
         self._image_token: Any = None
         if sees_images(blank.config):
-            self._image_token = self._tokenizer.convert_tokens_to_ids(
+            self._image_token = self.tokenizer.convert_tokens_to_ids(
                 AutoProcessor.from_pretrained(model_name).image_token
             )
 
@@ -130,6 +130,11 @@ class VllmEngine:
 
     def check_weights(self, tensors: list[TensorSpec]) -> None:
         check_tensors(tensors, self._tensors)
+
+    async def keep_loaded_weights(self) -> None:
+        await self._llm.update_weight_version("0")
+        self.version = 0
+        self._serving.set()
 
     async def pause(self) -> None:
         self._serving.clear()
@@ -175,7 +180,7 @@ class VllmEngine:
     ) -> None:
         self._count_open(+1)
         try:
-            await self._read_reply(request, prompt, chunks)
+            await (self._score if request.forced else self._read_reply)(request, prompt, chunks)
         except Exception as error:
             fatal = self._llm.errored or isinstance(
                 error, AssertionError
@@ -216,6 +221,24 @@ class VllmEngine:
             chunk.experts = self._routes(completion.routed_experts, len(tokens) - 1 - request.experts_from)
         chunks.put_nowait(chunk)
 
+    async def _score(
+        self, request: Generate, prompt: TokensPrompt, chunks: "asyncio.Queue[Tokens | Exception]"
+    ) -> None:
+        """Reads the forced ids as more prompt, in one pass."""
+        forced, version = request.forced[request.sampled :], self.version
+        prompt["prompt_token_ids"] += forced
+        settings = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        async for output in self._llm.generate(prompt, settings, uuid.uuid4().hex):
+            if output.finished:
+                rows: Any = list(output.prompt_logprobs or ())[-len(forced) :]
+        if version is None or version != self.version:
+            raise InstarError("the weights changed while a request was scored")
+        logprobs = [row[token].logprob for row, token in zip(rows, forced, strict=True)]
+        self.stats.computed_tokens += len(request.token_ids) + len(forced)
+        chunks.put_nowait(
+            Tokens(request.request_id, request.sampled, forced, logprobs, [version] * len(forced), "length")
+        )
+
     def _stamp(self, request: Generate, tokens: list[int], completion: CompletionOutput) -> Tokens:
         """The output's tokens up to where the reply ends. They are also added to `tokens`."""
         chunk = Tokens(request.request_id, request.sampled + len(tokens) - len(request.token_ids))
@@ -229,7 +252,7 @@ class VllmEngine:
             chunk.versions.append(self.version)
             self.stats.computed_tokens += 1
             chunk.finish = finish_of(
-                tokens, chunk.offset + len(chunk.token_ids), request.sampling, self._tokenizer
+                tokens, chunk.offset + len(chunk.token_ids), request.sampling, self.tokenizer
             )
             if chunk.finish:
                 break

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNSAID = ("step", "version", "eval_reward", "eval_episodes", "eval_failed_episodes")
 
 
 def printable(text: str) -> str:
@@ -24,12 +25,13 @@ class Follower:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._offset = 0
+        self._offset = path.stat().st_size if path.exists() else 0
 
     def read(self) -> list[str]:
         if not self._path.exists():
             return []
         with self._path.open("rb") as file:
+            self._offset = min(self._offset, file.seek(0, 2))  # a resumed run cuts its records back
             file.seek(self._offset)
             data = file.read()
         whole = data[: data.rfind(b"\n") + 1]
@@ -38,11 +40,11 @@ class Follower:
 
 
 class Display:
-    def __init__(self, steps: int, console: Console | None = None) -> None:
+    def __init__(self, steps: int, console: Console | None = None, plain: bool = False) -> None:
         self._console = console or Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._steps = steps
         self._seconds: deque[float] = deque(maxlen=10)
-        self._live = self._console.is_terminal and not self._console.is_dumb_terminal
+        self._live = self._console.is_terminal and not (self._console.is_dumb_terminal or plain)
         columns = SpinnerColumn(), BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
         self._progress = Progress(
             *columns, console=self._console, refresh_per_second=2, disable=not self._live
@@ -62,13 +64,20 @@ class Display:
         self._console.print(printable(text), style=style)
 
     def show_metrics(self, text: str) -> None:
-        line: dict[str, Any] = json.loads(text)
-        if "eval_reward" in line:
-            episodes = line["eval_episodes"]
-            self.say(
-                f"eval at step {line['step']}: reward {line['eval_reward']:.3f} over {episodes} episodes",
-                "bold",
-            )
+        try:
+            line: dict[str, Any] = json.loads(text)
+        except ValueError:  # read across a cut
+            return
+        if "reward" not in line:
+            figures = {k: v for k, v in line.items() if k not in _UNSAID and v is not None}
+            if "eval_reward" in line:
+                reward = f"reward {line['eval_reward']:.3f} over {line['eval_episodes']} episodes"
+                more = "".join(
+                    f", {name.removeprefix('eval_')} {value:.3f}" for name, value in figures.items()
+                )
+                self.say(f"eval at step {line['step']}: {reward}{more}", "bold")
+            else:
+                self.say("  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
             if not self._seconds:
                 self._progress.update(self._task, description="first step")
             return

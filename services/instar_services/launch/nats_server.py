@@ -39,7 +39,7 @@ def find_server(setting: str | None, say: Callable[[str], None]) -> Path:
     if shutil.which("apt-get") and shutil.which("dpkg"):
         say(f"No nats-server is installed. Fetching the system's package into {cache}, without root.")
         try:
-            return _fetch(cache)
+            return fetch_program("nats-server", "nats-server", cache)
         except subprocess.CalledProcessError as error:
             cause = f"fetching it failed ({(error.stderr.strip() or 'no message').splitlines()[-1]})"
         except (OSError, subprocess.TimeoutExpired) as error:
@@ -54,7 +54,7 @@ def _install_command() -> str:
     return next(known, "conda install -c conda-forge nats-server")
 
 
-def _fetch(cache: Path) -> Path:
+def fetch_program(package: str, program: str, cache: Path) -> Path:
     """With package lists of our own, apt needs no root and still checks the archive's signatures."""
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
@@ -70,12 +70,12 @@ def _fetch(cache: Path) -> Path:
             "-oDebug::NoLocking=1",
         ]
         run(*apt, "update", check=False)  # an unrelated source may fail
-        run(*apt, "download", "nats-server")
-        for package in Path(scratch).glob("*.deb"):
-            run("dpkg", "-x", str(package), "unpacked")
-        for binary in Path(scratch).glob("unpacked/usr/*bin/nats-server"):
-            return binary.replace(cache / "nats-server")
-    raise FileNotFoundError("the package holds no nats-server")
+        run(*apt, "download", package)
+        for archive in Path(scratch).glob("*.deb"):
+            run("dpkg", "-x", str(archive), "unpacked")
+        for binary in Path(scratch).glob(f"unpacked/usr/*bin/{program}"):
+            return binary.replace(cache / program)
+    raise FileNotFoundError(f"the package holds no {program}")
 
 
 def start_server(binary: Path, folder: Path, run: str, children: Children) -> BusAddress:

@@ -22,19 +22,21 @@ class Service:
     role: Role
     id: str
     environment: dict[str, str]
+    job: str = "train"
 
 
-def plan_services(config: Config, cores: int, gpus: list[str]) -> list[Service]:
-    """Refuses a layout that does not fit the GPUs."""
-    replicas, ranks, engine_ranks = config.engine.replicas, config.train.ranks, config.engine.ranks
-    engine_cores = cores if config.rollout.ahead == 0 else cores // 2  # at 0 the two sides take turns
-    engine_threads = max(1, engine_cores // (replicas * engine_ranks))
-    trainer_cores = cores if config.rollout.ahead == 0 else cores - replicas * engine_ranks * engine_threads
-    spare = gpus[ranks:] or gpus
-    if gpus and (ranks > len(gpus) or engine_ranks > len(spare)):
-        raise InstarError(
-            f"{len(gpus)} GPUs do not fit train.ranks={ranks} and engines of {engine_ranks} ranks"
-        )
+def plan_services(config: Config, cores: int, gpus: list[str], job: str = "train") -> list[Service]:
+    """The pool comes first and the trainer last. Refuses a layout that does not fit the GPUs."""
+    ranks, engines = config.train.ranks, _engines(config, job)
+    engine_ranks = sum(size for _, size in engines.values())
+    by_turns = config.rollout.ahead == 0 or job == "eval"
+    engine_threads = max(1, (cores if by_turns else cores // 2) // max(engine_ranks, 1))
+    trainer_cores = cores if by_turns else cores - engine_ranks * engine_threads
+    trainer_gpus = [] if job == "eval" else gpus[:ranks]
+    spare = gpus[len(trainer_gpus) :] or gpus
+    widest = max((size for _, size in engines.values()), default=0)
+    if gpus and (ranks > len(gpus) or widest > len(spare)):
+        raise InstarError(f"{len(gpus)} GPUs do not fit train.ranks={ranks} and engines of {widest} ranks")
 
     def compute(threads: int, devices: list[str]) -> dict[str, str]:
         defaults = {
@@ -45,28 +47,42 @@ def plan_services(config: Config, cores: int, gpus: list[str]) -> list[Service]:
         environment = {name: value for name, value in defaults.items() if name not in os.environ}
         return environment | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
 
-    services = [
-        Service("agent-pool", "agent-pool-0", {}),
-        Service("router", "router-0", {}),
-        Service("broadcaster", "broadcaster", {}),
-    ]
+    helpers: dict[Role, str] = {
+        "agent-pool": "agent-pool-0",
+        "router": "router-0",
+        "broadcaster": "broadcaster",
+    }
+    services = [Service(role, name, {}) for role, name in helpers.items() if engines]
     places = itertools.cycle(spare)
-    for index in range(replicas):
-        devices = list(itertools.islice(places, engine_ranks))
-        services.append(Service("engine", f"engine-{index}", compute(engine_threads, devices)))
+    for name, (engine_job, size) in engines.items():
+        services.append(
+            Service("engine", name, compute(engine_threads, [*itertools.islice(places, size)]), engine_job)
+        )
     for rank in range(ranks):
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks} if ranks > 1 else {}
-        environment = compute(trainer_cores // ranks, gpus[:ranks]) | {
+        environment = compute(trainer_cores // ranks, trainer_gpus) | {
             key: str(n) for key, n in place.items()
         }
-        services.append(Service("trainer", f"trainer-{rank}" if rank else "trainer", environment))
+        services.append(Service("trainer", f"trainer-{rank}" if rank else "trainer", environment, job))
     return services
 
 
-def vllm_memory_share(config: Config, gpus: list[str]) -> float | None:
+def _engines(config: Config, job: str) -> dict[str, tuple[str, int]]:
+    """By id, each engine's job and ranks."""
+    engine, frozen = config.engine, config.frozen
+    if job == "train" and not config.needs_engines:
+        return {}
+    engines = {f"engine-{index}": (job, engine.ranks) for index in range(engine.replicas)}
+    if frozen.model and job != "check":
+        engines |= {f"frozen-{index}": ("frozen", frozen.tensor_parallel) for index in range(frozen.replicas)}
+    return engines
+
+
+def vllm_memory_share(config: Config, gpus: list[str], job: str = "train") -> float | None:
     """vLLM takes nearly all of a GPU unless it is told that it has company."""
-    spare = len(gpus) - config.train.ranks
-    neighbours = math.ceil(config.engine.replicas * config.engine.ranks / (spare or len(gpus))) if gpus else 0
+    spare = len(gpus) - (0 if job == "eval" else config.train.ranks)
+    engine_ranks = sum(size for _, size in _engines(config, job).values())
+    neighbours = math.ceil(max(engine_ranks, 1) / (spare or len(gpus))) if gpus else 0
     if not gpus or (spare and neighbours == 1):
         return None
     return round((0.85 if spare else 0.3) / neighbours, 3)

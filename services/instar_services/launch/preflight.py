@@ -1,16 +1,24 @@
 """The mistakes that can be found before any process starts."""
 
 import importlib.util
+import operator
 from pathlib import Path
 
 from instar.prompts import read_prompts
 from instar_protocol.errors import InstarError, describe
 from instar_services.config import Config
+from instar_services.config.checks import FUNCTIONS
 
 
 def check_files(config: Config) -> None:
-    if not Path(config.agent.path).is_file():
-        raise InstarError(f"agent.path: there is no file {config.agent.path}")
+    files = {"agent.path": config.agent.path, "train.loop": config.train.loop}
+    for key in FUNCTIONS:
+        files[key] = operator.attrgetter(key)(config).rpartition(":")[0]
+    for key, path in files.items():
+        if path and not Path(path).is_file():
+            raise InstarError(f"{key}: there is no file {path}")
+    if config.sft.data:
+        read_prompts(config.sft.data, config.sft.messages_key)
     for path in filter(None, (config.data.train, config.data.eval)):
         read_prompts(path, config.data.prompt_key, config.data.label_key)
 
@@ -23,14 +31,14 @@ def check_trainer(config: Config, gpus: list[str]) -> None:
         raise InstarError(f"the [train] settings need NeMo AutoModel, but {lack}")
 
 
-def check_model(name: str) -> None:
+def check_model(name: str, key: str) -> None:
     """That it exists. For a hub model this fetches only its config."""
     if Path(name).is_dir():
         if not Path(name, "config.json").is_file():
-            raise InstarError(f"model.name: the folder {name} has no config.json")
+            raise InstarError(f"{key}: the folder {name} has no config.json")
         return
     if name.startswith((".", "/", "~")):
-        raise InstarError(f"model.name: there is no folder {name}")
+        raise InstarError(f"{key}: there is no folder {name}")
     from huggingface_hub import hf_hub_download
 
     try:
@@ -38,5 +46,5 @@ def check_model(name: str) -> None:
     except Exception as error:  # the hub's client raises many kinds, and the remedy is the same
         cause = describe(error).strip().splitlines()[0][:200]
         raise InstarError(
-            f"model.name: {name!r} is neither a folder nor a model that the hub serves ({cause})"
+            f"{key}: {name!r} is neither a folder nor a model that the hub serves ({cause})"
         ) from None

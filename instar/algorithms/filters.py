@@ -1,0 +1,7 @@
+"""Which groups are worth a place in a batch."""
+
+from instar_protocol.messages import Group
+
+
+def has_varied_scores(group: Group) -> bool:
+    return len({episode.score for episode in group.episodes}) > 1

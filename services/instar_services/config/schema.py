@@ -1,0 +1,244 @@
+"""The config's keys and their defaults. docs/configuration.md says what each means."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from instar.sampling_params import SamplingParams
+from instar_protocol.bus import BusAddress
+from instar_protocol.errors import InstarError
+from instar_protocol.messages import Count, Positive
+
+AboveZero = Annotated[float, Meta(gt=0)]
+NotNegative = Annotated[float, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Text = Annotated[str, Meta(min_length=1)]
+
+
+class RunConfig(Struct):
+    dir: str = ""  # runs/<the config file's name>
+    name: str = ""  # on the bus; derived from dir
+    seed: int = 0
+
+
+class ModelConfig(Struct):
+    name: Text
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    template_args: dict[str, Any] = {}
+    response_template: str | None = None
+    processor_args: dict[str, Any] = {}
+
+    @property
+    def chat_settings(self) -> dict[str, Any]:
+        return {
+            key: getattr(self, key)
+            for key in ("name", "template_args", "response_template", "processor_args")
+        }
+
+
+class AgentConfig(Struct):
+    path: Text | None = None
+    timeout: AboveZero = 600.0
+    max_turns: Positive = 32
+    concurrency: Positive = 512
+    raw_replies: bool = False
+    image_sources: list[Text] = []
+
+
+class DataConfig(Struct):
+    train: Text | None = None
+    eval: str | None = None
+    prompt_key: str = "prompt"
+    label_key: str = "label"
+
+
+class RolloutConfig(Struct):
+    groups_per_step: Positive = 8
+    samples_per_prompt: Positive = 8
+    max_new_tokens: Positive = 512
+    max_length: Positive = 4096
+    temperature: AboveZero = 1.0
+    top_p: float = 1.0
+    stop: list[str] = []
+    ahead: Count = 1
+    filter: str = "none"
+
+    def sampling(self, temperature: float | None = None) -> SamplingParams:
+        temperature = self.temperature if temperature is None else temperature
+        return SamplingParams(self.max_new_tokens, temperature, self.top_p, self.stop)
+
+
+class EngineConfig(Struct):
+    backend: Literal["auto", "builtin", "vllm"] = "auto"
+    replicas: Positive = 1
+    max_batch: Positive = 256
+    cache_tokens: Positive = 65536
+    keep_kv: bool = False
+    tensor_parallel: Positive = 1
+    data_parallel: Positive = 1
+    expert_parallel: Positive = 1
+    vllm: dict[str, Any] = {}
+
+    @property
+    def ranks(self) -> int:
+        """Of one replica."""
+        return self.tensor_parallel * self.data_parallel
+
+    @property
+    def needs_vllm(self) -> bool:
+        return self.ranks > 1 or bool(self.vllm)
+
+
+class FrozenConfig(Struct):
+    model: Text | None = None
+    replicas: Positive = 1
+    tensor_parallel: Positive = 1
+    vllm: dict[str, Any] = {}
+
+
+class LoraConfig(Struct):
+    rank: Count = 0
+    alpha: Positive = 32
+    targets: list[Text] = []
+
+
+class SftConfig(Struct):
+    data: Text | None = None
+    messages_key: str = "messages"
+    epochs: Positive = 1
+    batch_size: Positive = 32
+    lr: NotNegative = 1e-5
+
+
+class TrainConfig(Struct):
+    steps: Count = 100
+    loop: Text | None = None
+    extra: dict[str, Any] = {}
+    lr: NotNegative = 1e-6
+    warmup_steps: Count = 0
+    lr_decay: Literal["constant", "linear", "cosine"] = "constant"
+    lr_floor: Share = 0.0
+    weight_decay: NotNegative = 0.0
+    max_grad_norm: AboveZero = 1.0
+    estimator: str = "grpo"
+    per_turn: bool = False
+    gamma: Share = 1.0
+    gae_lambda: Share = 1.0
+    value_coef: NotNegative = 0.5
+    value_lr: NotNegative = 1e-4
+    loss: str = "ppo_clip"
+    clip_low: NotNegative | None = None
+    clip_high: NotNegative | None = None
+    dual_clip: Annotated[float, Meta(gt=1)] | None = None
+    aggregation: Literal["token_mean", "sequence_mean"] = "token_mean"
+    epochs: Positive = 1
+    minibatches: Positive = 1
+    entropy_coef: float = 0.0
+    kl_coef: NotNegative = 0.0
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    max_lag: Count = 8
+    correction_level: Literal["token", "sequence", "geometric"] = "token"
+    correction_mode: Literal["truncate", "clip", "mask"] = "truncate"
+    ratio_bounds: tuple[NotNegative, NotNegative] = (0.5, 2.0)
+    gate: tuple[NotNegative, NotNegative] = (0.5, 2.0)
+    micro_batch_tokens: Positive = 4096
+    consistency_tolerance: AboveZero | None = None
+    checkpoint_every: Count = 50
+    keep_checkpoints: Positive = 2
+    ranks: Positive = 1
+    loader: Literal["auto", "transformers", "automodel"] = "auto"
+    tensor_parallel: Positive = 1
+    expert_parallel: Positive = 1
+    context_parallel: Positive = 1
+    activation_checkpointing: bool = False
+    offload_optimizer: bool = False
+    routing_replay: bool | None = None
+    freeze_router: bool = False
+    freeze_vision: bool = False
+
+    def for_eval(self) -> "TrainConfig":
+        """One rank, which holds no model."""
+        sizes = dict.fromkeys(("ranks", "tensor_parallel", "expert_parallel", "context_parallel"), 1)
+        return replace(self, **sizes, loader="auto", routing_replay=False)
+
+    @property
+    def distills(self) -> bool:
+        return self.estimator == "on_policy_distill"
+
+    @property
+    def needs_automodel(self) -> bool:
+        return (
+            self.loader == "automodel"
+            or max(self.tensor_parallel, self.expert_parallel, self.context_parallel) > 1
+        )
+
+
+class EvalConfig(Struct):
+    every: Count = 0
+    samples_per_prompt: Positive = 1
+    temperature: NotNegative | None = None
+
+
+class BusConfig(Struct):
+    url: str | None = None
+    server: str | None = None
+
+
+class Config(Struct, kw_only=True):
+    run: RunConfig = field(default_factory=RunConfig)
+    model: ModelConfig
+    agent: AgentConfig = field(default_factory=AgentConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    frozen: FrozenConfig = field(default_factory=FrozenConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    sft: SftConfig = field(default_factory=SftConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    bus: BusConfig = field(default_factory=BusConfig)
+
+    @property
+    def needs_engines(self) -> bool:
+        return bool(self.train.steps or self.train.loop or self.data.eval)
+
+    def for_frozen(self) -> "Config":
+        """The config as the frozen model's engines see it."""
+        frozen, engine = self.frozen, self.engine
+        if frozen.model is None:
+            raise InstarError("a frozen engine needs frozen.model")
+        return replace(
+            self,
+            model=ModelConfig(
+                frozen.model, self.model.dtype, self.model.device, processor_args=self.model.processor_args
+            ),
+            engine=EngineConfig(
+                engine.backend,
+                frozen.replicas,
+                engine.max_batch,
+                engine.cache_tokens,
+                tensor_parallel=frozen.tensor_parallel,
+                vllm=frozen.vllm,
+            ),
+            rollout=replace(self.rollout, max_length=self.rollout.max_length + 1),  # to score a full segment
+            train=replace(self.train, routing_replay=False),
+        )
+
+
+def run_arguments(config: Config, bus: BusAddress) -> dict[str, Any]:
+    """What `instar.connect` needs to join this config's run."""
+    return {
+        "bus_url": bus.url,
+        "name": bus.run,
+        "token": bus.token,
+        "dir": config.run.dir,
+        "seed": config.run.seed,
+        "engines": config.engine.replicas,
+        "timeout": max(1800, 2 * config.agent.timeout),
+        "consistency_tolerance": config.train.consistency_tolerance,
+        "routing_replay": config.train.routing_replay,
+        "config": msgspec.to_builtins(config),
+    }

@@ -51,6 +51,7 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python benchmarks/count_lines.py
 
 bench: setup
 	$(BIN)/python benchmarks/addition_vs_trl.py

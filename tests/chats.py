@@ -23,6 +23,7 @@ from tiny import tiny_tokenizer
 # The real templates, on a tiny tokenizer that has their special tokens: (stop tokens, other specials).
 FAMILIES = {
     "qwen3": (["<|im_end|>"], []),
+    "qwen3_thinking_2507": (["<|im_end|>"], []),
     "llama3_1": (["<|eot_id|>"], ["<|start_header_id|>", "<|end_header_id|>"]),
     "gemma3": (["<end_of_turn>"], ["<start_of_turn>"]),
     "gemma4": (["<turn|>", "<|tool_response>"], ["<|turn>", "<|tool_call>", "<tool_call|>"]),

@@ -1,6 +1,7 @@
 """Real services on a real bus, but on a thread of the test's process, where they start in moments."""
 
 import asyncio
+import json
 import threading
 import time
 
@@ -9,6 +10,8 @@ from instar.agents import ChatAgent, ChatAgentRunner, StepEnvRunner
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.tokens.chat import ChatFormat
 from instar_protocol.actor import Placement
+from instar_services import agent_pool, broadcaster, router, trainer
+from instar_services import engine as engine_service
 from instar_services.agent_pool import AgentPool
 from instar_services.broadcaster import Broadcaster
 from instar_services.config import AgentConfig
@@ -59,6 +62,18 @@ class Cluster:
         runner = ChatAgentRunner(env) if issubclass(env, ChatAgent) else StepEnvRunner(env)
         self.add("pool", AgentPool, runner, lambda: ChatFormat(processor or tiny_tokenizer()), settings)
         return [self.add_engine(f"engine-{index}") for index in range(engines)]
+
+    def train(self, config):
+        """The stock trainer, with the config's own services. Returns the lines of its metrics."""
+        if not self.actors:
+            for name, module in {"router": router, "broadcaster": broadcaster, "pool": agent_pool}.items():
+                self.add(name, module.build, config)
+            self.add("engine-0", engine_service.build, config)
+            if config.frozen.model:
+                self.add("frozen-0", engine_service.build, config, "frozen")
+        with self.connect() as run:
+            trainer.train(run, config)
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
 
     def connect(self, **settings):
         url, name, token = self.address.url, self.address.run, self.address.token

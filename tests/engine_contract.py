@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from instar import Lora, Policy
 from instar.weights import shards
 from instar.weights.table import WeightTable
 from instar.weights.transfer import Sender
@@ -188,3 +189,18 @@ class EngineContract:
             with pytest.raises(InstarError, match=cause):
                 await complete(engine, bad)
         assert (await good).finish == "length"
+
+    async def test_forced_ids_are_scored_and_not_sampled(self, engine):
+        await push(engine, model := served_model())
+        reply = await complete(engine, request(max_tokens=5, forced=[7, 2, 7, 250, 9]))
+        assert reply.token_ids == [7, 2, 7, 250, 9] and gaps(model, PROMPT, reply).max() < 1e-3
+
+    async def test_a_push_carries_lora_merged(self, engine):
+        policy = Policy.wrap(served_model(), tiny_tokenizer(), lora=Lora(2, 4))
+        for parameter in policy.parameters():
+            parameter.data.normal_(std=0.2)
+        await push(engine, policy.model)
+        reply = await complete(engine, request())
+        assert (
+            gaps(policy.model, PROMPT, reply).max() < 1e-3 < gaps(served_model(), PROMPT, reply).mean() / 50
+        )

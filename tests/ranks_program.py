@@ -10,12 +10,13 @@ import torch
 from safetensors.torch import load_file
 
 from instar import OffloadedAdamW, Policy, ranks
-from instar.algorithms import policy_loss
+from instar.algorithms import policy_loss, token_mean
 from instar.weights import shards
 
 
 def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, **settings):
     """SGD with a rate of 1, so that the saved weights show the gradient. Its momentum is state to restore."""
+    torch.manual_seed(0)
     policy = Policy.load(model, **{"dtype": "float32", "loader": "transformers"} | settings)
     optimizer = torch.optim.SGD(policy.parameters(), lr=1, momentum=0.5, foreach=False)
     if offload:  # with so large an epsilon, it too takes steps in proportion to the gradient
@@ -24,8 +25,11 @@ def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, **
         policy.load_checkpoint(restore, optimizer)
     sizes = []
     for part in policy.pack(batch, max_tokens=max_tokens):
-        logprobs = policy.logprobs(part)
-        policy_loss(logprobs, part, batch.rewards - 1.5, torch.ones_like(logprobs)).backward()
+        scores = policy.forward(part, entropy=policy.value_head is not None)
+        loss = policy_loss(logprobs := scores.logprobs, part, batch.rewards - 1.5, torch.ones_like(logprobs))
+        if scores.values is not None:
+            loss = loss + token_mean((scores.values - 1) ** 2 + scores.entropy, part)
+        loss.backward()
         sizes.append(part.layout.input_ids.numel() if len(logprobs) else 0)
     norm = policy.step(optimizer)
     policy.save(folder / "final")
@@ -33,6 +37,7 @@ def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, **
     held = sum(getattr(p, "_local_tensor", p).numel() for p in policy.parameters())
     return {
         "norm": norm,
+        "scores": policy.score(batch),
         "sizes": ranks.gather(sizes),
         "share": held / sum(p.numel() for p in policy.parameters()),
     }

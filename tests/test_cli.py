@@ -169,7 +169,7 @@ def test_a_whole_run_on_two_engines(start, model_folder, device):
         )
         np.testing.assert_allclose(np.array(row["logprobs"])[mask], expected[mask], atol=1e-3)
 
-    assert "already holds 6 steps" in instar("run", "run.toml").stderr
+    assert "it ran with run.seed=0" in instar("run", "run.toml", "run.seed=1").stderr
     assert "no run is live" in instar("status", "run").stderr
 
 
@@ -186,7 +186,30 @@ def test_two_ranks_train_and_push_a_tied_head(start, model_folder):
     before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (model_folder, "run/final"))
     assert after.lm_head.weight is after.model.embed_tokens.weight
     assert not after.lm_head.weight.equal(before.lm_head.weight)
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-4"]
+    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-4", "step-6"]
+
+    result = instar(
+        "eval", "run.toml", "--model", "run/checkpoints/step-6", "--samples", "3", "model.device=cpu"
+    )
+    assert result.returncode == 0, result.stderr
+    figures = json.loads(result.stdout.splitlines()[-1])
+    assert figures["episodes"] == 18 and 0 < figures["pass@1"] <= figures["pass@2"] <= figures["pass@3"]
+
+
+def test_an_own_loop_runs_as_a_script_and_resumes_on_two_ranks(project):
+    Path("hold").unlink()
+    loop = Path(__file__).parents[1] / "examples" / "own_loop.py"
+    assert len(loop.read_text().splitlines()) <= 60
+    command = [sys.executable, loop, "run.toml", "model.device=cpu", "train.steps=2"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0 and "step 1/2" in result.stderr, result.stderr
+    assert not Path("run/bus.json").exists()
+    result = instar(
+        "run", "run.toml", f"train.loop={loop}", "model.device=cpu", "train.steps=4", "train.ranks=2"
+    )
+    assert result.returncode == 0, result.stderr
+    assert [line["step"] for line in lines("run/metrics.jsonl") if "reward" in line] == [1, 2, 3, 4]
+    assert AutoModelForCausalLM.from_pretrained("run/final")
 
 
 def test_check_reports_on_a_config_and_leaves_no_run(project):

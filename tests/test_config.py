@@ -46,12 +46,12 @@ def test_paths_are_relative_to_the_file_or_for_overrides_to_the_working_folder(p
         ("lr=1", "did you mean train.lr"),
         ("train.zzz=1", r"\[train\] has steps"),
         ("train.steps", "section.key=value"),
-        ("train.steps=0", "train.steps cannot be 0"),
+        ("train.steps=-1", "train.steps cannot be -1"),
         ("train.lr=fast", "train.lr cannot be 'fast'"),
         ("train.lr=inf", "finite"),
         ("model.dtype=half", "expected 'auto' or"),
         ("rollout.top_p=0.7", "biases the gradient"),
-        ("rollout.samples_per_prompt=1", "GRPO compares"),
+        ("rollout.samples_per_prompt=1", "grpo compares"),
         ("rollout.ahead=9", "train.max_lag"),
         ("rollout.n=4", r"\[rollout\] has"),
         ("engine.vllm.logprobs_mode=raw_logprobs", "distribution that was sampled"),
@@ -60,6 +60,13 @@ def test_paths_are_relative_to_the_file_or_for_overrides_to_the_working_folder(p
         ("train.ranks=2 train.tensor_parallel=2 train.context_parallel=2", "must be a multiple"),
         ("train.ranks=2 train.expert_parallel=2 train.loader=transformers", "train.loader=automodel"),
         ("train.routing_replay=true engine.vllm.enable_prefix_caching=false", "only with prefix caching"),
+        ("train.estimator=gpro", "grpo, dr_grpo"),
+        ("train.estimator=on_policy_distill", "needs a teacher"),
+        ("train.gamma=0.9", "per_turn"),
+        ("train.loss=gspo train.dual_clip=3", "ppo_clip"),
+        ("train.kl_coef=0.1 sft.data=a", "before sft.data"),
+        ("lora.rank=4 train.loader=automodel", "LoRA"),
+        ("train.steps=0", "nothing to train"),
         ("run.name=a.b", "letters, digits"),
         ("bus.url=nats://secret@127.0.0.1", "INSTAR_BUS_TOKEN"),
     ],
@@ -85,7 +92,14 @@ def test_a_bad_file_is_explained(path, text, message):
 
 def test_every_shipped_config_loads_and_every_key_is_documented():
     shipped = list(ROOT.glob("examples/**/*.toml"))
-    assert shipped and all(Path(load_config(path).agent.path).is_file() for path in shipped)
+    assert shipped and len(shipped) >= 14
+    for path in shipped:
+        config = load_config(path)
+        assert config.train.distills or Path(config.agent.path).is_file()
+        if path.name == "gpu.toml":  # each of the 16 GPUs has one job
+            plan = plan_services(config, 64, [str(gpu) for gpu in range(16)])
+            used = [s.environment["CUDA_VISIBLE_DEVICES"] for s in plan if s.role == "engine"]
+            assert config.train.ranks == 8 and sorted(map(int, ",".join(used).split(","))) == [*range(8, 16)]
     documented = re.findall(
         r"^\| `(\w+\.\w+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE
     )

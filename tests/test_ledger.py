@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 import os
+from types import SimpleNamespace
 
 import agents
 import numpy as np
@@ -25,17 +26,18 @@ from chats import (
     openai_client,
     user,
 )
-from instar import Policy, Prompt, SamplingParams
+from instar import Policy, Prompt, SamplingParams, supervised_batches
 from instar.agents import ChatAgent, Env, Result
 from instar.algorithms import grpo, policy_loss
 from instar.images import open_image
+from instar.run.export import export
 from instar.tokens.history import parses_calls
 from instar.tokens.replies import Parser, Reader
 from instar_protocol.messages import Tokens
 from tiny import picture, plain_logprobs, tiny_model, tiny_tokenizer, tiny_vision_model
 
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "", "parameters": ADD}}]
-TEMPLATES = [*FAMILIES, "smollm2"]
+TEMPLATES = [*(family for family in FAMILIES if family != "qwen3_thinking_2507"), "smollm2"]
 
 
 async def test_two_ids_stay_where_the_tokenizer_prefers_one():
@@ -146,6 +148,36 @@ async def test_a_tool_loop_works_on_every_template(family):
     )
     assert len(episode.segments) == (2 if family == "deepseekv3" else 1)  # it drops every turn's reasoning
     assert engine.served[1][0].count(chat.tokenizer.bos_token_id) <= 1 or family == "smollm2"
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "smollm2"])
+def test_no_template_drops_or_refuses_a_message(family):
+    roles = "system system user user assistant tool system user assistant user"
+    messages = [{"role": role, "content": f"text{number}"} for number, role in enumerate(roles.split())]
+    rendered = chat_format(family).template.render(messages, TOOLS)
+    assert all(rendered.count(message["content"]) == 1 for message in messages)
+    assert parses_calls(chat_format(family))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "smollm2"])
+def test_supervised_turns_are_what_the_model_would_have_sampled(family):
+    chat, call = chat_format(family), {"name": "add", "arguments": {"a": 1}}
+    messages = [
+        user("question"),
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": "call00000", "type": "function", "function": call}],
+        },
+        {"role": "tool", "content": "result", "tool_call_id": "call00000", "name": "add"},
+        {"role": "assistant", "content": "answer"},
+    ]
+    (batch,) = supervised_batches([Prompt(messages, tools=TOOLS)], SimpleNamespace(chat=chat), size=1)
+    (episode,) = batch.episodes
+    first, last = (episode.segments[turn.segment].token_ids[turn.start : turn.end] for turn in episode.turns)
+    assert first[-1] in chat.stop_token_ids and last[-1] in chat.stop_token_ids
+    assert Parser(chat, "", TOOLS).parse(chat.decode(first))[1] == [call] and "answer" in chat.decode(last)
+    assert not any(word in chat.decode([*first, *last]) for word in ("question", "result"))
 
 
 WORDS = st.text("ab \né😀", max_size=6)
@@ -279,6 +311,12 @@ def test_a_compacting_agent_has_several_segments_and_one_reward(cluster):
         cluster, Policy.wrap(tiny_model(), tiny_tokenizer()), [Prompt("a"), Prompt("b")]
     )
     assert [(len(episode.segments), len(episode.turns)) for episode in batch.episodes] == [(2, 4)] * 6
+    export(cluster.folder, cluster.folder / "rows.jsonl")
+    rows = [json.loads(line) for line in (cluster.folder / "rows.jsonl").read_text().splitlines()]
+    assert len(rows) == 12 and len({(row["episode_id"], row["reward"]) for row in rows}) == 6
+    for row in rows:
+        expected = plain_logprobs(tiny_model(), row["token_ids"], row["temperatures"]).detach().numpy()
+        np.testing.assert_allclose(row["logprobs"], expected * row["loss_mask"], atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])

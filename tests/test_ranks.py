@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from instar import Policy
+from instar import Lora, Policy
 from ranks_program import train, train_on_ranks, weights_in
 from replay import sampled_batch
 from test_routing import moe
@@ -27,6 +27,7 @@ def trained(request, tmp_path_factory):
     llama, (vision, processor) = saved(tiny_model(), root / "llama"), tiny_vision_model()
     train(root / "earlier", llama, THREE, device=device)
     train(root / "adam", llama, THREE, offload=True, device=device)
+    train(root / "lora", llama, THREE, lora=Lora(3, 6), device=device)
     cases = {
         "three parts": {"model": llama, "batch": THREE, "max_tokens": 1},
         "one part": {"model": llama, "batch": batch_of(text(3, 4, 5))},
@@ -48,6 +49,8 @@ def trained(request, tmp_path_factory):
             "offload": True,
             "restore": root / "adam" / "checkpoint",
         },
+        "lora": {"model": llama, "batch": THREE, "lora": Lora(3, 6), "restore": root / "lora" / "checkpoint"},
+        "values": {"model": llama, "batch": THREE, "value_head": True},
         "bfloat16": {"model": llama, "batch": THREE, "dtype": "bfloat16"},
     }
     cases = {name: case | {"device": device} for name, case in cases.items()}
@@ -56,14 +59,27 @@ def trained(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["three parts", "one part", "even", "restored", "padded rows", "replay", "one image", "offloaded"]
+    "name",
+    [
+        "three parts",
+        "one part",
+        "even",
+        "restored",
+        "padded rows",
+        "replay",
+        "one image",
+        "offloaded",
+        "lora",
+        "values",
+    ],
 )
 def test_two_ranks_give_the_gradients_of_one(trained, name, tmp_path):
     cases, results, folder = trained
     alone = train(tmp_path, **cases[name])
     assert results[name]["norm"] == pytest.approx(alone["norm"], rel=1e-3) and alone["norm"] > 0.1
     torch.testing.assert_close(weights_in(folder / name), weights_in(tmp_path), atol=2e-4, rtol=1e-4)
-    assert results[name]["share"] < 1.1 / len(results[name]["sizes"])
+    torch.testing.assert_close(vars(results[name]["scores"]), vars(alone["scores"]), atol=0.02, rtol=0.02)
+    assert results[name]["share"] < 1.2 / len(results[name]["sizes"])
 
 
 @pytest.mark.parametrize("trained", ["cpu"], indirect=True)

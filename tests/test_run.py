@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from cluster import metric, wait_until
-from instar import InstarError, Policy, Prompt, SamplingParams
+from instar import InstarError, Policy, Prompt, SamplingParams, algorithms
 from instar.agents import Env, Result
-from instar.algorithms import grpo, policy_loss
+from instar.algorithms import grpo, policy_loss, token_mean
 from instar.engines import dispatch
 from instar.engines.builtin import engine as builtin
 from instar.engines.builtin.engine import BuiltinEngine
@@ -402,11 +402,11 @@ def test_a_gate_that_rejects_most_of_the_data_says_so(cluster, policy, caplog):
 def test_the_stock_trainer_skips_a_step_whose_gradient_is_not_finite(
     cluster, model_folder, tmp_path, monkeypatch
 ):
-    def poisoned(logprobs, part, *rest):
-        return policy_loss(logprobs, part, *rest) * (torch.nan if next(calls) == 1 else 1)
+    def poisoned(losses, part):
+        return token_mean(losses, part) * (torch.nan if next(calls) == 1 else 1)
 
     calls = itertools.count()
-    monkeypatch.setattr(trainer, "policy_loss", poisoned)
+    monkeypatch.setattr(algorithms, "token_mean", poisoned)
     (tmp_path / "data.jsonl").write_text('{"prompt": "a"}\n')
     (tmp_path / "run.toml").write_text(
         f"model = {{name = '{model_folder}', device = 'cpu'}}\nagent.path = 'unused'\neval.every = 2\n"

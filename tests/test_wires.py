@@ -537,3 +537,61 @@ async def test_no_image_is_fetched_or_read_unless_the_config_allows_it(tmp_path)
     await episode_of(asking(allowed, 200), END, END, END, chat=chat, image_sources=sources)
     assert fetched == ["/open/a.png"]
     files.shutdown()
+
+
+async def test_a_stock_openai_agents_program_needs_only_the_environment():
+    program = "import agents; print(agents.Runner.run_sync(agents.Agent('a'), 'hi').final_output, end='')"
+
+    def script(ctx):
+        environment = ctx.env | {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
+        assert subprocess.check_output([sys.executable, "-c", program], env=environment, timeout=100) == b"a"
+
+    episode, engine = await episode_of(script, f"a{END}")
+    assert_trains_once(episode, engine.served)
+
+
+async def test_an_overflow_truncates_even_if_other_calls_follow_it_but_a_judges_does_not():
+    too_long = {"extra_body": {"messages": [user("x" * 5000)]}}
+
+    async def cleaning_up(ctx):
+        try:
+            await Talk(ctx, "completions").ask(**too_long)
+        finally:
+            await Talk(ctx, "completions").ask()
+
+    async def judging(ctx):
+        await Talk(ctx, "completions").ask()
+        with pytest.raises(openai.BadRequestError):
+            await Talk(ctx, "completions").ask(model=ctx.untrained_model, **too_long)
+
+    assert [(await episode_of(script, END))[0].stop_reason for script in (cleaning_up, judging)] == [
+        "max_length",
+        "done",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "route", "body", "words"),
+    [
+        ("qwen3_thinking_2507", "messages", {"thinking": {"type": "disabled"}}, "thinking"),
+        (
+            "qwen3_thinking_2507",
+            "messages",
+            {"messages": [user("q"), {"role": "assistant", "content": "{"}]},
+            "start a reply",
+        ),
+        (
+            "qwen3",
+            "messages",
+            {"tools": [{"name": "f", "strict": True, "input_schema": {"pattern": "("}}]},
+            "schema of f",
+        ),
+        ("qwen3", "chat/completions", {"messages": [image_message("completions", "")]}, "image"),
+    ],
+)
+async def test_what_a_model_cannot_do_is_refused(family, route, body, words):
+    def script(ctx):
+        status, error = post(ctx, route, {"messages": [user("q")]} | body)
+        assert status == 400 and words in error["error"]["message"]
+
+    assert not (await episode_of(script, chat=chat_format(family)))[1].served

@@ -25,7 +25,7 @@ def row(a: int, b: int) -> dict:
 if __name__ == "__main__":
     pairs = iter(random.Random(0).sample([(a, b) for a in range(100, 1000) for b in range(100, 1000)], 5000))
     (folder := Path(__file__).parent / "data").mkdir(exist_ok=True)
-    for name, count in {"sft": 64, "eval": 64, "train": 4096}.items():
+    for name, count in {"sft": 32, "eval": 64, "train": 4096}.items():
         (folder / f"{name}.jsonl").write_text(
             "".join(json.dumps(row(*next(pairs))) + "\n" for _ in range(count))
         )

@@ -193,12 +193,12 @@ class _OneReply(Env):
         return Result()
 
 
-def serve(placement: Placement, config: Config, job: str = "train") -> None:
+def build(placement: Placement, config: Config, job: str = "train") -> AgentPool:
     runner = load_runner(Path(config.agent.path)) if config.agent.path else StepEnvRunner(_OneReply)
-    AgentPool(
+    return AgentPool(
         placement,
         runner,
         lambda: ChatFormat.load(**config.model.chat_settings),
         config.agent,
         lambda: ChatFormat.load(**config.for_frozen().model.chat_settings) if config.frozen.model else None,
-    ).main()
+    )

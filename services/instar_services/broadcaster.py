@@ -116,5 +116,5 @@ class Broadcaster(Actor):
         )
 
 
-def serve(placement: Placement, config: Config, job: str = "train") -> None:
-    Broadcaster(placement).main()
+def build(placement: Placement, config: Config, job: str = "train") -> Broadcaster:
+    return Broadcaster(placement)

@@ -178,7 +178,10 @@ def serve(
     logs.configure()
     placement = Placement(address, service_id or f"{role}-{os.urandom(3).hex()}", host, port)
     module = importlib.import_module(f"instar_services.{role.replace('-', '_')}")
-    module.serve(placement, settings, "frozen" if frozen else job)
+    if role == ServiceRole.TRAINER:
+        module.serve(placement, settings, job)
+    else:
+        module.build(placement, settings, "frozen" if frozen else job).main()
 
 
 @app.command()

@@ -151,6 +151,6 @@ def load_engine(config: Config, host: str) -> Engine:
     )
 
 
-def serve(placement: Placement, config: Config, job: str = "train") -> None:
+def build(placement: Placement, config: Config, job: str = "train") -> EngineService:
     config = config.for_frozen() if job == "frozen" else config
-    EngineService(placement, lambda: load_engine(config, placement.host), job).main()
+    return EngineService(placement, lambda: load_engine(config, placement.host), job)

@@ -28,5 +28,5 @@ class Router(Actor):
         await self._responder.drain()
 
 
-def serve(placement: Placement, config: Config, job: str = "train") -> None:
-    Router(placement).main()
+def build(placement: Placement, config: Config, job: str = "train") -> Router:
+    return Router(placement)

@@ -166,3 +166,10 @@ async def test_routed_experts_lose_dense_layers_and_what_came_after_a_stop_strin
 async def test_a_stamp_that_vllm_contradicts_is_fatal(tmp_path, monkeypatch):
     with pytest.raises(AssertionError, match="other versions"):
         await scripted_reply(tmp_path, monkeypatch, Scripted("6", None))
+
+
+async def test_a_frozen_engine_serves_the_weights_that_it_loaded(tmp_path):
+    async with running(tmp_path, model := served_model()) as engine:
+        await engine.keep_loaded_weights()
+        reply = await complete(engine, request())
+    assert set(reply.versions) == {0} and gaps(model, PROMPT, reply).max() < 1e-3

@@ -45,9 +45,7 @@ def train_with_trl(settings: dict[str, Any], folder: Path) -> None:
     ends: list[float] = []
 
     def reward(completions: list[Any], label: list[str], **_: Any) -> list[float]:
-        return [
-            float(is_correct(c[0]["content"], answer)) for c, answer in zip(completions, label, strict=True)
-        ]
+        return [float(is_correct(c[0]["content"], answer)) for c, answer in zip(completions, label, strict=True)]
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -74,9 +72,7 @@ def train_with_trl(settings: dict[str, Any], folder: Path) -> None:
         report_to="none",
         **settings,
     )
-    assert (
-        arguments.generation_batch_size == config.rollout.groups_per_step * config.rollout.samples_per_prompt
-    )
+    assert arguments.generation_batch_size == config.rollout.groups_per_step * config.rollout.samples_per_prompt
     trainer = GRPOTrainer(config.model.name, reward, arguments, Dataset.from_list(rows), callbacks=[Clock()])
     trainer.train()
     rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
@@ -89,9 +85,7 @@ def measure(name: str, command: list[str], environment: dict[str, str]) -> float
     """Runs the command with a fresh folder as its last argument, and returns its median step."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, *command[:-1], command[-1] + folder]
-        done = subprocess.run(
-            command, env=os.environ | environment, capture_output=True, text=True, timeout=7200
-        )
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=7200)
         if done.returncode:
             sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
         steps = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
@@ -107,10 +101,7 @@ def measure(name: str, command: list[str], environment: dict[str, str]) -> float
 
 def measure_trl(name: str, settings: dict[str, Any], steps: int) -> float:
     command = [__file__, "--trl", json.dumps(settings | {"max_steps": steps}), "--folder="]
-    environment = KEEP_FREED_MEMORY | {
-        "OMP_NUM_THREADS": str(usable_cores()),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
+    environment = KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": str(usable_cores()), "HF_HUB_DISABLE_TELEMETRY": "1"}
     return measure(f"{name} {settings}", command, environment)
 
 

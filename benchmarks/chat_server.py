@@ -77,9 +77,7 @@ async def measure(address) -> None:
 
     async def play(kind: str, turns: int, samples: int = 1) -> Group:
         name = f"{kind}-{turns}"
-        await bus.append(
-            "tasks", Task(name, "train", Prompt(kind, turns), samples, Sampling(32), 8192, 0, 0), name
-        )
+        await bus.append("tasks", Task(name, "train", Prompt(kind, turns), samples, Sampling(32), 8192, 0, 0), name)
         group, delivery = await asyncio.wait_for(anext(results), 300)
         await delivery.ack()
         assert not group.failed, group.failed[0].error
@@ -109,9 +107,7 @@ def main() -> None:
             f"agent = {{path = '{Path(__file__).resolve()}', max_turns = 200}}\n"
         )
         bus = {"INSTAR_BUS_URL": address.url, "INSTAR_BUS_TOKEN": address.token}
-        children.start(
-            "pool", [sys.executable, "-m", "instar_services", "serve", "agent-pool", str(config)], bus
-        )
+        children.start("pool", [sys.executable, "-m", "instar_services", "serve", "agent-pool", str(config)], bus)
         asyncio.run(measure(address))
 
 

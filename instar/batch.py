@@ -70,9 +70,7 @@ class Batch:
         return torch.tensor([index for index, group in enumerate(self.groups) for _ in group.episodes])
 
     def turns(self) -> BatchTurns:
-        rows = [
-            (i, n, t.reward) for i, episode in enumerate(self.episodes) for n, t in enumerate(episode.turns)
-        ]
+        rows = [(i, n, t.reward) for i, episode in enumerate(self.episodes) for n, t in enumerate(episode.turns)]
         episode_ids, numbers, rewards = torch.tensor(rows, dtype=torch.float64).reshape(-1, 3).T
         return BatchTurns(episode_ids.long(), numbers.long(), rewards)
 
@@ -91,9 +89,7 @@ class Batch:
             logprobs = np.concatenate([segment.logprobs for segment in episode.segments])[mask]
             columns.append((np.full(len(turn_ids), index), first_turn + turn_ids, logprobs, rewards))
             first_turn += len(episode.turns)
-        return BatchTokens(
-            *(torch.from_numpy(np.concatenate(column)) for column in zip(*columns, strict=True))
-        )
+        return BatchTokens(*(torch.from_numpy(np.concatenate(column)) for column in zip(*columns, strict=True)))
 
     def segments(self) -> Iterator[tuple[int, Segment]]:
         """Each segment with its episode's index."""
@@ -103,6 +99,4 @@ class Batch:
 
     def trainable(self, segment: Segment) -> np.ndarray:
         """The sampled tokens that are young enough. A greedy choice has no gradient."""
-        return (
-            segment.loss_mask & (self.version - segment.versions <= self.max_lag) & (segment.temperatures > 0)
-        )
+        return segment.loss_mask & (self.version - segment.versions <= self.max_lag) & (segment.temperatures > 0)

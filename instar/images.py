@@ -25,9 +25,7 @@ def open_image(data: bytes) -> PIL.Image.Image:
     try:
         return PIL.Image.open(io.BytesIO(data), formats=_FORMATS).convert("RGB")
     except _UNREADABLE as error:
-        cause = (
-            f"it is no {', '.join(_FORMATS)} file" if isinstance(error, PIL.UnidentifiedImageError) else error
-        )
+        cause = f"it is no {', '.join(_FORMATS)} file" if isinstance(error, PIL.UnidentifiedImageError) else error
         raise InstarError(f"an image cannot be read: {cause}") from None
 
 
@@ -67,21 +65,16 @@ def images_in(messages: list[dict[str, Any]]) -> list[Any]:
     return [part.get("image") for content in contents for part in content if part.get("type") == "image"]
 
 
-def map_images(
-    messages: list[dict[str, Any]], change: Callable[[Any], dict[str, Any]]
-) -> list[dict[str, Any]]:
+def map_images(messages: list[dict[str, Any]], change: Callable[[Any], dict[str, Any]]) -> list[dict[str, Any]]:
     """Replaces each image part, in our form or OpenAI's, by what `change` makes of its source."""
 
     def changed(part: dict[str, Any]) -> dict[str, Any]:
         if part.get("type") not in ("image", "image_url"):
             return part
-        return change(
-            next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), None)
-        )
+        return change(next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), None))
 
     return [
-        m | {"content": [*map(changed, m["content"])]} if isinstance(m.get("content"), list) else m
-        for m in messages
+        m | {"content": [*map(changed, m["content"])]} if isinstance(m.get("content"), list) else m for m in messages
     ]
 
 
@@ -98,11 +91,7 @@ def place_images(
         text = message.get("content")
         if not (images and isinstance(text, str) and PLACEHOLDER in text):
             return message
-        parts = [
-            p
-            for piece in text.split(PLACEHOLDER)
-            for p in ({"type": "image"}, {"type": "text", "text": piece})
-        ]
+        parts = [p for piece in text.split(PLACEHOLDER) for p in ({"type": "image"}, {"type": "text", "text": piece})]
         return message | {"content": [part for part in parts[1:] if part.get("text") != ""]}
 
     messages = [*map(split, [{"role": "user", "content": content}] if isinstance(content, str) else content)]
@@ -117,10 +106,7 @@ def place_images(
     given = iter(images)
     return map_images(
         messages,
-        lambda source: {
-            "type": "image",
-            "image": image_bytes(next(given) if source is None else source, folder),
-        },
+        lambda source: {"type": "image", "image": image_bytes(next(given) if source is None else source, folder)},
     )
 
 
@@ -140,8 +126,4 @@ def image_inputs(processor: Any, images: list[Image], input_ids: "torch.Tensor")
     for name in ("token_type_ids", "mm_token_type_ids"):
         if name in inputs:
             inputs[name] = input_ids.new_tensor(processor.create_mm_token_type_ids(input_ids.tolist()))
-    return {
-        name: t.to(input_ids.device)
-        for name, t in inputs.items()
-        if name not in ("input_ids", "attention_mask")
-    }
+    return {name: t.to(input_ids.device) for name, t in inputs.items() if name not in ("input_ids", "attention_mask")}

@@ -66,9 +66,7 @@ def shares_images(model: Any) -> bool:
 def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     """Always in eval mode: dropout would make the trainer score another distribution than was sampled."""
     with _loading(name):
-        model, report = _model_class(load_config(name)).from_pretrained(
-            name, dtype=dtype, output_loading_info=True
-        )
+        model, report = _model_class(load_config(name)).from_pretrained(name, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise InstarError(f"the model {name!r} has no weights for {', '.join(missing[:5])}")
     return model.to(device).eval()
@@ -78,9 +76,7 @@ def blank_model(name: str) -> Any:
     """The model in float32, with no data in its parameters. Buffers are real: no checkpoint holds some."""
 
     def without_data(_: Any, __: str, parameter: Any) -> Any:
-        return (
-            None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-        )
+        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     config = load_config(name)
     with _loading(name), register_module_parameter_registration_hook(without_data):

@@ -26,9 +26,7 @@ def read_prompts(path: str | Path, prompt_key: str = "prompt", label_key: str = 
             if text := line.decode("utf-8-sig").strip():
                 prompts.append(_to_prompt(json.loads(text), prompt_key, label_key, Path(path).parent))
         except json.JSONDecodeError as error:
-            raise InstarError(
-                f"{path}, line {number}: not JSON: {error.msg} at column {error.colno}"
-            ) from None
+            raise InstarError(f"{path}, line {number}: not JSON: {error.msg} at column {error.colno}") from None
         except UnicodeError:
             raise InstarError(f"{path}, line {number}: not valid UTF-8 text") from None
         except (ValueError, InstarError) as error:

@@ -17,9 +17,7 @@ def expert_blocks(model: Any) -> dict[int, Any]:
     return {
         int(numbers[-1]): module
         for name, module in model.named_modules()
-        if "experts" in module._modules
-        and router_of(module) is not None
-        and (numbers := re.findall(r"\.(\d+)", name))
+        if "experts" in module._modules and router_of(module) is not None and (numbers := re.findall(r"\.(\d+)", name))
     }
 
 
@@ -36,9 +34,7 @@ class Routing:
 
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config()
-        counts = (
-            getattr(config, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts")
-        )
+        counts = (getattr(config, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
         blocks = list(expert_blocks(model).values())
         self.experts: int = next(filter(None, counts), 0)
         self.shape = (len(blocks), getattr(config, "num_experts_per_tok", None) or 0)  # of one token's route

@@ -79,9 +79,7 @@ class Sandbox:
                 os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(process.communicate(), 5)
-        return Outcome(
-            data[: self._output].decode(errors="replace") + note, not note and process.returncode == 0
-        )
+        return Outcome(data[: self._output].decode(errors="replace") + note, not note and process.returncode == 0)
 
 
 def _jail() -> list[str]:
@@ -89,27 +87,8 @@ def _jail() -> list[str]:
     program = shutil.which("bwrap", path=os.pathsep.join([*os.get_exec_path(), str(Path(sys.prefix, "bin"))]))
     if program is None:
         raise InstarError(f"there is no sandbox for code. {advice}")
-    command = [
-        program,
-        "--unshare-all",
-        "--unshare-user",
-        "--cap-drop",
-        "ALL",
-        "--die-with-parent",
-        "--new-session",
-    ]
-    command += [
-        "--dev",
-        "/dev",
-        "--remount-ro",
-        "/dev",
-        "--size",
-        str(2**24),
-        "--tmpfs",
-        "/tmp",
-        "--chdir",
-        "/tmp",
-    ]
+    command = [program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--die-with-parent", "--new-session"]
+    command += ["--dev", "/dev", "--remount-ro", "/dev", "--size", str(2**24), "--tmpfs", "/tmp", "--chdir", "/tmp"]
     for path in (*_SYSTEM, sys.base_prefix, sys.prefix):
         command += ["--ro-bind-try", path, path]
     command += ["--remount-ro", "/"]

@@ -14,13 +14,7 @@ from instar_protocol.messages import Episode, Group, Prompt, Tokens
 
 
 def supervised_batches(
-    chats: Sequence[Prompt],
-    policy: Policy,
-    *,
-    size: int,
-    epochs: int = 1,
-    seed: int = 0,
-    max_length: int = 4096,
+    chats: Sequence[Prompt], policy: Policy, *, size: int, epochs: int = 1, seed: int = 0, max_length: int = 4096
 ) -> Iterator[Batch]:
     """Each prompt's content is a whole conversation, of which the assistant's turns train."""
     chat, step = policy.chat, 0
@@ -29,9 +23,7 @@ def supervised_batches(
         random.Random(f"{seed}/{epoch}").shuffle(order)
         for start in range(0, len(order), size):
             step += 1
-            yield Batch(
-                step, 0, [_group(chat, chats[i], i + 1, max_length) for i in order[start : start + size]], 0
-            )
+            yield Batch(step, 0, [_group(chat, chats[i], i + 1, max_length) for i in order[start : start + size]], 0)
 
 
 def _group(chat: ChatFormat, prompt: Prompt, number: int, max_length: int) -> Group:
@@ -45,9 +37,7 @@ def _group(chat: ChatFormat, prompt: Prompt, number: int, max_length: int) -> Gr
             tokens.finish = "stop_token" if ids[-1] in chat.stop_token_ids else "length"
             exchange = Exchange(history.context(before, prompt.tools, gallery), tokens, temperature=1.0)
             if exchange.end > max_length:
-                raise InstarError(
-                    f"conversation {number} reaches {exchange.end} tokens; the limit is {max_length}"
-                )
+                raise InstarError(f"conversation {number} reaches {exchange.end} tokens; the limit is {max_length}")
             history.add(before, exchange, Reader(chat, None).finish(tokens)[0])
     if not history.exchanges:
         raise InstarError(f"conversation {number} has no reply of the assistant's to learn from")

@@ -65,9 +65,7 @@ class Engine:
                 await token
                 continue
             ids = [*whole.token_ids, token]
-            chunk = Tokens(
-                "r", 0, [token], [-0.5], [0], finish_of(ids, len(ids), sampling, self.chat.tokenizer)
-            )
+            chunk = Tokens("r", 0, [token], [-0.5], [0], finish_of(ids, len(ids), sampling, self.chat.tokenizer))
             whole.extend(chunk)
             on_tokens(chunk)
             if chunk.finish:
@@ -95,9 +93,7 @@ async def episode_of(script, *replies, chat=None, prompt=None, max_length=4000, 
                 return Result()
 
     task = Task("t", "train", prompt or Prompt("hi"), 1, Sampling(300, 0.7), max_length, 0, 0)
-    episode = await play(
-        ChatAgentRunner(Agent), Rollout("e", task, engine.chat, max_turns, engine, **settings)
-    )
+    episode = await play(ChatAgentRunner(Agent), Rollout("e", task, engine.chat, max_turns, engine, **settings))
     if errors:
         raise errors[0]
     return episode, engine
@@ -110,9 +106,7 @@ def assert_trains_once(episode, served):
     for turn in episode.turns:
         segment = episode.segments[turn.segment]
         assert segment.loss_mask[turn.start : turn.end].all()
-        trained.append(
-            (segment.token_ids[: turn.start].tolist(), segment.token_ids[turn.start : turn.end].tolist())
-        )
+        trained.append((segment.token_ids[: turn.start].tolist(), segment.token_ids[turn.start : turn.end].tolist()))
     assert sorted(trained) == sorted((seen, reply) for seen, reply, _ in served)
     assert sum(segment.loss_mask.sum() for segment in episode.segments) == sum(len(ids) for _, ids in trained)
 
@@ -151,9 +145,7 @@ class Talk:
                 ctx, anthropic.AsyncAnthropic if asynchronous else anthropic.Anthropic, **settings
             )
         else:
-            self.client = openai_client(
-                ctx, openai.AsyncOpenAI if asynchronous else openai.OpenAI, **settings
-            )
+            self.client = openai_client(ctx, openai.AsyncOpenAI if asynchronous else openai.OpenAI, **settings)
 
     async def ask(self, max_tokens=300, stop=None, **options):
         return await getattr(self, f"_{self.wire}")(max_tokens, stop, {"model": self.model} | options)
@@ -188,9 +180,7 @@ class Talk:
     async def _completions(self, max_tokens, stop, options):
         options |= {"messages": self.history, "max_completion_tokens": max_tokens, "stop": stop}
         if self.tools:
-            options["tools"] = [
-                {"type": "function", "function": {"name": "add", "parameters": ADD, "strict": True}}
-            ]
+            options["tools"] = [{"type": "function", "function": {"name": "add", "parameters": ADD, "strict": True}}]
         if self.stream:
             options["stream_options"] = {"include_usage": True}
         done, events = await self._send(
@@ -201,9 +191,7 @@ class Talk:
         calls = [(c.id, c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
         usage = done.usage.prompt_tokens, done.usage.completion_tokens
         deltas = sum(event.type == "content.delta" for event in events)
-        return Said(
-            message.content or "", getattr(message, "reasoning_content", ""), calls, finish, usage, deltas
-        )
+        return Said(message.content or "", getattr(message, "reasoning_content", ""), calls, finish, usage, deltas)
 
     async def _responses(self, max_tokens, stop, options):
         options |= {"input": self.history, "max_output_tokens": max_tokens}
@@ -213,9 +201,7 @@ class Talk:
         done, events = await self._send(self.client.responses, lambda _, events: events[-1].response, options)
         self.history += [item.model_dump(exclude_none=True, warnings=False) for item in done.output]
         reasoning = "".join(i.content[0].text for i in done.output if i.type == "reasoning")
-        calls = [
-            (i.call_id, i.name, json.loads(i.arguments)) for i in done.output if i.type == "function_call"
-        ]
+        calls = [(i.call_id, i.name, json.loads(i.arguments)) for i in done.output if i.type == "function_call"]
         deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
         assert not self.stream or "".join(deltas) == done.output_text
         usage = done.usage.input_tokens, done.usage.output_tokens

@@ -49,9 +49,7 @@ class Cluster:
 
     def add_engine(self, service_id="engine-0", model=None, kind=BuiltinEngine, processor=None, **settings):
         # Other weights than the trainer's, so that nothing matches unless the push works.
-        engine = kind(
-            tiny_model(seed=99) if model is None else model, processor or tiny_tokenizer(), **settings
-        )
+        engine = kind(tiny_model(seed=99) if model is None else model, processor or tiny_tokenizer(), **settings)
         self.add(service_id, EngineService, lambda: engine)
         return engine
 

@@ -15,12 +15,7 @@ from tiny import saved, tiny_model
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)
 settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=30,
-    suppress_health_check=[*HealthCheck],
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
 

@@ -86,10 +86,7 @@ class EngineContract:
     async def test_temperature_zero_takes_the_likeliest_token_with_certainty(self, engine):
         await push(engine, model := served_model())
         reply = await complete(engine, request(max_tokens=1, temperature=0))
-        assert (reply.token_ids, reply.logprobs) == (
-            [model(torch.tensor([PROMPT])).logits[0, -1].argmax()],
-            [0],
-        )
+        assert (reply.token_ids, reply.logprobs) == ([model(torch.tensor([PROMPT])).logits[0, -1].argmax()], [0])
 
     async def test_seeds_decide_the_samples(self, engine):
         await push(engine, served_model())
@@ -102,9 +99,7 @@ class EngineContract:
         at_token = await complete(engine, request(max_tokens=60, stop_token_ids=[free[3]]))
         assert (at_token.token_ids, at_token.finish) == (free[: free.index(free[3]) + 1], "stop_token")
         cut = next(i for i in range(3, 60) if tokenizer.decode(free[i - 1 : i + 1]).isascii())
-        at_string = await complete(
-            engine, request(max_tokens=900, stop=[tokenizer.decode(free[cut - 1 : cut + 1])])
-        )
+        at_string = await complete(engine, request(max_tokens=900, stop=[tokenizer.decode(free[cut - 1 : cut + 1])]))
         assert (at_string.token_ids, at_string.finish) == (free[: cut + 1], "stop_string")
 
     async def test_a_continued_reply_counts_its_earlier_tokens_for_stops_and_length(self, engine):
@@ -201,6 +196,4 @@ class EngineContract:
             parameter.data.normal_(std=0.2)
         await push(engine, policy.model)
         reply = await complete(engine, request())
-        assert (
-            gaps(policy.model, PROMPT, reply).max() < 1e-3 < gaps(served_model(), PROMPT, reply).mean() / 50
-        )
+        assert gaps(policy.model, PROMPT, reply).max() < 1e-3 < gaps(served_model(), PROMPT, reply).mean() / 50

@@ -53,13 +53,10 @@ def train_on_ranks(count, folder, cases, program=__file__, device="cpu"):
     (folder / "cases").write_bytes(pickle.dumps(cases))
     shared = {"WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
     shared |= {"INSTAR_RENDEZVOUS": f"file://{folder}/store", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"PYTHONPATH": os.pathsep.join(sys.path)} | (
-        {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    )
+    shared |= {"PYTHONPATH": os.pathsep.join(sys.path)} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
     processes = [
         subprocess.Popen(
-            [sys.executable, program, folder],
-            env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            [sys.executable, program, folder], env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
         )
         for rank in range(count)
     ]
@@ -75,8 +72,7 @@ def main():
     folder = Path(sys.argv[1])
     shards.BUCKET_BYTES = 10_000
     results = {
-        name: train(folder / name, **case)
-        for name, case in pickle.loads((folder / "cases").read_bytes()).items()
+        name: train(folder / name, **case) for name, case in pickle.loads((folder / "cases").read_bytes()).items()
     }
     if ranks.rank() == 0:
         (folder / "results").write_bytes(pickle.dumps(results))

@@ -25,10 +25,7 @@ def sampled(folder, kind=GRPOTrainer, config=GRPOConfig, **settings):
         **sizes,
         **{"beta": 0.0} | settings,
     )
-    rows, tokenizer = (
-        [{"prompt": text} for text in ("what is", "the number") for _ in range(4)],
-        tiny_tokenizer(),
-    )
+    rows, tokenizer = ([{"prompt": text} for text in ("what is", "the number") for _ in range(4)], tiny_tokenizer())
     tokenizer.pad_token = tokenizer.bos_token
     trainer = kind(tiny_model(), reward, arguments, Dataset.from_list(rows), processing_class=tokenizer)
     trainer.model.train()
@@ -71,15 +68,11 @@ CASES = {
     ),
     "cispo": (
         {"loss_type": "cispo", "epsilon_high": 1.28},
-        lambda now, old, a, part, _: algorithms.token_mean(
-            algorithms.cispo(now.logprobs, old, a, high=0.28), part
-        ),
+        lambda now, old, a, part, _: algorithms.token_mean(algorithms.cispo(now.logprobs, old, a, high=0.28), part),
     ),
     "k3": (
         {"loss_type": "dapo", "use_bias_correction_kl": True},
-        lambda *a: algorithms.token_mean(
-            clip(*a) + 0.3 * algorithms.kl_penalty(a[0].logprobs, a[1], a[4]), a[3]
-        ),
+        lambda *a: algorithms.token_mean(clip(*a) + 0.3 * algorithms.kl_penalty(a[0].logprobs, a[1], a[4]), a[3]),
     ),
     "entropy": (
         {"loss_type": "dapo", "entropy_coef": 0.1},
@@ -94,14 +87,9 @@ def test_losses_and_their_gradients(tmp_path, case):
     trainer, inputs = sampled(tmp_path, **{"epsilon": 0.2, "epsilon_high": 0.28} | settings)
     mask = inputs["completion_mask"] = torch.arange(6) < torch.tensor([6, 2, 3, 6, 1, 5, 6, 4])[:, None]
     inputs |= {"completion_mask": mask.long(), "num_items_in_batch": mask.sum()}
-    prompts = [
-        ids[real.bool()].tolist()
-        for ids, real in zip(inputs["prompt_ids"], inputs["prompt_mask"], strict=True)
-    ]
+    prompts = [ids[real.bool()].tolist() for ids, real in zip(inputs["prompt_ids"], inputs["prompt_mask"], strict=True)]
     replies = [ids[real].tolist() for ids, real in zip(inputs["completion_ids"], mask, strict=True)]
-    batch = batch_of(
-        *(segment(p + r, [0] * len(p) + [1] * len(r)) for p, r in zip(prompts, replies, strict=True))
-    )
+    batch = batch_of(*(segment(p + r, [0] * len(p) + [1] * len(r)) for p, r in zip(prompts, replies, strict=True)))
 
     policy = Policy.wrap(tiny_model(), tiny_tokenizer())
     old, reference = policy.score(batch).logprobs + 0.5 * torch.randn(2, int(mask.sum()))
@@ -117,7 +105,5 @@ def test_losses_and_their_gradients(tmp_path, case):
         loss.backward()
         ours += loss.item()
     assert ours == pytest.approx(theirs.item(), abs=1e-4)
-    gradients = [
-        [parameter.grad for parameter in model.parameters()] for model in (policy.model, trainer.model)
-    ]
+    gradients = [[parameter.grad for parameter in model.parameters()] for model in (policy.model, trainer.model)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)

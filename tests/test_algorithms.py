@@ -13,9 +13,7 @@ ESTIMATORS = ["grpo", "dr_grpo", "rloo", "reinforce", "reinforce_baseline"]
 
 
 def parts_of(*segments, max_tokens=100):
-    return list(
-        pack(batch_of(*segments), [True] * len(segments), max_tokens, True, True, torch.device("cpu"))
-    )
+    return list(pack(batch_of(*segments), [True] * len(segments), max_tokens, True, True, torch.device("cpu")))
 
 
 def test_grpo_uses_the_sample_deviation_within_each_group():
@@ -27,9 +25,7 @@ def test_grpo_uses_the_sample_deviation_within_each_group():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_equal_rewards_give_advantages_of_exactly_zero(rewards, dtype, estimator):
-    assert not getattr(algorithms, estimator)(
-        torch.tensor(rewards, dtype=dtype), torch.zeros(len(rewards))
-    ).any()
+    assert not getattr(algorithms, estimator)(torch.tensor(rewards, dtype=dtype), torch.zeros(len(rewards))).any()
 
 
 @pytest.mark.parametrize("max_tokens", [1, 100])
@@ -79,9 +75,7 @@ def vector(*values):
     ],
 )
 def test_estimators_give_the_values_of_their_formulas(estimator, expected):
-    advantages = getattr(algorithms, estimator)(
-        vector(1, 0, 0, 0, 3.5, 1.5), torch.tensor([0, 0, 0, 0, 1, 1])
-    )
+    advantages = getattr(algorithms, estimator)(vector(1, 0, 0, 0, 3.5, 1.5), torch.tensor([0, 0, 0, 0, 1, 1]))
     assert advantages.tolist() == pytest.approx(expected, abs=1e-6)
 
 
@@ -98,9 +92,7 @@ def test_a_turns_reward_lies_on_the_last_token_that_can_train():
     tokens = segment([3, 4, 5, 6, 7, 8, 9], [0, 1, 1, 0, 1, 0, 1], temperatures=[0, 1, 1, 0, 0, 0, 1])
     batch = batch_of(segment([3, 4], [0, 1]), tokens)
     batch.episodes[0].turns = [Turn(0, 1, 2, "length", None, 8)]
-    batch.episodes[1].turns = [
-        Turn(0, *span, "length", None, r) for span, r in [((1, 3), 1), ((4, 5), 2), ((6, 7), 4)]
-    ]
+    batch.episodes[1].turns = [Turn(0, *span, "length", None, r) for span, r in [((1, 3), 1), ((4, 5), 2), ((6, 7), 4)]]
     assert (batch.tokens().turn_ids.tolist(), batch.tokens().rewards.tolist()) == ([0, 1, 1, 3], [8, 0, 3, 4])
     assert batch.turns().numbers.tolist() == [0, 0, 1, 2]
 
@@ -116,17 +108,8 @@ def test_policy_losses_give_the_values_and_gradients_of_their_formulas():
     ratios, signs = (1.25, 1.5, 0.5, 0.5, 2, 4), (1, 1, 1, -1, -1, -1)
     clipped = loss_and_gradient(algorithms.ppo_clip, ratios, signs, low=0.2, high=0.28, dual=3)
     assert clipped == ([-1.25, -1.28, -0.5, 0.8, 2, 3], [-1.25, 0, -0.5, 0, 2, 0])
-    assert loss_and_gradient(algorithms.cispo, ratios, signs, high=0.3)[1] == [
-        -1.25,
-        -1.3,
-        -0.5,
-        0.5,
-        1.3,
-        1.3,
-    ]
-    by_sequence = loss_and_gradient(
-        algorithms.gspo, (2, 0.605, 4, 1), [1] * 4, torch.tensor([0, 0, 1, 1]), high=0.2
-    )
+    assert loss_and_gradient(algorithms.cispo, ratios, signs, high=0.3)[1] == [-1.25, -1.3, -0.5, 0.5, 1.3, 1.3]
+    by_sequence = loss_and_gradient(algorithms.gspo, (2, 0.605, 4, 1), [1] * 4, torch.tensor([0, 0, 1, 1]), high=0.2)
     assert by_sequence == ([-1.1, -1.1, -1.2, -1.2], [-1.1, -1.1, 0, 0])
 
 
@@ -142,16 +125,10 @@ def test_an_absurd_ratio_leaves_each_loss_finite(loss):
 def test_each_kl_estimator_has_the_kls_own_gradient_on_average(estimator, value):
     assert algorithms.kl_penalty(vector(-1), vector(-1), vector(-2), estimator).item() == pytest.approx(value)
     logits = vector(1, 0, -1).requires_grad_()
-    policy, old, reference = (
-        logits.log_softmax(0),
-        vector(0, 1, 0).log_softmax(0),
-        vector(0, 0, 2).log_softmax(0),
-    )
+    policy, old, reference = (logits.log_softmax(0), vector(0, 1, 0).log_softmax(0), vector(0, 0, 2).log_softmax(0))
     expected = (old.exp() * algorithms.kl_penalty(policy, old, reference, estimator)).sum()
     exact = (policy.exp() * (policy - reference)).sum()
-    torch.testing.assert_close(
-        *(torch.autograd.grad(kl, logits, retain_graph=True) for kl in (expected, exact))
-    )
+    torch.testing.assert_close(*(torch.autograd.grad(kl, logits, retain_graph=True) for kl in (expected, exact)))
 
 
 @pytest.mark.parametrize("max_tokens", [1, 100])

@@ -40,9 +40,7 @@ def test_a_skipped_tensor_is_named(cluster, name):
             await super().load_weights(plan, first_rank)
             self._model.get_parameter(name).data.copy_(kept)
 
-    assert failures(findings_on(cluster, kind=Skipping))["push"].endswith(
-        f"the engine skips the tensor {name}"
-    )
+    assert failures(findings_on(cluster, kind=Skipping))["push"].endswith(f"the engine skips the tensor {name}")
 
 
 def test_a_stale_tied_head_is_named(cluster):
@@ -61,9 +59,7 @@ def test_a_temperature_mismatch_is_named(cluster, monkeypatch, engines_own, runs
         return tokens, (logits / engines_own).log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
     monkeypatch.setattr(builtin, "sample", at_its_own_temperature)
-    assert (
-        "temperature as the trainer does" in failures(findings_on(cluster, temperature=runs))["log-prob gap"]
-    )
+    assert "temperature as the trainer does" in failures(findings_on(cluster, temperature=runs))["log-prob gap"]
 
 
 @pytest.mark.parametrize(

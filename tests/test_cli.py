@@ -44,9 +44,7 @@ class AgentRunner(StepEnvRunner):
 @pytest.fixture
 def project(tmp_path, model_folder, monkeypatch):
     (tmp_path / "agent.py").write_text(THREE_TURNS)
-    (tmp_path / "data.jsonl").write_text(
-        "".join(f'{{"prompt": "what is {n}", "label": {n}}}\n' for n in range(6))
-    )
+    (tmp_path / "data.jsonl").write_text("".join(f'{{"prompt": "what is {n}", "label": {n}}}\n' for n in range(6)))
     (tmp_path / "run.toml").write_text(
         f"run.dir = 'run'\nmodel = {{name = '{model_folder}', dtype = 'float32'}}\nagent.path = 'agent.py'\n"
         "data = {train = 'data.jsonl', eval = 'data.jsonl'}\ntrain.steps = 6\n"
@@ -63,9 +61,7 @@ def start(project):
 
     def start(*overrides):
         command = [*INSTAR, "run", "run.toml", *overrides]
-        launchers.append(
-            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        )
+        launchers.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
         return launchers[-1]
 
     yield start
@@ -109,11 +105,7 @@ def scrape(url):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_whole_run_on_two_engines(start, model_folder, device):
     launcher = start(
-        "engine.backend=builtin",
-        "train.lr=0",
-        "rollout.temperature=0.7",
-        "engine.replicas=2",
-        f"model.device={device}",
+        "engine.backend=builtin", "train.lr=0", "rollout.temperature=0.7", "engine.replicas=2", f"model.device={device}"
     )
     family = family_of(launcher, steps=2)
 
@@ -143,9 +135,7 @@ def test_a_whole_run_on_two_engines(start, model_folder, device):
     output, _ = launcher.communicate(timeout=200)
     assert launcher.returncode == 0 and "step 6/6  reward" in output and "\x1b" not in output
     assert all_end(family)
-    assert not any(
-        token in path.read_text() for path in [*Path("run/logs").iterdir(), Path("run/config.toml")]
-    )
+    assert not any(token in path.read_text() for path in [*Path("run/logs").iterdir(), Path("run/config.toml")])
 
     metrics = lines("run/metrics.jsonl")
     assert [(line["step"], "eval_reward" in line) for line in metrics] == [
@@ -158,15 +148,10 @@ def test_a_whole_run_on_two_engines(start, model_folder, device):
     assert instar("export", "run", "--out", "rows.jsonl").returncode == 0
     rows, model = lines("rows.jsonl"), AutoModelForCausalLM.from_pretrained("run/final")
     assert AutoTokenizer.from_pretrained("run/final").chat_template
-    assert sorted(row["trained_step"] for row in rows if row["purpose"] == "train") == sorted(
-        [*range(1, 7)] * 16
-    )
+    assert sorted(row["trained_step"] for row in rows if row["purpose"] == "train") == sorted([*range(1, 7)] * 16)
     for row in rows:
         assert (row["info"], row["stop_reason"], len(row["turns"])) == ({"turns": 3}, "done", 3)
-        mask, expected = (
-            np.array(row["loss_mask"], bool),
-            plain_logprobs(model, row["token_ids"], 0.7).detach(),
-        )
+        mask, expected = (np.array(row["loss_mask"], bool), plain_logprobs(model, row["token_ids"], 0.7).detach())
         np.testing.assert_allclose(np.array(row["logprobs"])[mask], expected[mask], atol=1e-3)
 
     assert "it ran with run.seed=0" in instar("run", "run.toml", "run.seed=1").stderr
@@ -188,9 +173,7 @@ def test_two_ranks_train_and_push_a_tied_head(start, model_folder):
     assert not after.lm_head.weight.equal(before.lm_head.weight)
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-4", "step-6"]
 
-    result = instar(
-        "eval", "run.toml", "--model", "run/checkpoints/step-6", "--samples", "3", "model.device=cpu"
-    )
+    result = instar("eval", "run.toml", "--model", "run/checkpoints/step-6", "--samples", "3", "model.device=cpu")
     assert result.returncode == 0, result.stderr
     figures = json.loads(result.stdout.splitlines()[-1])
     assert figures["episodes"] == 18 and 0 < figures["pass@1"] <= figures["pass@2"] <= figures["pass@3"]
@@ -204,9 +187,7 @@ def test_an_own_loop_runs_as_a_script_and_resumes_on_two_ranks(project):
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0 and "step 1/2" in result.stderr, result.stderr
     assert not Path("run/bus.json").exists()
-    result = instar(
-        "run", "run.toml", f"train.loop={loop}", "model.device=cpu", "train.steps=4", "train.ranks=2"
-    )
+    result = instar("run", "run.toml", f"train.loop={loop}", "model.device=cpu", "train.steps=4", "train.ranks=2")
     assert result.returncode == 0, result.stderr
     assert [line["step"] for line in lines("run/metrics.jsonl") if "reward" in line] == [1, 2, 3, 4]
     assert AutoModelForCausalLM.from_pretrained("run/final")
@@ -229,13 +210,9 @@ def test_no_process_outlives_the_launcher(start, number):
     assert all_end(family)
 
 
-def test_on_a_given_bus_an_agent_that_always_raises_ends_the_run_with_its_traceback(
-    project, address, monkeypatch
-):
+def test_on_a_given_bus_an_agent_that_always_raises_ends_the_run_with_its_traceback(project, address, monkeypatch):
     monkeypatch.setenv("INSTAR_BUS_TOKEN", address.token)
-    Path("agent.py").write_text(
-        THREE_TURNS.replace("self.turn += 1", "state['nonsense']").replace("while", "if 0 and")
-    )
+    Path("agent.py").write_text(THREE_TURNS.replace("self.turn += 1", "state['nonsense']").replace("while", "if 0 and"))
     result = instar("run", "run.toml", f"bus.url={address.url}", "data.eval=")
     assert result.returncode == 1 and not Path("run/bus").exists()
     assert "32 groups in a row failed: 128 agent_error" in result.stderr
@@ -271,7 +248,5 @@ def test_the_wheel_holds_the_three_packages_and_the_demo(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", str(tmp_path)]
     subprocess.run(build, cwd=root, check=True, capture_output=True, timeout=120)
     names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    demo = {
-        f"instar_services/demo/{name}" for name in ("addition.toml", "agent.py", "train.jsonl", "eval.jsonl")
-    }
+    demo = {f"instar_services/demo/{name}" for name in ("addition.toml", "agent.py", "train.jsonl", "eval.jsonl")}
     assert demo | {"instar/run/handle.py", "instar_protocol/bus.py"} <= names

@@ -24,13 +24,8 @@ def path(tmp_path):
 def test_paths_are_relative_to_the_file_or_for_overrides_to_the_working_folder(path, tmp_path, monkeypatch):
     (tmp_path / "here" / "local").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "here")
-    config = load_config(
-        path, ["run.dir=2024", "train.lr=0", "rollout.stop=['a=b']", "rollout.temperature=.7"]
-    )
-    assert (config.agent.path, config.run.dir) == (
-        str(tmp_path / "agent.py"),
-        str(tmp_path / "here" / "2024"),
-    )
+    config = load_config(path, ["run.dir=2024", "train.lr=0", "rollout.stop=['a=b']", "rollout.temperature=.7"])
+    assert (config.agent.path, config.run.dir) == (str(tmp_path / "agent.py"), str(tmp_path / "here" / "2024"))
     assert (config.model.name, config.train.lr, config.rollout.stop) == ("org/model", 0, ["a=b"])
     assert load_config(path, ["model.name=local"]).model.name == str(tmp_path / "here" / "local")
 
@@ -78,11 +73,7 @@ def test_a_bad_setting_is_named(path, override, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [
-        ("model.name = 'm'", "must set agent.path"),
-        ("[model", "not valid TOML"),
-        ("[trian]\nlr = 1", "train.lr"),
-    ],
+    [("model.name = 'm'", "must set agent.path"), ("[model", "not valid TOML"), ("[trian]\nlr = 1", "train.lr")],
 )
 def test_a_bad_file_is_explained(path, text, message):
     path.write_text(text)
@@ -100,18 +91,13 @@ def test_every_shipped_config_loads_and_every_key_is_documented():
             plan = plan_services(config, 64, [str(gpu) for gpu in range(16)])
             used = [s.environment["CUDA_VISIBLE_DEVICES"] for s in plan if s.role == "engine"]
             assert config.train.ranks == 8 and sorted(map(int, ",".join(used).split(","))) == [*range(8, 16)]
-    documented = re.findall(
-        r"^\| `(\w+\.\w+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE
-    )
+    documented = re.findall(r"^\| `(\w+\.\w+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
     assert documented == list(config_module._FIELDS)
 
 
 def test_the_addition_example_never_trains_on_an_evaluation_sum():
     train, held_out = (
-        {
-            frozenset(re.findall(r"\d+", p.content))
-            for p in read_prompts(ROOT / "examples" / "addition" / name)
-        }
+        {frozenset(re.findall(r"\d+", p.content)) for p in read_prompts(ROOT / "examples" / "addition" / name)}
         for name in ("train.jsonl", "eval.jsonl")
     )
     assert len(held_out) >= 96 and not train & held_out
@@ -159,20 +145,12 @@ def test_cores_and_gpus_are_shared_out(path, monkeypatch):
     with pytest.raises(InstarError, match="3 GPUs do not fit"):
         shares("CUDA_VISIBLE_DEVICES", *wide, gpus="abc")
     config = load_config(path, ["engine.replicas=2"])
-    assert [vllm_memory_share(config, list(gpus)) for gpus in ("", "a", "ab", "abc")] == [
-        None,
-        0.15,
-        0.425,
-        None,
-    ]
+    assert [vllm_memory_share(config, list(gpus)) for gpus in ("", "a", "ab", "abc")] == [None, 0.15, 0.425, None]
 
 
 def test_vllm_arguments_pass_through_from_the_file_and_the_command_line(path):
     path.write_text(MINIMAL + "[engine.vllm]\nenforce_eager = true")
-    assert load_config(path, ["engine.vllm.block_size=32"]).engine.vllm == {
-        "enforce_eager": True,
-        "block_size": 32,
-    }
+    assert load_config(path, ["engine.vllm.block_size=32"]).engine.vllm == {"enforce_eager": True, "block_size": 32}
 
 
 def test_the_light_parts_load_no_torch():

@@ -173,19 +173,14 @@ async def test_an_opening_from_reset_keeps_spellings_as_text_and_survives_a_temp
 
     tokenizer = tiny_tokenizer(CHATML.replace("m.content", "m.content | trim"))
     episode = await run(Appending, "a\n", "b", prompt=Prompt("<|im_end|>"), tokenizer=tokenizer)
-    assert text_of(episode).endswith(
-        "xa\n<|im_end|>\n<|im_start|>user\nu<|im_end|>\n<|im_start|>assistant\nb"
-    )
+    assert text_of(episode).endswith("xa\n<|im_end|>\n<|im_start|>user\nu<|im_end|>\n<|im_start|>assistant\nb")
     assert episode.segments[0].token_ids.tolist().count(END) == 3
 
 
 async def test_sampling_params_that_are_not_given_stay_as_they_were():
     requests = []
     await run(
-        scripted(more("x", sampling_params=SamplingParams(temperature=0.5)), Result()),
-        "a",
-        "b",
-        requests=requests,
+        scripted(more("x", sampling_params=SamplingParams(temperature=0.5)), Result()), "a", "b", requests=requests
     )
     assert requests[1][1] == Sampling(200, 0.5, [], [END])
 
@@ -201,11 +196,7 @@ async def test_sampling_params_change_for_later_turns_and_are_recorded():
 async def test_limits_truncate_an_episode_and_keep_its_turns():
     room = len(ids(OPENING)) + 5
     long_output = await run(scripted(more("x" * 50, reward=1)), "a", max_length=room)
-    assert (long_output.stop_reason, long_output.reward, text_of(long_output)) == (
-        "max_length",
-        1,
-        OPENING + "a",
-    )
+    assert (long_output.stop_reason, long_output.reward, text_of(long_output)) == ("max_length", 1, OPENING + "a")
     long_reply = await run(scripted(Result()), "x" * 50, max_length=room)
     assert len(long_reply.segments[0].token_ids) == room
     assert (await run(scripted(more("x"), more("x")), "a", "b", max_turns=2)).stop_reason == "max_turns"

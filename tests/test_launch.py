@@ -37,9 +37,7 @@ def test_progress_is_plain_lines_off_a_terminal_and_live_on_one():
 def test_warnings_are_read_back_from_a_log_whole():
     formatter = logs._Formatter(logs.FORMAT)
     entries = [("instar.run", logging.WARNING, "two\nlines"), ("instar.run", logging.INFO, "quiet\ntoo")]
-    text = "\n".join(
-        formatter.format(logging.LogRecord(n, level, "", 0, m, (), None)) for n, level, m in entries
-    )
+    text = "\n".join(formatter.format(logging.LogRecord(n, level, "", 0, m, (), None)) for n, level, m in entries)
     assert logs.warnings(text.splitlines()) == ["two\nlines"]
 
 
@@ -57,17 +55,13 @@ def no_server(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
-@pytest.mark.skipif(
-    not os.path.exists("/etc/debian_version") and not os.environ.get("CI"), reason="needs apt"
-)
+@pytest.mark.skipif(not os.path.exists("/etc/debian_version") and not os.environ.get("CI"), reason="needs apt")
 def test_a_missing_server_is_fetched_once_with_a_word_about_it(no_server, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
     said = []
     first, second = (nats_server.find_server(None, said.append) for _ in range(2))
     assert first == second == tmp_path / "cache" / "instar" / "nats-server" and len(said) == 1
-    assert subprocess.run([first, "--version"], capture_output=True, text=True).stdout.startswith(
-        "nats-server"
-    )
+    assert subprocess.run([first, "--version"], capture_output=True, text=True).stdout.startswith("nats-server")
 
 
 def test_where_no_server_can_be_fetched_the_install_command_is_named(no_server, tmp_path, monkeypatch):

@@ -14,18 +14,7 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from chats import (
-    ADD,
-    CALL,
-    END,
-    FAMILIES,
-    Talk,
-    assert_trains_once,
-    chat_format,
-    episode_of,
-    openai_client,
-    user,
-)
+from chats import ADD, CALL, END, FAMILIES, Talk, assert_trains_once, chat_format, episode_of, openai_client, user
 from instar import Policy, Prompt, SamplingParams, supervised_batches
 from instar.agents import ChatAgent, Env, Result
 from instar.algorithms import grpo, policy_loss
@@ -68,11 +57,7 @@ def respace(talk):
         (f"a{END}", lambda talk: setattr(talk, "tools", False), 2),
         (f"<think>secret</think>a{END}", lambda talk: None, 2),
         (CALL + END, respace, 1),
-        (
-            CALL + END,
-            lambda talk: talk.history[1]["tool_calls"][0]["function"].update(arguments='{"a":2}'),
-            2,
-        ),
+        (CALL + END, lambda talk: talk.history[1]["tool_calls"][0]["function"].update(arguments='{"a":2}'), 2),
     ],
 )
 async def test_only_a_rewritten_prefix_opens_a_segment(reply, change, segments):
@@ -164,11 +149,7 @@ def test_supervised_turns_are_what_the_model_would_have_sampled(family):
     chat, call = chat_format(family), {"name": "add", "arguments": {"a": 1}}
     messages = [
         user("question"),
-        {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [{"id": "call00000", "type": "function", "function": call}],
-        },
+        {"role": "assistant", "content": "", "tool_calls": [{"id": "call00000", "type": "function", "function": call}]},
         {"role": "tool", "content": "result", "tool_call_id": "call00000", "name": "add"},
         {"role": "assistant", "content": "answer"},
     ]
@@ -218,17 +199,11 @@ def test_each_sampled_token_trains_once_after_the_ids_that_the_engine_saw(family
                 messages.pop()
             elif messages and messages[-1].get("tool_calls"):
                 messages.append(
-                    {
-                        "role": "tool",
-                        "tool_call_id": messages[-1]["tool_calls"][0]["id"],
-                        "content": f"u{number}",
-                    }
+                    {"role": "tool", "tool_call_id": messages[-1]["tool_calls"][0]["id"], "content": f"u{number}"}
                 )
             else:
                 messages.append(user(f"u{number} {words}"))
-            reply = (
-                client.chat.completions.create(model="m", messages=messages, tools=TOOLS).choices[0].message
-            )
+            reply = client.chat.completions.create(model="m", messages=messages, tools=TOOLS).choices[0].message
             requests.append(messages)
             conversations.append([*messages, reply.model_dump(exclude_none=True)])
 
@@ -247,18 +222,7 @@ def test_each_sampled_token_trains_once_after_the_ids_that_the_engine_saw(family
 def test_a_reply_reads_the_same_however_it_streams(family, data):
     chat = chat_format(family)
     call = written_call(chat)
-    bits = [
-        "a",
-        " ",
-        "\n",
-        "😀",
-        "ST",
-        "OP",
-        "<think>",
-        "</think>",
-        call[:20],
-        call.removesuffix(chat.turn_ends[0]),
-    ]
+    bits = ["a", " ", "\n", "😀", "ST", "OP", "<think>", "</think>", call[:20], call.removesuffix(chat.turn_ends[0])]
     text = "".join(data.draw(st.lists(st.sampled_from([*bits, chat.special_texts[1]]), max_size=7)))
     ids = chat.encode_more(text + chat.turn_ends[0])
     ids = ids[: 1 + min(ids.index(token) for token in chat.stop_token_ids if token in ids)]
@@ -301,15 +265,11 @@ def test_a_compacting_agent_has_several_segments_and_one_reward(cluster):
                     model=ctx.model_name, messages=messages, temperature=0.5 + turn / 4
                 )
                 said = reply.choices[0].message
-                messages = (
-                    [user(f"so far: {said.content}")] if turn == 1 else [*messages, said, user("again")]
-                )
+                messages = [user(f"so far: {said.content}")] if turn == 1 else [*messages, said, user("again")]
             return Result(sum(map(ord, said.content)))
 
     cluster.start(Compacting)
-    batch = train_and_compare(
-        cluster, Policy.wrap(tiny_model(), tiny_tokenizer()), [Prompt("a"), Prompt("b")]
-    )
+    batch = train_and_compare(cluster, Policy.wrap(tiny_model(), tiny_tokenizer()), [Prompt("a"), Prompt("b")])
     assert [(len(episode.segments), len(episode.turns)) for episode in batch.episodes] == [(2, 4)] * 6
     export(cluster.folder, cluster.folder / "rows.jsonl")
     rows = [json.loads(line) for line in (cluster.folder / "rows.jsonl").read_text().splitlines()]
@@ -329,9 +289,7 @@ async def test_openai_agents_runs_its_tool_loop_unchanged(kind):
         return a + 41
 
     async def script(ctx):
-        agent = agents.Agent(
-            "adder", tools=[add], model=kind(ctx.model_name, openai_client(ctx, openai.AsyncOpenAI))
-        )
+        agent = agents.Agent("adder", tools=[add], model=kind(ctx.model_name, openai_client(ctx, openai.AsyncOpenAI)))
         streamed = agents.Runner.run_streamed(agent, ctx.prompt)
         assert [event async for event in streamed.stream_events()] and streamed.final_output == "It is 42."
 
@@ -348,9 +306,7 @@ def test_an_agent_on_openai_agents_learns(cluster):
             async with openai.AsyncOpenAI(
                 base_url=ctx.base_url, api_key=ctx.api_key, http_client=http(), max_retries=0
             ) as client:
-                agent = agents.Agent(
-                    "writer", model=agents.OpenAIChatCompletionsModel(ctx.model_name, client)
-                )
+                agent = agents.Agent("writer", model=agents.OpenAIChatCompletionsModel(ctx.model_name, client))
                 text = (await agents.Runner.run(agent, ctx.prompt)).final_output
             return Result(sum(c.isascii() and c.isalpha() for c in text) / max(len(text), 1))
 
@@ -378,9 +334,7 @@ class SeeingEnv(Env):
     async def step(self, state):
         self.turn += 1
         observation = [user("and <image>?")] if self.turn == 1 else "<image> too"
-        return Result(
-            len(state["action_text"]), observation, self.turn == 3, images=[picture(self.turn + 1)[0].data]
-        )
+        return Result(len(state["action_text"]), observation, self.turn == 3, images=[picture(self.turn + 1)[0].data])
 
 
 class SeeingAgent(ChatAgent):

@@ -68,9 +68,7 @@ def test_packed_gradients_equal_those_of_separate_sequences(family, device, epis
 @given(st.lists(segments(), min_size=1, max_size=8), st.integers(10, 60))
 def test_parts_keep_their_budget_and_one_part_holds_each_prefix_once(drawn, max_tokens):
     batch = batch_of(*drawn)
-    assert all(
-        p.layout.input_ids.numel() <= max_tokens for p in policy_of().pack(batch, max_tokens=max_tokens)
-    )
+    assert all(p.layout.input_ids.numel() <= max_tokens for p in policy_of().pack(batch, max_tokens=max_tokens))
     ends = [(s, np.flatnonzero(s.loss_mask)[-1]) for s in drawn if s.loss_mask.any()]
     prefixes = {tuple(s.token_ids[: length + 1]) for s, end in ends for length in range(end)}
     assert sum(part.layout.input_ids.numel() for part in policy_of().pack(batch)) == len(prefixes)

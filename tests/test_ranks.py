@@ -43,12 +43,7 @@ def trained(request, tmp_path_factory):
             "model": saved(vision, root / "vision", processor),
             "batch": batch_of(WITH_IMAGE, text(5, 6, 7), text(8, 9)),
         },
-        "offloaded": {
-            "model": llama,
-            "batch": THREE,
-            "offload": True,
-            "restore": root / "adam" / "checkpoint",
-        },
+        "offloaded": {"model": llama, "batch": THREE, "offload": True, "restore": root / "adam" / "checkpoint"},
         "lora": {"model": llama, "batch": THREE, "lora": Lora(3, 6), "restore": root / "lora" / "checkpoint"},
         "values": {"model": llama, "batch": THREE, "value_head": True},
         "bfloat16": {"model": llama, "batch": THREE, "dtype": "bfloat16"},
@@ -105,15 +100,11 @@ def test_a_checkpoint_of_two_ranks_goes_on_with_one(trained, tmp_path):
     train(tmp_path / "first", **cases["three parts"])
     for name, first in [("two", folder / "three parts"), ("one", tmp_path / "first")]:
         train(tmp_path / name, **cases["three parts"], restore=first / "checkpoint")
-    torch.testing.assert_close(
-        weights_in(tmp_path / "two"), weights_in(tmp_path / "one"), atol=1e-3, rtol=1e-3
-    )
+    torch.testing.assert_close(weights_in(tmp_path / "two"), weights_in(tmp_path / "one"), atol=1e-3, rtol=1e-3)
 
 
 def test_an_image_is_scored_as_transformers_scores_it():
     model, processor = tiny_vision_model()
     policy = Policy.wrap(model, processor)
     (part,) = policy.pack(batch_of(WITH_IMAGE))
-    torch.testing.assert_close(
-        policy.logprobs(part), plain_logprobs(model, WITH_IMAGE.token_ids, **PIXELS)[-2:]
-    )
+    torch.testing.assert_close(policy.logprobs(part), plain_logprobs(model, WITH_IMAGE.token_ids, **PIXELS)[-2:])

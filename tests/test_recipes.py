@@ -19,10 +19,7 @@ from test_env import run as play_env
 from tiny import saved, tiny_vision_model
 
 GSM8K = {"question": "Two and two thousand?", "answer": "Add them.\n#### 2,002"}
-DAPO = {
-    "prompt": [{"role": "user", "content": "Half of one?"}],
-    "reward_model": {"ground_truth": "\\frac{1}{2}"},
-}
+DAPO = {"prompt": [{"role": "user", "content": "Half of one?"}], "reward_model": {"ground_truth": "\\frac{1}{2}"}}
 
 
 @pytest.fixture(scope="module")
@@ -31,12 +28,7 @@ def examples(tmp_path_factory):
     shutil.copytree(Path(__file__).parents[1] / "examples", root, ignore=shutil.ignore_patterns("data"))
     rows = [GSM8K, DAPO, DAPO, *(GSM8K | {"question": f"Number {n}?"} for n in range(6))]
     (root / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    for recipe, arguments in {
-        "maths": [root / "rows.jsonl"],
-        "tools": [],
-        "code": [],
-        "geometry": [],
-    }.items():
+    for recipe, arguments in {"maths": [root / "rows.jsonl"], "tools": [], "code": [], "geometry": []}.items():
         subprocess.run([sys.executable, root / recipe / "prepare.py", *arguments], check=True, timeout=100)
     return root
 
@@ -47,9 +39,7 @@ def test_a_recipe_trains_a_tiny_model(cluster, examples, model_folder, tmp_path,
     if recipe == "geometry":
         vision, processor = tiny_vision_model()
         model = saved(vision, tmp_path / "vision", processor)
-    overrides = (
-        f"model.name={model} model.device=cpu model.processor_args={{}} engine.backend=builtin train.steps=2"
-    )
+    overrides = f"model.name={model} model.device=cpu model.processor_args={{}} engine.backend=builtin train.steps=2"
     overrides += " rollout.max_new_tokens=6 rollout.samples_per_prompt=2 sft.batch_size=32"
     overrides += f" frozen.model={model}" * (recipe in ("judge", "distill"))
     config = load_config(examples / recipe / "cpu.toml", overrides.split())
@@ -63,16 +53,11 @@ def test_a_recipe_trains_a_tiny_model(cluster, examples, model_folder, tmp_path,
 
 async def rewards(examples, recipe, prompt, *plays, **settings):
     env = load_runner(examples / recipe / "agent.py").env_cls
-    return [
-        (await play_env(env, *replies, prompt=prompt, max_length=4000, **settings)).reward
-        for replies in plays
-    ]
+    return [(await play_env(env, *replies, prompt=prompt, max_length=4000, **settings)).reward for replies in plays]
 
 
 async def test_maths_reads_both_kinds_of_data_and_grades_by_value(examples):
-    prompts = [
-        p for name in ("train", "eval") for p in read_prompts(examples / "maths" / "data" / f"{name}.jsonl")
-    ]
+    prompts = [p for name in ("train", "eval") for p in read_prompts(examples / "maths" / "data" / f"{name}.jsonl")]
     assert len(prompts) == 8 and {prompt.label for prompt in prompts} == {"2002", "\\frac{1}{2}"}
     half = next(prompt for prompt in prompts if prompt.label != "2002")
     assert await rewards(examples, "maths", half, ["So \\boxed{0.5}"], ["So \\boxed{2}"]) == [1, 0]
@@ -86,27 +71,16 @@ async def test_the_calculator_answers_calls(examples):
 
 
 async def test_code_is_rewarded_for_its_results_alone(examples):
-    prompt = next(
-        p for p in read_prompts(examples / "code" / "data" / "train.jsonl") if "x plus" in p.content
-    )
+    prompt = next(p for p in read_prompts(examples / "code" / "data" / "train.jsonl") if "x plus" in p.content)
     number = json.loads(prompt.label)[0]
     replies = [f"```python\ndef f(x):\n    return x + {n}\n```" for n in (number, 1)]
-    assert await rewards(examples, "code", prompt, *([r] for r in [*replies, "raise SystemExit(0)"])) == [
-        1,
-        0,
-        0,
-    ]
+    assert await rewards(examples, "code", prompt, *([r] for r in [*replies, "raise SystemExit(0)"])) == [1, 0, 0]
 
 
 async def test_geometry_runs_its_tool_and_loads_rows_in_geo3ks_form(examples, tmp_path):
-    prompt, (_, processor) = (
-        read_prompts(examples / "geometry" / "data" / "eval.jsonl")[0],
-        tiny_vision_model(),
-    )
+    prompt, (_, processor) = (read_prompts(examples / "geometry" / "data" / "eval.jsonl")[0], tiny_vision_model())
     turns, requests = [m["content"] for m in prompt.row["messages"]], []
-    assert await rewards(
-        examples, "geometry", prompt, turns[1::2], tokenizer=processor, requests=requests
-    ) == [1]
+    assert await rewards(examples, "geometry", prompt, turns[1::2], tokenizer=processor, requests=requests) == [1]
     assert turns[2] in processor.decode(requests[1][0])
 
     columns = {"images": [[PIL.Image.new("RGBA", (8, 8))]], "problem": ["<image>Find x."], "answer": ["3"]}
@@ -115,10 +89,7 @@ async def test_geometry_runs_its_tool_and_loads_rows_in_geo3ks_form(examples, tm
         rows.to_parquet(tmp_path / f"{split}.parquet")
     subprocess.run([sys.executable, examples / "geometry" / "prepare.py", tmp_path], check=True, timeout=100)
     (loaded,) = read_prompts(examples / "geometry" / "data" / "geo3k-eval.jsonl")
-    assert [part["type"] for part in loaded.content[0]["content"]] == [
-        "image",
-        "text",
-    ] and loaded.label == "3"
+    assert [part["type"] for part in loaded.content[0]["content"]] == ["image", "text"] and loaded.label == "3"
 
 
 async def test_the_sandbox_holds_its_limits(tmp_path, monkeypatch):

@@ -14,13 +14,7 @@ from instar.agents import Env, Result
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.engines.builtin.forward import SharedForward
 from instar.routing import expert_blocks
-from replay import (
-    assert_replay_restores_the_engines_experts,
-    nudge_routers,
-    plain_routes,
-    routers_of,
-    sampled_batch,
-)
+from replay import assert_replay_restores_the_engines_experts, nudge_routers, plain_routes, routers_of, sampled_batch
 from test_policy import gradient, packed_losses
 from test_run import learn
 from tiny import batch_of, segment, tiny_model, tiny_tokenizer
@@ -195,10 +189,7 @@ def test_replay_on_an_engine_that_cannot_report_is_refused_if_asked_for_and_else
     engine = BuiltinEngine(moe(), tiny_tokenizer())
     engine.has_experts = False
     cluster.add_engine(kind=lambda *_: engine)
-    with (
-        cluster.connect(routing_replay=True) as run,
-        pytest.raises(InstarError, match="cannot report experts"),
-    ):
+    with cluster.connect(routing_replay=True) as run, pytest.raises(InstarError, match="cannot report experts"):
         run.publish(Policy.wrap(moe(), tiny_tokenizer()))
     with cluster.connect() as run:
         run.publish(Policy.wrap(moe(), tiny_tokenizer()))

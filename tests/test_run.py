@@ -150,9 +150,7 @@ def test_a_group_sticks_to_one_of_two_engines_that_share_the_load(cluster, polic
     cluster.start(Letters, engines=2)
     with cluster.connect(engines=2) as run:
         run.publish(policy)
-        wait_until(
-            lambda: sum(b.engine.version == 0 for b in cluster.actors["router"].roster.up("engine")) == 2
-        )
+        wait_until(lambda: sum(b.engine.version == 0 for b in cluster.actors["router"].roster.up("engine")) == 2)
         next(run.batches(PROMPTS, groups=4, samples=7, ahead=0, sampling=SamplingParams(30)))
     sent = [metric(cluster.actors["router"], "requests_sent_total", to=f"engine-{i}") for i in (0, 1)]
     assert sum(sent) == 28 and all(count and count % 7 == 0 for count in sent)
@@ -308,9 +306,7 @@ def test_a_second_loop_goes_on_with_the_prompts_and_gets_none_of_the_firsts_task
             next(first)
 
 
-@pytest.mark.parametrize(
-    "mistake", [{"prompts": [Prompt({"role": "user"})]}, {"prompts": ["a"]}, {"max_length": 4e3}]
-)
+@pytest.mark.parametrize("mistake", [{"prompts": [Prompt({"role": "user"})]}, {"prompts": ["a"]}, {"max_length": 4e3}])
 def test_a_task_that_no_pool_could_read_is_refused_at_once(cluster, policy, mistake):
     cluster.start(Letters)
     with cluster.connect() as run, pytest.raises(InstarError, match=r"instar\.Prompt, with valid settings"):
@@ -391,17 +387,12 @@ def test_a_gate_that_rejects_most_of_the_data_says_so(cluster, policy, caplog):
     assert "step 2: the gate rejected" in caplog.text
 
     policy.model.model.norm.weight.data[0] = torch.inf
-    with (
-        cluster.connect(dir=cluster.folder / "next") as run,
-        pytest.raises(InstarError, match="not finite"),
-    ):
+    with cluster.connect(dir=cluster.folder / "next") as run, pytest.raises(InstarError, match="not finite"):
         run.publish(policy)
     assert engine.version == 2
 
 
-def test_the_stock_trainer_skips_a_step_whose_gradient_is_not_finite(
-    cluster, model_folder, tmp_path, monkeypatch
-):
+def test_the_stock_trainer_skips_a_step_whose_gradient_is_not_finite(cluster, model_folder, tmp_path, monkeypatch):
     def poisoned(losses, part):
         return token_mean(losses, part) * (torch.nan if next(calls) == 1 else 1)
 

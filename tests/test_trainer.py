@@ -55,10 +55,8 @@ def configure(tmp_path, model_folder):
     [
         "train.estimator=rloo train.per_turn=true train.gamma=0.5 train.loss=cispo train.minibatches=2",
         "train.estimator=gae train.gae_lambda=0.9 train.value_lr=0.02 train.value_coef=0.1 train.steps=20",
-        "train.loss=gspo train.aggregation=sequence_mean train.epochs=2 "
-        "train.entropy_coef=1e-3 train.kl_coef=1e-3",
-        "lora.rank=8 train.lr=2e-2 train.kl_coef=1e-3 train.warmup_steps=2 "
-        "train.lr_decay=cosine train.steps=20",
+        "train.loss=gspo train.aggregation=sequence_mean train.epochs=2 train.entropy_coef=1e-3 train.kl_coef=1e-3",
+        "lora.rank=8 train.lr=2e-2 train.kl_coef=1e-3 train.warmup_steps=2 train.lr_decay=cosine train.steps=20",
         f"train.estimator={CHANGES}/estimator.py:above_median rollout.filter=varied_scores",
     ],
     ids=["per turn", "gae", "gspo", "lora", "own estimator"],
@@ -77,9 +75,7 @@ def test_epochs_and_minibatches_leave_the_gradient_of_one_update_alone(configure
         def log(self, **values):
             pass
 
-    batch = batch_of(
-        *(segment([3, n, 5, 6][: n - 2], [0, 1, 1, 1][: n - 2], logprobs=-5.8) for n in (4, 5, 6, 6))
-    )
+    batch = batch_of(*(segment([3, n, 5, 6][: n - 2], [0, 1, 1, 1][: n - 2], logprobs=-5.8) for n in (4, 5, 6, 6)))
     batch.groups = [Group(str(n), "train", Prompt(""), batch.episodes[n : n + 2]) for n in (0, 2)]
     gradients = []
     for overrides in ("", "train.minibatches=2 train.epochs=3 train.loss=cispo"):
@@ -87,22 +83,16 @@ def test_epochs_and_minibatches_leave_the_gradient_of_one_update_alone(configure
             learner.Learner(Quiet(), configure(f"train.gate=[0,1e9] train.max_grad_norm=1e9 {overrides}")),
             [],
         )
-        stock.optimizer.step = lambda p=stock.policy.model.model.norm.weight, seen=seen: seen.append(
-            p.grad.clone()
-        )
+        stock.optimizer.step = lambda p=stock.policy.model.model.norm.weight, seen=seen: seen.append(p.grad.clone())
         stock.learn(batch)
         gradients.append(torch.stack(seen).mean(0))
     assert gradients[0].any()
     torch.testing.assert_close(*gradients)
 
 
-def test_distillation_lowers_the_reverse_kl_and_the_teacher_scores_as_transformers(
-    cluster, configure, tmp_path
-):
+def test_distillation_lowers_the_reverse_kl_and_the_teacher_scores_as_transformers(cluster, configure, tmp_path):
     teacher = tiny_model(seed=5)
-    config = configure(
-        f"train.estimator=on_policy_distill frozen.model={saved(teacher, tmp_path / 'teacher')}"
-    )
+    config = configure(f"train.estimator=on_policy_distill frozen.model={saved(teacher, tmp_path / 'teacher')}")
     first, *_, last = cluster.train(config)
     assert last["eval_reverse_kl"] < 0.8 * first["eval_reverse_kl"]
     with cluster.connect(dir=tmp_path / "again") as run:
@@ -153,9 +143,7 @@ def test_lora_saves_a_merged_model_and_an_adapter_and_keeps_its_base(tmp_path):
 
 @pytest.mark.parametrize("overrides", ["", "lora.rank=2 train.estimator=gae"])
 def test_a_resumed_run_ends_with_the_weights_of_one_that_never_stopped(cluster, configure, overrides):
-    config = configure(
-        f"train.steps=5 train.checkpoint_every=2 train.lr=1e-3 train.lr_decay=linear {overrides}"
-    )
+    config = configure(f"train.steps=5 train.checkpoint_every=2 train.lr=1e-3 train.lr_decay=linear {overrides}")
     lines, whole = cluster.train(config), load_file(cluster.folder / "final" / "model.safetensors")
     assert [path.name for path in records.checkpoints(cluster.folder)] == ["step-4", "step-5"]
     shutil.rmtree(cluster.folder / "checkpoints" / "step-5")
@@ -163,9 +151,7 @@ def test_a_resumed_run_ends_with_the_weights_of_one_that_never_stopped(cluster, 
     assert [(line["step"], line.get("reward")) for line in again] == [
         (line["step"], line.get("reward")) for line in lines
     ]
-    torch.testing.assert_close(
-        load_file(cluster.folder / "final" / "model.safetensors"), whole, atol=1e-5, rtol=0
-    )
+    torch.testing.assert_close(load_file(cluster.folder / "final" / "model.safetensors"), whole, atol=1e-5, rtol=0)
 
 
 def test_after_a_restart_every_prompt_trains_exactly_once(cluster):
@@ -206,17 +192,12 @@ def test_filtered_groups_are_replaced_and_a_filter_that_drops_all_is_an_error(cl
         assert [group.prompt.label % 2 for batch in batches for group in batch.groups] == [1] * 6
         assert sum(line["dropped_groups"] for line in metrics_of(cluster)) > 0
         with pytest.raises(InstarError, match="dropped 256 groups"):
-            next(
-                run.batches(
-                    PROMPTS, groups=8, samples=1, sampling=SamplingParams(1), keep=lambda group: False
-                )
-            )
+            next(run.batches(PROMPTS, groups=8, samples=1, sampling=SamplingParams(1), keep=lambda group: False))
 
 
 def test_the_documented_stage_and_rollout_scheme(cluster):
     distinct, scheme = (
-        load_function(f"{CHANGES}/{name}")
-        for name in ("stage.py:distinct", "scheme.py:more_for_hard_prompts")
+        load_function(f"{CHANGES}/{name}") for name in ("stage.py:distinct", "scheme.py:more_for_hard_prompts")
     )
     assert all(len(path.read_text().splitlines()) < 20 for path in CHANGES.glob("*.py"))
     cluster.start(Letters)
@@ -231,9 +212,7 @@ def test_the_documented_stage_and_rollout_scheme(cluster):
 
 def test_pass_at_k_is_the_chance_of_a_success_among_k():
     def group(*scores):
-        return Group(
-            "t", "eval", Prompt(""), [Episode("e", score, score, "done", [], []) for score in scores]
-        )
+        return Group("t", "eval", Prompt(""), [Episode("e", score, score, "done", [], []) for score in scores])
 
     figures = eval_metrics([group(1, 0, 0, 0), group(0, 0, 0, 0)])
     assert [figures[f"eval_pass@{k}"] for k in (1, 2, 4)] == [0.125, 0.25, 0.5]

@@ -71,9 +71,7 @@ def test_an_offloaded_optimizer_takes_the_same_steps_also_after_a_checkpoint(dev
     policy.save_checkpoint(tmp_path / "checkpoint", optimizer)
     policy, optimizer = start(OffloadedAdamW, seed=1)
     policy.load_checkpoint(tmp_path / "checkpoint", optimizer)
-    torch.testing.assert_close(
-        train(policy, optimizer, 1), train(*start(torch.optim.AdamW), 3), atol=1e-4, rtol=0
-    )
+    torch.testing.assert_close(train(policy, optimizer, 1), train(*start(torch.optim.AdamW), 3), atol=1e-4, rtol=0)
 
 
 def test_a_checkpoint_of_another_model_is_refused_by_name(tmp_path):
@@ -90,9 +88,7 @@ def test_activation_checkpointing_keeps_fewer_activations_for_the_same_step():
     results = []
     for recompute in (False, True):
         policy, saved = Policy.wrap(tiny_model(), tiny_tokenizer(), activation_checkpointing=recompute), []
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda t, saved=saved: saved.append(t) or t, lambda t: t
-        ):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
             results.append((train(policy, torch.optim.SGD(policy.parameters(), lr=1), 1), len(saved)))
     torch.testing.assert_close(results[0][0], results[1][0])
     assert results[1][1] < results[0][1] / 2

@@ -79,10 +79,7 @@ async def test_a_tool_loop_with_reasoning_and_parallel_calls_is_one_segment(wire
     assert (said[1].deltas > 3) == stream
 
     results = "".join(f"\n<tool_response>\n{r}\n</tool_response>" for r in ("one", "two", f"three {END}"))
-    assert (
-        engine.prompt()
-        == f"{engine.prompt(0)}{first}\n<|im_start|>user{results}{END}\n<|im_start|>assistant\n"
-    )
+    assert engine.prompt() == f"{engine.prompt(0)}{first}\n<|im_start|>user{results}{END}\n<|im_start|>assistant\n"
     (segment,) = episode.segments
     assert segment.token_ids.tolist().count(engine.chat.tokenizer.eos_token_id) == 5  # not the one spelled
 
@@ -121,9 +118,7 @@ async def test_events_arrive_while_the_engine_is_still_sampling():
         yield from chat_format().encode_more(END)
 
     def script(ctx):
-        for chunk in openai_client(ctx).chat.completions.create(
-            model="m", messages=ctx.messages, stream=True
-        ):
+        for chunk in openai_client(ctx).chat.completions.create(model="m", messages=ctx.messages, stream=True):
             if chunk.choices[0].delta.content:
                 seen.set()
 
@@ -145,9 +140,7 @@ async def test_the_wires_give_the_model_the_same_prompt():
             temperature=0.5,
         )
         tools = [{"type": "function", "parameters": ADD, **tool}]
-        client.responses.create(
-            model="m", instructions="rules", input=[user(parts("input_text"))], tools=tools
-        )
+        client.responses.create(model="m", instructions="rules", input=[user(parts("input_text"))], tools=tools)
         system = [{"type": "text", "text": "rules", "cache_control": {"type": "ephemeral"}}]
         request = {
             "model": "m",
@@ -157,8 +150,7 @@ async def test_the_wires_give_the_model_the_same_prompt():
         }
         messages = anthropic_client(ctx).messages
         assert (
-            messages.count_tokens(**request).input_tokens
-            == messages.create(**request, max_tokens=7).usage.input_tokens
+            messages.count_tokens(**request).input_tokens == messages.create(**request, max_tokens=7).usage.input_tokens
         )
         for models in (client.models, anthropic_client(ctx).models):
             assert ctx.model_name in [model.id for model in models.list()]
@@ -177,9 +169,7 @@ async def test_a_previous_response_id_stands_for_the_conversation_so_far():
         responses, last = openai_client(ctx).responses, None
         for text in "abc":
             last = responses.create(model="m", input=text, previous_response_id=last and last.id)
-        assert last.usage.output_tokens_details.reasoning_tokens == len(
-            chat_format().encode_more("<think>hm")
-        )
+        assert last.usage.output_tokens_details.reasoning_tokens == len(chat_format().encode_more("<think>hm"))
         with pytest.raises(openai.BadRequestError, match="previous_response_id"):
             responses.create(model="m", input="d", previous_response_id="resp_other")
 
@@ -300,11 +290,7 @@ async def test_an_overflow_gets_the_usual_error_and_if_let_through_truncates(wir
         try:
             await talk.ask()
         except REFUSED as error:
-            assert (
-                "prompt is too long" in str(error)
-                if wire == "messages"
-                else error.code == "context_length_exceeded"
-            )
+            assert "prompt is too long" in str(error) if wire == "messages" else error.code == "context_length_exceeded"
             raise RuntimeError("wrapped") from error
 
     episode, engine = await episode_of(script, f"a{END}", max_length=60)
@@ -344,9 +330,7 @@ async def test_a_retry_after_a_timeout_trains_only_what_was_delivered(wire):
         for expected in ("first", "second"):  # the same request twice, on purpose
             assert (await Talk(ctx, wire, timeout=1.0, max_retries=2).ask()).text == expected
 
-    episode, engine = await episode_of(
-        script, f"first{END}", asyncio.Event().wait, f"second{END}", max_turns=2
-    )
+    episode, engine = await episode_of(script, f"first{END}", asyncio.Event().wait, f"second{END}", max_turns=2)
     assert_trains_once(episode, engine.served)
 
 
@@ -423,11 +407,7 @@ async def test_a_url_and_its_key_serve_one_episode_and_die_with_it(monkeypatch):
         status, error = post(ctx, "messages", body, key=contexts[0].api_key)
         assert (status, error["error"]["type"]) == (401, "authentication_error")
         assert post(ctx, "embeddings", body)[0] == 404
-        for data, words in [
-            (b"{", "not valid JSON"),
-            (b"[]", "JSON object"),
-            (b'{"a":"\xff"}', "not valid JSON"),
-        ]:
+        for data, words in [(b"{", "not valid JSON"), (b"[]", "JSON object"), (b'{"a":"\xff"}', "not valid JSON")]:
             assert words in post(ctx, "responses", data)[1]["error"]["message"]
         for depth in (21, 100_000):
             assert "nested" in post(ctx, "messages", b"[" * depth + b"]" * depth)[1]["error"]["message"]
@@ -481,12 +461,7 @@ async def test_a_rows_images_are_in_the_context_and_the_limit_never_cuts_one():
     prompt = Prompt([user([{"type": "image", "image": image.data}])], "007", row={"x": 1})
 
     async def script(ctx):
-        assert (ctx.images[0].size, ctx.label, ctx.row, ctx.sampling_params.top_p) == (
-            (16, 16),
-            "007",
-            {"x": 1},
-            1,
-        )
+        assert (ctx.images[0].size, ctx.label, ctx.row, ctx.sampling_params.top_p) == ((16, 16), "007", {"x": 1}, 1)
         talk = Talk(ctx, "completions")
         talk.history = [*ctx.messages]
         await talk.ask()
@@ -516,17 +491,12 @@ async def test_no_image_is_fetched_or_read_unless_the_config_allows_it(tmp_path)
     threading.Thread(target=files.serve_forever, daemon=True).start()
     site = f"http://127.0.0.1:{files.server_port}"
     allowed = [f"{site}/open/a.png", f"{tmp_path}/open/a.png", f"file://{tmp_path}/open/a.png"]
-    others = [
-        f"{root}/{path}" for root in (site, tmp_path) for path in ("closed/a.png", "open/../closed/a.png")
-    ]
+    others = [f"{root}/{path}" for root in (site, tmp_path) for path in ("closed/a.png", "open/../closed/a.png")]
 
     def asking(urls, status):
         def script(ctx):
             for url in urls:
-                assert (
-                    post(ctx, "chat/completions", {"messages": [image_message("completions", url)]})[0]
-                    == status
-                )
+                assert post(ctx, "chat/completions", {"messages": [image_message("completions", url)]})[0] == status
 
         return script
 

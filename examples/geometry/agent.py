@@ -19,8 +19,7 @@ class Geometry(Env):
         if code := re.search(r"```python\s(.*?)```", reply, re.DOTALL):
             outcome = await SANDBOX.run(code[1].strip())
             return Result(
-                observation=[{"role": "user", "content": f"Output: {outcome.output.strip()}"}],
-                terminated=False,
+                observation=[{"role": "user", "content": f"Output: {outcome.output.strip()}"}], terminated=False
             )
         return Result(reward=float(await is_correct(reply, state["label"])))
 

@@ -28,9 +28,7 @@ def drawn(seed: int) -> dict:
         f"Output: {sides * length}",
         f"\\boxed{{{sides * length}}}",
     ]
-    messages = [
-        {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, turns, strict=True)
-    ]
+    messages = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, turns, strict=True)]
     return {"prompt": prompt, "label": str(sides * length), "images": [image], "messages": messages}
 
 

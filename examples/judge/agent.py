@@ -4,9 +4,7 @@ from openai import AsyncOpenAI
 
 from instar.agents import ChatAgent, ChatAgentRunner, ChatContext, Result
 
-QUESTION = (
-    'The correct answer is {label}. Does this reply give the correct answer? Say yes or no.\nReply: "{reply}"'
-)
+QUESTION = 'The correct answer is {label}. Does this reply give the correct answer? Say yes or no.\nReply: "{reply}"'
 
 
 class Judged(ChatAgent):

@@ -5,9 +5,7 @@ import random
 from pathlib import Path
 
 NUMBERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
-TOOLS = [
-    {"type": "function", "function": {"name": name, "parameters": NUMBERS}} for name in ("multiply", "add")
-]
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": NUMBERS}} for name in ("multiply", "add")]
 
 
 def row(a: int, b: int) -> dict:
@@ -26,6 +24,4 @@ if __name__ == "__main__":
     pairs = iter(random.Random(0).sample([(a, b) for a in range(100, 1000) for b in range(100, 1000)], 5000))
     (folder := Path(__file__).parent / "data").mkdir(exist_ok=True)
     for name, count in {"sft": 32, "eval": 64, "train": 4096}.items():
-        (folder / f"{name}.jsonl").write_text(
-            "".join(json.dumps(row(*next(pairs))) + "\n" for _ in range(count))
-        )
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row(*next(pairs))) + "\n" for _ in range(count)))

@@ -107,11 +107,7 @@ async def _reset(env: Env, conversation: Conversation, given: dict[str, Any]) ->
 
 def _observe(conversation: Conversation, result: Result) -> None:
     observation: Any = result.observation or ""
-    images = (
-        result.images
-        if isinstance(result.images, list | tuple)
-        else [result.images] * (result.images is not None)
-    )
+    images = result.images if isinstance(result.images, list | tuple) else [result.images] * (result.images is not None)
     if isinstance(observation, str):
         conversation.add_text(observation, [*map(image_bytes, images)])
     elif is_messages(observation):

@@ -41,11 +41,7 @@ def discounted_returns(rewards: torch.Tensor, episode_ids: torch.Tensor, gamma: 
 
 
 def gae(
-    rewards: torch.Tensor,
-    values: torch.Tensor,
-    episode_ids: torch.Tensor,
-    gamma: float = 1.0,
-    lam: float = 1.0,
+    rewards: torch.Tensor, values: torch.Tensor, episode_ids: torch.Tensor, gamma: float = 1.0, lam: float = 1.0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Advantages and value targets, with an entry for each token. Nothing is owed after an episode's last."""
     following = torch.zeros_like(values)

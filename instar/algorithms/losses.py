@@ -60,12 +60,7 @@ def gspo(
 
 
 def cispo(
-    logprobs: torch.Tensor,
-    old_logprobs: torch.Tensor,
-    advantages: torch.Tensor,
-    *,
-    low: float = 1.0,
-    high: float = 4.0,
+    logprobs: torch.Tensor, old_logprobs: torch.Tensor, advantages: torch.Tensor, *, low: float = 1.0, high: float = 4.0
 ) -> torch.Tensor:
     """Clips each token's weight to 1 - low to 1 + high, and so keeps a gradient for all."""
     _check_alike(logprobs, old_logprobs, advantages)
@@ -73,10 +68,7 @@ def cispo(
 
 
 def kl_penalty(
-    logprobs: torch.Tensor,
-    old_logprobs: torch.Tensor,
-    reference_logprobs: torch.Tensor,
-    estimator: str = "k3",
+    logprobs: torch.Tensor, old_logprobs: torch.Tensor, reference_logprobs: torch.Tensor, estimator: str = "k3"
 ) -> torch.Tensor:
     """Estimates each token's KL(policy || reference) as "k1", "k2" or "k3".
 
@@ -113,6 +105,4 @@ def _ratios(logprobs: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
 def _check_alike(*tensors: torch.Tensor) -> None:
     if len({tensor.shape for tensor in tensors}) > 1:
         shapes = " and ".join(str([*tensor.shape]) for tensor in tensors)
-        raise InstarError(
-            f"each of these needs an entry for each of the part's tokens, but they have {shapes}"
-        )
+        raise InstarError(f"each of these needs an entry for each of the part's tokens, but they have {shapes}")

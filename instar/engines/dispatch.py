@@ -120,9 +120,7 @@ class Dispatcher:
         try:
             servers = await self._actor.roster.wait_for(able, SERVER_WAIT_SECONDS if only is None else 2)
         except TimeoutError:
-            raise GenerationError(
-                f"no {only or self._role} could serve version {request.min_version}"
-            ) from None
+            raise GenerationError(f"no {only or self._role} could serve version {request.min_version}") from None
         choices = {server.id: server for server in [s for s in servers if s.id not in avoid] or servers}
         idlest = min(choices, key=self._load.__getitem__)
         home = self._homes.pop(request.affinity, None)
@@ -145,11 +143,7 @@ def _check_routes(reply: Tokens, inputs: int) -> None:
 def _can_serve(server: Heartbeat, request: Generate) -> bool:
     if (engine := server.engine) is None:  # a router
         return True
-    return (
-        engine.frozen == request.frozen
-        and engine.version is not None
-        and engine.version >= request.min_version
-    )
+    return engine.frozen == request.frozen and engine.version is not None and engine.version >= request.min_version
 
 
 class Responder:
@@ -197,8 +191,6 @@ class Responder:
             self._seconds.observe(time.monotonic() - started)
         except InstarError as error:
             outcome = "failed"
-            await self._actor.send(
-                request.reply_to, Tokens(request.request_id, pending.offset, error=str(error))
-            )
+            await self._actor.send(request.reply_to, Tokens(request.request_id, pending.offset, error=str(error)))
         finally:
             self._requests.labels(outcome).inc()

@@ -6,9 +6,7 @@ from instar_protocol.errors import InstarError
 from instar_protocol.messages import Finish, Generate, Sampling
 
 
-def check_request(
-    request: Generate, vocabulary: int, max_length: int, setting: str, has_experts: bool
-) -> None:
+def check_request(request: Generate, vocabulary: int, max_length: int, setting: str, has_experts: bool) -> None:
     ids = request.token_ids
     if len(ids) <= request.sampled or request.sampled >= request.sampling.max_tokens:
         raise InstarError("a request needs context, and room for at least one more token")
@@ -18,9 +16,7 @@ def check_request(
         request.sampling != Sampling(len(request.forced))
         or not 0 <= min(request.forced) <= max(request.forced) < vocabulary
     ):
-        raise InstarError(
-            "forced ids must be in the vocabulary, with max_tokens for just them and no other setting"
-        )
+        raise InstarError("forced ids must be in the vocabulary, with max_tokens for just them and no other setting")
     if (length := len(ids) - request.sampled + request.sampling.max_tokens) > max_length:
         raise InstarError(f"a request may reach {length} tokens; {setting} is {max_length}")
     if request.experts_from is not None and not (has_experts and request.experts_from < len(ids)):

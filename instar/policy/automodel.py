@@ -7,19 +7,11 @@ from typing import Any
 import torch
 from nemo_automodel import NeMoAutoModelForCausalLM, NeMoAutoModelForImageTextToText
 from nemo_automodel._transformers.model_init import get_is_hf_model
-from nemo_automodel.components.distributed import (
-    DistributedSetup,
-    FSDP2Config,
-    MoEParallelizerConfig,
-    ParallelismSizes,
-)
+from nemo_automodel.components.distributed import DistributedSetup, FSDP2Config, MoEParallelizerConfig, ParallelismSizes
 from nemo_automodel.components.distributed.context_parallel import ContextParallelSharder
 from nemo_automodel.components.distributed.tp_replicas import synchronize_tp_replica_gradients
 from nemo_automodel.components.models.common.utils import BackendConfig
-from nemo_automodel.components.training.utils import (
-    get_expert_tp_replication_factor,
-    scale_grads_and_clip_grad_norm,
-)
+from nemo_automodel.components.training.utils import get_expert_tp_replication_factor, scale_grads_and_clip_grad_norm
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from instar import ranks
@@ -39,9 +31,7 @@ class AutoModelBackbone(Backbone):
         self._mesh = mesh
         self._native = native
         self._context_ranks: int = mesh.cp_size if mesh else 1
-        sharing = (
-            mesh.tp_size * mesh.cp_size if mesh else 1
-        )  # neighbours in the mesh, which get the same parts
+        sharing = mesh.tp_size * mesh.cp_size if mesh else 1  # neighbours in the mesh, which get the same parts
         self.data_rank, self.data_ranks = ranks.rank() // sharing, ranks.count() // sharing
         self.needs_finishing = bool(mesh) and (mesh.tp_size > 1 or mesh.ep_size > 1)
         self._ring = contextlib.ExitStack()
@@ -64,9 +54,7 @@ class AutoModelBackbone(Backbone):
         if self._context_ranks == 1:
             return super().hidden_states(inputs, routing)
         self._ring.close()
-        batch = {
-            name: tensor.clone() for name, tensor in inputs.items() if tensor is not None
-        }  # cut in place
+        batch = {name: tensor.clone() for name, tensor in inputs.items() if tensor is not None}  # cut in place
         batch["labels"] = batch["input_ids"].clone()
         sharder = ContextParallelSharder(self.model, self._mesh.device_mesh, batch)
         ring, batch = sharder.shard(batch)
@@ -101,13 +89,7 @@ class AutoModelBackbone(Backbone):
 
 
 def load_automodel(
-    name: str,
-    dtype: torch.dtype,
-    device: torch.device,
-    recompute: bool,
-    tensor: int,
-    expert: int,
-    context: int,
+    name: str, dtype: torch.dtype, device: torch.device, recompute: bool, tensor: int, expert: int, context: int
 ) -> AutoModelBackbone:
     config = load_config(name)
     # Its own implementations split a context only with Transformer Engine, and only they split experts.

@@ -42,9 +42,7 @@ class Backbone:
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """FSDP casts the weights as it gathers them. Without it, each operation casts its own."""
-        return torch.autocast(
-            self.device.type, self.dtype, enabled=self.dtype != torch.float32 and not self._sharded
-        )
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32 and not self._sharded)
 
     def forward(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
         """The last hidden states, and the model's own logits for the last position alone."""
@@ -81,9 +79,7 @@ def _force_again(routing: Routing, experts: torch.Tensor | None, _: torch.Tensor
     routing.forced = experts
 
 
-def load_backbone(
-    name: str, dtype: torch.dtype, device: torch.device, recompute: bool, lora: Lora | None
-) -> Backbone:
+def load_backbone(name: str, dtype: torch.dtype, device: torch.device, recompute: bool, lora: Lora | None) -> Backbone:
     if not ranks.joined():
         return wrap_backbone(load_model(name, torch.float32, device), dtype, recompute, lora)
     # The model starts with no data and is sharded first, so that no rank ever holds all of it.
@@ -117,9 +113,7 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
-def _prepare(
-    model: Any, dtype: torch.dtype, device: torch.device, recompute: bool, lora: Lora | None
-) -> None:
+def _prepare(model: Any, dtype: torch.dtype, device: torch.device, recompute: bool, lora: Lora | None) -> None:
     layers = layers_of(model)
     if lora:
         add_adapters(model, lora)

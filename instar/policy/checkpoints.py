@@ -55,9 +55,7 @@ def save(
     with new_folder(folder) as partial:
         dcp.save({"model": _detached(tensors), "optimizer": moments}, checkpoint_id=partial)
         if ranks.rank() == 0:
-            shapes = {
-                name: {key: list(t.shape) for key, t in state.items()} for name, state in moments.items()
-            }
+            shapes = {name: {key: list(t.shape) for key, t in state.items()} for name, state in moments.items()}
             (partial / _MANIFEST).write_text(json.dumps({"format": FORMAT, "optimizer": shapes}))
             for name, data in files.items():
                 (partial / name).write_bytes(data)
@@ -81,9 +79,7 @@ def load(folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.
         """Moments are sharded like their parameter. A step count is not."""
         if shape != [*parameter.shape]:
             return torch.zeros(shape, device=parameter.device)
-        return torch.zeros_like(parameter).to(
-            "cpu" if isinstance(optimizer, OffloadedAdamW) else parameter.device
-        )
+        return torch.zeros_like(parameter).to("cpu" if isinstance(optimizer, OffloadedAdamW) else parameter.device)
 
     groups = optimizer.param_groups if optimizer else []
     trained = {id(parameter) for group in groups for parameter in group["params"]}

@@ -19,9 +19,7 @@ class OutputHead:
         self.width: int = layer.weight.shape[0]
         self._tensors = [tensor for tensor in (layer.weight, layer.bias) if tensor is not None]
         self._dtype = dtype
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (
-            getattr(config, "logits_scaling", None) or 1
-        )
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
 
     def gathered(self) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -61,9 +59,7 @@ def chosen_logprobs(
 ) -> torch.Tensor:
     """A row for each token: its log-prob and, if asked for, the entropy of its distribution."""
 
-    def score(
-        states: torch.Tensor, heat: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor
-    ) -> torch.Tensor:
+    def score(states: torch.Tensor, heat: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         logprobs = (head(states).float() / heat[:, None]).log_softmax(-1)
         entropies = [-(logprobs.exp() * logprobs).sum(-1)[rows]] if entropy else []
         return torch.stack([logprobs[rows, ids], *entropies], 1)

@@ -92,9 +92,7 @@ def pack(
     ranks: int = 1,
 ) -> Iterator[Part]:
     """A segment is never cut, so one that is longer than `max_tokens` gets a part of its own."""
-    masks = [
-        (episode, segment, np.flatnonzero(batch.trainable(segment))) for episode, segment in batch.segments()
-    ]
+    masks = [(episode, segment, np.flatnonzero(batch.trainable(segment))) for episode, segment in batch.segments()]
     counts = [len(trained) for *_, trained in masks]
     episode_tokens = np.bincount([episode for episode, *_ in masks], counts, len(keep)).astype(np.int64)
     sequences = [
@@ -122,9 +120,7 @@ def pack(
             episode_ids=_join([np.full(len(s.trained), s.episode) for s in members], device),
             sequence_ids=_join([np.full(len(s.trained), i) for i, s in enumerate(members)], device),
             token_index=_join([s.first_token + np.arange(len(s.trained)) for s in members], device),
-            episode_tokens=_join(
-                [np.full(len(s.trained), episode_tokens[s.episode]) for s in members], device
-            ),
+            episode_tokens=_join([np.full(len(s.trained), episode_tokens[s.episode]) for s in members], device),
             batch_tokens=sum(counts),
             batch_episodes=len(keep),
             layout=layout,
@@ -145,9 +141,7 @@ def _balance(split: Callable[[int], list[_Members]], max_tokens: int, ranks: int
     if ranks == 1 or not max_tokens:
         return split(max_tokens)
     places = -(-len(split(max_tokens)) // ranks) * ranks
-    return split(
-        1 + bisect.bisect_left(range(1, max_tokens), True, key=lambda size: len(split(size)) <= places)
-    )
+    return split(1 + bisect.bisect_left(range(1, max_tokens), True, key=lambda size: len(split(size)) <= places))
 
 
 def _deal(parts: list[_Members], rank: int, ranks: int) -> Iterator[list[_Sequence]]:
@@ -226,9 +220,7 @@ def _rows(members: list[_Sequence], device: torch.device) -> Layout:
     padded = [np.minimum(np.arange(length), sequence.length - 1) for sequence in members]
     ids = _join([s.inputs[index][None] for s, index in zip(members, padded, strict=True)], device).long()
     routes = [
-        s.routes[index].astype(np.int64)
-        for s, index in zip(members, padded, strict=True)
-        if s.routes is not None
+        s.routes[index].astype(np.int64) for s, index in zip(members, padded, strict=True) if s.routes is not None
     ]
     return Layout(
         input_ids=ids,

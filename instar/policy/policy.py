@@ -47,11 +47,7 @@ class Policy:
     """
 
     def __init__(
-        self,
-        backbone: Backbone,
-        processor: Any,
-        value_head: bool = False,
-        template_args: dict[str, Any] | None = None,
+        self, backbone: Backbone, processor: Any, value_head: bool = False, template_args: dict[str, Any] | None = None
     ) -> None:
         self.backbone = backbone
         self.model = backbone.model
@@ -69,9 +65,7 @@ class Policy:
         self._windows = backbone.windows()
         self._head = OutputHead(self.model, self.dtype)
         self._check_head()
-        log.info(
-            "%s trains on %s", type(self.model).__name__, "prefix trees" if self._windows else "padded rows"
-        )
+        log.info("%s trains on %s", type(self.model).__name__, "prefix trees" if self._windows else "padded rows")
 
     @classmethod
     def load(
@@ -96,9 +90,7 @@ class Policy:
         precision = choose_dtype(dtype, place)
         if lora or value_head:
             if loader == "automodel" or max(sizes) > 1:
-                raise InstarError(
-                    "LoRA and the value head need the Transformers loader, with parallel sizes of 1"
-                )
+                raise InstarError("LoRA and the value head need the Transformers loader, with parallel sizes of 1")
             loader = "transformers" if loader == "auto" else loader
         if _use_automodel(loader, place, max(sizes) > 1):
             from instar.policy.automodel import load_automodel
@@ -141,14 +133,10 @@ class Policy:
 
     def freeze_vision(self) -> None:
         if not sees_images(self.model.config):
-            raise InstarError(
-                f"there is no vision tower to freeze: {type(self.model).__name__} sees no images"
-            )
+            raise InstarError(f"there is no vision tower to freeze: {type(self.model).__name__} sees no images")
         self.model.get_encoder(modality="image").requires_grad_(False)
 
-    def pack(
-        self, batch: Batch, keep: torch.Tensor | None = None, *, max_tokens: int = 4096
-    ) -> Iterator[Part]:
+    def pack(self, batch: Batch, keep: torch.Tensor | None = None, *, max_tokens: int = 4096) -> Iterator[Part]:
         """Cuts the batch into parts of at most `max_tokens` inputs, and yields this rank's.
 
         Episodes for which `keep` is false are not forwarded, but still count in a part's `batch_tokens`.
@@ -159,9 +147,7 @@ class Policy:
             raise InstarError(f"keep has {len(flags)} entries for {len(batch.episodes)} episodes")
         share = (self.backbone.data_rank, self.backbone.data_ranks)
         as_tree = self._windows is not None
-        return pack(
-            batch, flags, max_tokens, as_tree, as_tree and shares_images(self.model), self.device, *share
-        )
+        return pack(batch, flags, max_tokens, as_tree, as_tree and shares_images(self.model), self.device, *share)
 
     def logprobs(self, part: Part) -> torch.Tensor:
         """The log-prob of each of the part's trained tokens, at the temperature that it was sampled at."""
@@ -174,18 +160,14 @@ class Policy:
             self.routing.force(layout.experts if replay else None)
         hidden = self.backbone.hidden_states(self._inputs(layout), self.routing).flatten(0, 1)
         head, width = self._head.gathered(), self._head.width
-        table = chosen_logprobs(
-            head, width, hidden, layout.predictors, part.token_ids, part.temperatures, entropy
-        )
+        table = chosen_logprobs(head, width, hidden, layout.predictors, part.token_ids, part.temperatures, entropy)
         if self.value_head is not None:
             weights = gather_for_compute(self.value_head)
             values = hidden[layout.predictors].float() @ weights[:-1] + weights[-1]
             table = torch.cat([table, values[:, None]], 1)
         if table.requires_grad:
             table.register_hook(self._on_backward)
-        return Scores(
-            table[:, 0], table[:, 1] if entropy else None, None if self.value_head is None else table[:, -1]
-        )
+        return Scores(table[:, 0], table[:, 1] if entropy else None, None if self.value_head is None else table[:, -1])
 
     @torch.no_grad()
     def score(
@@ -281,9 +263,7 @@ class Policy:
         expected = whole(logits)[0, -1].float()
         error = (self._head.gathered()(hidden[0, -1:])[0] - expected).abs().max() / expected.abs().max()
         if error > (1e-4 if self.dtype == torch.float32 else 0.03):
-            raise InstarError(
-                f"{type(self.model).__name__} transforms its logits in a way that Instar does not know"
-            )
+            raise InstarError(f"{type(self.model).__name__} transforms its logits in a way that Instar does not know")
 
 
 def _new_value_head(model: Any) -> torch.nn.Parameter:
@@ -302,7 +282,5 @@ def _use_automodel(loader: str, device: torch.device, parallel: bool) -> bool:
         raise InstarError("tensor, expert and context parallel training need the AutoModel loader")
     installed = importlib.util.find_spec("nemo_automodel") is not None
     if (loader == "automodel" or parallel) and not (installed and device.type == "cuda"):
-        raise InstarError(
-            "AutoModel, which parallel sizes above 1 need, runs only on GPUs and must be installed"
-        )
+        raise InstarError("AutoModel, which parallel sizes above 1 need, runs only on GPUs and must be installed")
     return loader != "transformers" and installed and device.type == "cuda"

@@ -45,10 +45,7 @@ class TrainerActor(Actor):
         self._timeout = timeout
         self._outstanding: set[str] = set()
         # Only outstanding tasks enter these, and the loop bounds their number.
-        self._finished: dict[Purpose, asyncio.Queue[Group]] = {
-            "train": asyncio.Queue(),
-            "eval": asyncio.Queue(),
-        }
+        self._finished: dict[Purpose, asyncio.Queue[Group]] = {"train": asyncio.Queue(), "eval": asyncio.Queue()}
         self._last_push: PolicyEvent | None = None
         self._pushed = asyncio.Condition()
         self._engines = Dispatcher(self, "engine")
@@ -133,9 +130,7 @@ class TrainerActor(Actor):
             async with asyncio.timeout(self._timeout):
                 return await asyncio.gather(*map(self._engines.generate, requests))
         except TimeoutError:
-            raise InstarError(
-                f"the frozen engines did not score a batch in {self._timeout:g} seconds"
-            ) from None
+            raise InstarError(f"the frozen engines did not score a batch in {self._timeout:g} seconds") from None
 
     async def record_sizes(self) -> dict[str, int]:
         """Here, where no group can be half written."""
@@ -191,9 +186,7 @@ class TrainerActor(Actor):
             except (GenerationError, TimeoutError) as error:
                 if engine_id not in await self.engines():
                     return []
-                raise InstarError(
-                    f"{engine_id} cannot sample from its new weights: {error or 'no answer'}"
-                ) from None
+                raise InstarError(f"{engine_id} cannot sample from its new weights: {error or 'no answer'}") from None
 
         replies = await asyncio.gather(*map(ask, engine_ids))
         return {engine_id: answers for engine_id, answers in zip(engine_ids, replies, strict=True) if answers}
@@ -202,9 +195,7 @@ class TrainerActor(Actor):
         said: list[str] = []
         while True:
             await asyncio.sleep(_PATIENCE_SECONDS)
-            if (
-                missing := [str(role) for role in self.watches if not self.roster.knows(role)]
-            ) and missing != said:
+            if (missing := [str(role) for role in self.watches if not self.roster.knows(role)]) and missing != said:
                 log.warning("the run %r has no %s", self.bus.subjects.run, " and no ".join(missing))
             said = missing
 

@@ -34,27 +34,19 @@ def check(run: Run, policy: Policy, chat: ChatFormat, temperature: float) -> lis
     """Leaves the policy's weights changed. Every rank must call."""
     crew = run._crew
     crew.policy = policy
-    return crew.lead(
-        lambda: [check_template(chat), *_EngineCheck(run._leader, crew, chat, temperature).findings()]
-    )
+    return crew.lead(lambda: [check_template(chat), *_EngineCheck(run._leader, crew, chat, temperature).findings()])
 
 
 def check_template(chat: ChatFormat) -> Finding:
     """Plays three turns through the ledger, and holds each context to the template's own tokenization."""
     topic = "token identity"
     if not chat.has_template:
-        return Finding(
-            topic, True, "there is no chat template, so prompts and observations must be plain text"
-        )
+        return Finding(topic, True, "there is no chat template, so prompts and observations must be plain text")
     messages = [{"role": "user", "content": "What is 2 + 2?"}]
     conversation, text = Conversation(chat, messages, None), chat.template.render(messages)
     conversation.start()
     splits = 0
-    for said, answer in [
-        ("It is 5.", "No. Think again."),
-        ("It is 4.", "Right! And 3 + 3?"),
-        ("It is 6.", "Yes."),
-    ]:
+    for said, answer in [("It is 5.", "No. Think again."), ("It is 4.", "Right! And 3 + 3?"), ("It is 6.", "Yes.")]:
         expected = chat.tokenizer.encode(text, add_special_tokens=False)
         context = conversation.context.token_ids().tolist()
         if chat.decode(context) != chat.decode(expected):
@@ -65,9 +57,7 @@ def check_template(chat: ChatFormat) -> Finding:
         text = chat.template.render(messages)
         closing = chat.encode_more(text.partition(said)[2].partition(answer)[0])
         if not (stops := [token for token in closing if token in chat.stop_token_ids]):
-            return Finding(
-                topic, False, f"replies would not end: {chat.decode(closing)!r} holds no stop token"
-            )
+            return Finding(topic, False, f"replies would not end: {chat.decode(closing)!r} holds no stop token")
         ids = [*chat.encode_more(said), *closing[: closing.index(stops[0]) + 1]]
         conversation.add_reply(Tokens("", 0, ids, [0.0] * len(ids), [0] * len(ids), "stop_token"), 1.0)
         conversation.add_messages(messages[-1:])
@@ -109,9 +99,7 @@ class _EngineCheck:
     def _experts(self, probe: Batch) -> Finding:
         if not self._publisher.replays:
             return Finding("expert agreement", True, "not measured, since routing replay is off")
-        replayed, free = (
-            self._crew.together(consistency.compare, probe, replay=on)[0] for on in (True, False)
-        )
+        replayed, free = (self._crew.together(consistency.compare, probe, replay=on)[0] for on in (True, False))
         detail = f"{_share(replayed)} with replay (gap {replayed.gap:.2g}), "
         detail += f"{_share(free)} without (gap {free.gap:.2g})"
         return Finding("expert agreement", replayed.expert_agreement in (None, 1), detail)
@@ -123,30 +111,20 @@ class _EngineCheck:
         gap, moved = self._gap(probe), self._gap(original)
         if gap <= self._publisher.tolerance and gap < moved / 2:
             return Finding(
-                "push",
-                True,
-                f"perturbed weights moved log-probs by {moved:.2g}; the engine followed within {gap:.2g}",
+                "push", True, f"perturbed weights moved log-probs by {moved:.2g}; the engine followed within {gap:.2g}"
             )
         # The engine holds the original of whatever it misses, so it disagrees just when that is perturbed.
         while len(names) > 1:
             half = names[: len(names) // 2]
-            names = (
-                half
-                if self._gap(self._push_perturbed(half)) > self._publisher.tolerance
-                else names[len(half) :]
-            )
+            names = half if self._gap(self._push_perturbed(half)) > self._publisher.tolerance else names[len(half) :]
         alone, model = self._push_perturbed(names), self._crew.policy.model
         if self._gap(alone) <= self._publisher.tolerance:
             cause = "no single tensor explains it"
-        elif tensors[names[0]] is model.get_output_embeddings().weight and _samples(alone) != _samples(
-            original
-        ):
+        elif tensors[names[0]] is model.get_output_embeddings().weight and _samples(alone) != _samples(original):
             cause = f"the engine takes {names[0]} as its embedding, but its tied output head stays stale"
         else:
             cause = f"the engine skips the tensor {names[0]}"
-        return Finding(
-            "push", False, f"after a push of perturbed weights the gap is {gap:.2g}. Cause: {cause}"
-        )
+        return Finding("push", False, f"after a push of perturbed weights the gap is {gap:.2g}. Cause: {cause}")
 
     def _push_perturbed(self, names: list[str]) -> Batch:
         self._crew.together(_add_noise, sorted(self._perturbed - set(names)), -1)
@@ -157,9 +135,7 @@ class _EngineCheck:
 
     def _probe(self, temperature: float) -> Batch:
         publisher = self._publisher
-        requests = consistency.probe_requests(
-            self._context, publisher.version, _TOKENS, publisher.replays, temperature
-        )
+        requests = consistency.probe_requests(self._context, publisher.version, _TOKENS, publisher.replays, temperature)
         return publisher.probe(requests, list(self._actor.call(self._actor.engines())))
 
     def _gap(self, probe: Batch, temperature: float | None = None) -> float:

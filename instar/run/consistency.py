@@ -32,13 +32,7 @@ def probe_requests(
     ids, sampling = np.array(context, np.int32), Sampling(tokens, temperature)
     return [
         Generate(
-            f"probe-{seed}",
-            ids,
-            sampling,
-            seed,
-            min_version=version,
-            experts_from=0 if experts else None,
-            urgent=True,
+            f"probe-{seed}", ids, sampling, seed, min_version=version, experts_from=0 if experts else None, urgent=True
         )
         for seed in range(MIN_TOKENS // 2)
     ]
@@ -57,9 +51,7 @@ def probe_batch(requests: list[Generate], replies: dict[str, list[Tokens]], vers
 
 
 @torch.no_grad()
-def compare(
-    crew: Crew, batch: Batch, temperature: float | None = None, replay: bool = True
-) -> list[Comparison]:
+def compare(crew: Crew, batch: Batch, temperature: float | None = None, replay: bool = True) -> list[Comparison]:
     """Scores each group's tokens as training would. Every rank must call."""
     policy = crew.policy
     totals = torch.zeros(len(batch.groups), 3)  # tokens, gaps, agreement
@@ -76,8 +68,7 @@ def compare(
         totals.index_add_(0, batch.group_ids[part.episode_ids.cpu()], rows)
     totals = policy.total(totals)
     return [
-        Comparison(gap, None if math.isnan(share) else share)
-        for gap, share in (totals[:, 1:] / totals[:, :1]).tolist()
+        Comparison(gap, None if math.isnan(share) else share) for gap, share in (totals[:, 1:] / totals[:, :1]).tolist()
     ]
 
 
@@ -117,6 +108,4 @@ def check_token_identity(groups: list[Group]) -> None:
     for episode in (episode for group in groups for episode in group.episodes):
         for turn in episode.turns:
             if checksum(episode.segments[turn.segment].token_ids[: turn.end]) != turn.checksum:
-                raise InstarError(
-                    f"the episode {episode.episode_id} holds other token ids than its engine saw"
-                )
+                raise InstarError(f"the episode {episode.episode_id} holds other token ids than its engine saw")

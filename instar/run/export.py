@@ -45,9 +45,7 @@ def _rows(group: Group, trained_step: int | None) -> Iterator[dict[str, Any]]:
                 "info": _finite(episode.info),
                 "stop_reason": episode.stop_reason,
                 "trained_step": trained_step,
-                "turns": [
-                    {"start": t.start, "end": t.end, "finish": t.finish, "reward": t.reward} for t in turns
-                ],
+                "turns": [{"start": t.start, "end": t.end, "finish": t.finish, "reward": t.reward} for t in turns],
                 "token_ids": segment.token_ids.tolist(),
                 "loss_mask": segment.loss_mask.astype(int).tolist(),
                 "logprobs": segment.logprobs.tolist(),

@@ -100,9 +100,7 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         with self._cleanup:
             if kind is None:
                 self.close()
@@ -138,9 +136,7 @@ class Run:
         """Puts the policy's weights on every engine as a new version, checks them, and returns its number."""
         self._adopt(policy)
         if policy.unfinished:
-            raise InstarError(
-                "with tensor or expert parallelism, update the weights with policy.step(optimizer)"
-            )
+            raise InstarError("with tensor or expert parallelism, update the weights with policy.step(optimizer)")
         policy.backbone.release()
         return self._crew.lead(lambda: self._leader.publish())
 
@@ -167,11 +163,7 @@ class Run:
         orders = Orders(samples, (sampling or SamplingParams()).checked(), max_length, keep)
         if groups < 1 or not 0 <= ahead <= max_lag or orders.sampling.temperature == 0:
             raise InstarError("training needs groups and temperature above 0, and 0 <= ahead <= max_lag")
-        source = (
-            self._leader.batches(prompts, orders, groups, ahead, steps, max_lag)
-            if ranks.rank() == 0
-            else iter(())
-        )
+        source = self._leader.batches(prompts, orders, groups, ahead, steps, max_lag) if ranks.rank() == 0 else iter(())
         while batch := self._crew.lead(lambda: next(source, None)):
             self._crew.batch, self.step = batch, batch.step
             yield batch

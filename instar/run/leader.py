@@ -104,27 +104,15 @@ class Leader:
                 problem = f"{self._settings.folder} already holds {steps} steps of a run"
                 raise InstarError(f"{problem}: call run.resume(), or choose another folder")
         step, started = self._step, time.monotonic()
-        if (
-            step
-            and step.unchanged
-            and not any(e.keeps_kv for e in self.actor.call(self.actor.engines()).values())
-        ):
-            consistency.check_fresh_tokens(
-                step.batch, self._crew.together(_whole_tally), self.publisher.tolerance
-            )
+        if step and step.unchanged and not any(e.keeps_kv for e in self.actor.call(self.actor.engines()).values()):
+            consistency.check_fresh_tokens(step.batch, self._crew.together(_whole_tally), self.publisher.tolerance)
         self.publisher.publish()
         if step:
             step.values["push_seconds"] += time.monotonic() - started
         return self.publisher.version
 
     def batches(
-        self,
-        prompts: Iterable[Prompt],
-        orders: Orders,
-        groups: int,
-        ahead: int,
-        steps: int | None,
-        max_lag: int,
+        self, prompts: Iterable[Prompt], orders: Orders, groups: int, ahead: int, steps: int | None, max_lag: int
     ) -> Iterator[Batch]:
         self._finish_step()
         if steps == 0:
@@ -147,9 +135,7 @@ class Leader:
             consistency.check_token_identity(taken)
             batch = Batch(self._steps + 1, self.publisher.version, taken, max_lag)
             values = {"wait_seconds": time.monotonic() - self._step_started, "push_seconds": 0.0}
-            self._step = _OpenStep(
-                batch, dropped, values, unchanged=batch.version != self._last_batch_version
-            )
+            self._step = _OpenStep(batch, dropped, values, unchanged=batch.version != self._last_batch_version)
             self._last_batch_version = batch.version
             yield batch
             if self._loop is not loop:
@@ -204,19 +190,14 @@ class Leader:
             batch.step,
             self.publisher.version,
             trained=[group.task_id for group in batch.groups],
-            dropped={
-                group.task_id: "filtered" if group.episodes else group.failed[0].reason
-                for group in step.dropped
-            },
+            dropped={group.task_id: "filtered" if group.episodes else group.failed[0].reason for group in step.dropped},
             metrics=records.finite(values | step.values),
         )
         self.actor.call(self.actor.record_step(event, f"step-{self._tasks.nonce}-{batch.step}"))
         self._steps, self._step_started = batch.step, now
         if self._schedule and self._schedule.every and (last or batch.step % self._schedule.every == 0):
             sizes, tasks = self.actor.call(self.actor.record_sizes()), self._tasks
-            progress = resume.Progress.of(
-                batch.step, self.publisher.version, sizes, tasks.cursor, tasks.outstanding
-            )
+            progress = resume.Progress.of(batch.step, self.publisher.version, sizes, tasks.cursor, tasks.outstanding)
             self._crew.together(resume.save, self._settings.folder, progress, self._schedule.keep)
 
     def _warn_of_failures(self, groups: list[Group]) -> None:

@@ -51,9 +51,7 @@ def _pass_at_k(groups: list[Group]) -> dict[str, float]:
     counts = [(len(g.episodes), sum(episode.score < 1 for episode in g.episodes)) for g in groups]
     most = max(total for total, _ in counts)
     return {
-        f"eval_pass@{k}": fmean(
-            1 - math.comb(bad, k) / math.comb(total, k) for total, bad in counts if total >= k
-        )
+        f"eval_pass@{k}": fmean(1 - math.comb(bad, k) / math.comb(total, k) for total, bad in counts if total >= k)
         for k in sorted({most, *(2**power for power in range(most.bit_length()))})
         if most > 1
     }

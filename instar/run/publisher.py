@@ -26,12 +26,7 @@ class Publisher:
     """Lives on rank 0, and calls on the other ranks for their shards."""
 
     def __init__(
-        self,
-        actor: TrainerActor,
-        crew: Crew,
-        engines: int,
-        tolerance: float | None,
-        routing_replay: bool | None,
+        self, actor: TrainerActor, crew: Crew, engines: int, tolerance: float | None, routing_replay: bool | None
     ) -> None:
         self.version = actor.first_version - 1
         self.started = False
@@ -78,9 +73,7 @@ class Publisher:
         unable = [name for name, engine in engines.items() if not engine.has_experts]
         if not unable:
             return True
-        cause = (
-            f"{unable[0]} cannot report experts" if self._crew.policy.routing else "the model has no experts"
-        )
+        cause = f"{unable[0]} cannot report experts" if self._crew.policy.routing else "the model has no experts"
         if self._routing_replay:
             raise InstarError(f"routing replay was asked for, but {cause}")
         log.warning("routing replay is off, since %s. The trainer may route tokens to other experts.", cause)
@@ -103,9 +96,7 @@ class Publisher:
                 if not plan.first_ranks:
                     return
                 try:
-                    self._sender.send(
-                        plan, (self._crew.together(_bucket, b) for b in plan_buckets(offer.tensors))
-                    )
+                    self._sender.send(plan, (self._crew.together(_bucket, b) for b in plan_buckets(offer.tensors)))
                 except RuntimeError:  # the outcome tells which engine was the cause
                     log.info("sending version %d broke off", self.version, exc_info=True)
                 outcome = actor.call(actor.push_outcome(plan))
@@ -125,9 +116,7 @@ class Publisher:
         first = not self._checked.issuperset(engine_ids)
         context = self._crew.policy.tokenizer.encode(consistency.PROBE_TEXT, add_special_tokens=False)
         requests = consistency.probe_requests(context, self.version, 8 if first else 2, self.replays)
-        self.gap = consistency.check_engines(
-            self._crew, self.probe(requests, engine_ids), self.tolerance, first
-        )
+        self.gap = consistency.check_engines(self._crew, self.probe(requests, engine_ids), self.tolerance, first)
         self._checked.update(engine_ids)
 
 

@@ -20,9 +20,7 @@ _LENGTH = struct.Struct("<Q")
 
 def finite(line: Mapping[str, float | None]) -> dict[str, float | None]:
     """JSON has no NaN or infinity."""
-    return {
-        name: value if value is not None and math.isfinite(value) else None for name, value in line.items()
-    }
+    return {name: value if value is not None and math.isfinite(value) else None for name, value in line.items()}
 
 
 def append_metrics(folder: Path, line: Mapping[str, float | None]) -> None:

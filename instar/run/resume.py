@@ -39,9 +39,7 @@ class Progress(msgspec.Struct):
         return [task for task in map(decode, self.outstanding) if isinstance(task, Task)]
 
     @classmethod
-    def of(
-        cls, step: int, version: int, sizes: dict[str, int], cursor: Cursor, tasks: list[Task]
-    ) -> "Progress":
+    def of(cls, step: int, version: int, sizes: dict[str, int], cursor: Cursor, tasks: list[Task]) -> "Progress":
         return cls(step, version, sizes, cursor, [*map(encode, tasks)])
 
 
@@ -54,17 +52,12 @@ def save(crew: Crew, folder: Path, progress: Progress, keep: int) -> None:
         "python": random.getstate(),
         "numpy": ("MT19937", np.asarray(keys).tolist(), *position),
     }
-    states = {
-        "generators": ranks.gather(generators),
-        "objects": [item.state_dict() for item in crew.stateful],
-    }
+    states = {"generators": ranks.gather(generators), "objects": [item.state_dict() for item in crew.stateful]}
     torch.save(states, file := io.BytesIO())
     try:
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     except Exception as error:  # found now, and not on the day that the checkpoint is needed
-        raise InstarError(
-            "a state_dict given to run.resume() may hold only tensors and plain values"
-        ) from error
+        raise InstarError("a state_dict given to run.resume() may hold only tensors and plain values") from error
     files = {_PROGRESS: msgspec.msgpack.encode(progress), _STATES: file.getvalue()}
     crew.policy.save_checkpoint(folder / "checkpoints" / f"step-{progress.step}", crew.optimizer, files)
     if ranks.rank() == 0:

@@ -69,12 +69,8 @@ class Tasks:
         if prompts is self._prompts or prompts == self._prompts:
             return
         self._prompts, self._again = prompts, deque()
-        self._source = (
-            shuffled_epochs(prompts, self._seed) if isinstance(prompts, Sequence) else iter(prompts)
-        )
-        self.cursor = Cursor(
-            _identity(prompts) if isinstance(prompts, Sequence) else None, 0, self.cursor.submitted
-        )
+        self._source = shuffled_epochs(prompts, self._seed) if isinstance(prompts, Sequence) else iter(prompts)
+        self.cursor = Cursor(_identity(prompts) if isinstance(prompts, Sequence) else None, 0, self.cursor.submitted)
         if self._restored and self._restored[0].source == self.cursor.source:
             (self.cursor, outstanding), self._restored = self._restored, None
             self._again.extend(outstanding)
@@ -106,9 +102,7 @@ class Tasks:
                 raise InstarError(f"{failed} groups in a row failed: {describe_failures(dropped)}")
             if filtered >= max(_MIN_FILTERED_GROUPS, 16 * pool_size):
                 scores = [episode.score for episode in group.episodes]
-                raise InstarError(
-                    f"the filter dropped {filtered} groups in a row. The last had scores {scores}"
-                )
+                raise InstarError(f"the filter dropped {filtered} groups in a row. The last had scores {scores}")
         return taken, dropped
 
     def evaluate(self, prompts: Iterable[Prompt], orders: Orders) -> list[Group]:
@@ -117,9 +111,7 @@ class Tasks:
         groups: list[Group] = []
         in_flight = 0
         while True:
-            in_flight += len(
-                self._submit("eval", itertools.islice(source, _EVAL_WINDOW - in_flight), numbers, orders)
-            )
+            in_flight += len(self._submit("eval", itertools.islice(source, _EVAL_WINDOW - in_flight), numbers, orders))
             if not in_flight:
                 return groups
             groups.append(self._next_group("eval"))
@@ -152,9 +144,7 @@ class Tasks:
             try:
                 decode(encode(task))  # a pool would set it aside, and we would wait for it in vain
             except (MalformedMessage, TypeError, UnicodeError) as error:
-                raise InstarError(
-                    f"a prompt must be an instar.Prompt, with valid settings: {error}"
-                ) from None
+                raise InstarError(f"a prompt must be an instar.Prompt, with valid settings: {error}") from None
         self._actor.call(self._actor.submit(tasks))
         return {task.task_id: task for task in tasks}
 

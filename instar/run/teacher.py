@@ -24,8 +24,6 @@ def teacher_logprobs(actor: TrainerActor, batch: Batch, vocabulary: str) -> torc
         )
         for group, segment, turn in turns
     ]
-    for (_, segment, turn), reply in zip(
-        turns, actor.call(actor.ask_teacher(requests, vocabulary)), strict=True
-    ):
+    for (_, segment, turn), reply in zip(turns, actor.call(actor.ask_teacher(requests, vocabulary)), strict=True):
         scores[id(segment)][turn.start : turn.end] = reply.logprobs
     return torch.from_numpy(np.concatenate([scores[id(s)][batch.trainable(s)] for _, s in batch.segments()]))

@@ -32,9 +32,7 @@ def visible(rendered: str) -> str:
 
 def vocabulary_digest(tokenizer: Any) -> str:
     """Equal for two tokenizers just if each id means the same to both."""
-    return hashlib.blake2b(
-        json.dumps(sorted(tokenizer.get_vocab().items())).encode(), digest_size=16
-    ).hexdigest()
+    return hashlib.blake2b(json.dumps(sorted(tokenizer.get_vocab().items())).encode(), digest_size=16).hexdigest()
 
 
 def any_of(texts: Sequence[str]) -> re.Pattern[str]:
@@ -92,9 +90,7 @@ class ChatFormat:
                 tokenizer.response_template = json.loads(Path(response_template).read_bytes())
                 tokenizer.get_response_parser(prefix="")
             except (OSError, ValueError, AttributeError) as error:
-                raise InstarError(
-                    f"model.response_template: {response_template} is of no use: {error}"
-                ) from None
+                raise InstarError(f"model.response_template: {response_template} is of no use: {error}") from None
         return cls(processor, stops, getattr(config, "max_position_embeddings", None), template_args)
 
     @property
@@ -112,20 +108,12 @@ class ChatFormat:
         return value
 
     def render(
-        self,
-        messages: Messages,
-        tools: Messages | None,
-        gallery: Gallery,
-        opened: bool = True,
-        /,
-        **arguments: Any,
+        self, messages: Messages, tools: Messages | None, gallery: Gallery, opened: bool = True, /, **arguments: Any
     ) -> str:
         """Escaped messages, up to where the assistant speaks. Their images go into the gallery."""
         images = images_in(messages)
         self._require_vision(images)
-        return self.bind(
-            self.template.render(messages, self.escape(tools), opened, **arguments), images, gallery
-        )
+        return self.bind(self.template.render(messages, self.escape(tools), opened, **arguments), images, gallery)
 
     def bind(self, text: str, images: Sequence[bytes], gallery: Gallery) -> str:
         """Gives each of the text's free placeholders the next image."""
@@ -134,14 +122,10 @@ class ChatFormat:
             return text
         first, *pieces = re.split(f"{re.escape(self.image_token)}(?!\ufdd3)", text)
         if len(pieces) != len(images):
-            raise InstarError(
-                f"a text has {len(pieces)} {self.image_token} placeholders for {len(images)} images"
-            )
+            raise InstarError(f"a text has {len(pieces)} {self.image_token} placeholders for {len(images)} images")
         digests = [hashlib.blake2b(image, digest_size=16).hexdigest() for image in images]
         gallery.update(zip(digests, images, strict=True))
-        return first + "".join(
-            f"{self.image_token}\ufdd3{d}{p}" for d, p in zip(digests, pieces, strict=True)
-        )
+        return first + "".join(f"{self.image_token}\ufdd3{d}{p}" for d, p in zip(digests, pieces, strict=True))
 
     def encode(self, text: str, gallery: Gallery, parent: Exchange | None = None) -> Context:
         """The text as a sequence's start, or as what follows an exchange."""
@@ -182,9 +166,7 @@ class ChatFormat:
         return ids + self.encode_more(rest)
 
     def _image_ids(self, data: bytes) -> list[int]:
-        inputs = self._processor(
-            text=[self.image_token], images=[[open_image(data)]], add_special_tokens=False
-        )
+        inputs = self._processor(text=[self.image_token], images=[[open_image(data)]], add_special_tokens=False)
         return [int(token) for token in inputs["input_ids"][0]]
 
     def _require_vision(self, images: Sequence[bytes]) -> None:

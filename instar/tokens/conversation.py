@@ -79,11 +79,7 @@ class Conversation:
         alone = self._open_turn == self._reply.raw
         # Some templates write a tool's result only after a call that they wrote themselves.
         structured = alone and self._reply.calls and self._opening is None
-        said = (
-            chat.escape(self._reply.message())
-            if structured
-            else {"role": "assistant", "content": self._open_turn}
-        )
+        said = chat.escape(self._reply.message()) if structured else {"role": "assistant", "content": self._open_turn}
         self._messages = [*earlier, said, *added]
         self._rendered = chat.render(self._messages, self._tools, self._gallery)
 

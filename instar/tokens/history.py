@@ -74,9 +74,7 @@ def after_reply(chat: ChatFormat, text: str, start: int, reply: Reply, tools: Me
     return ("" if reply.said.endswith(padding) else padding) + text[closer.start() :]
 
 
-def written_reply(
-    chat: ChatFormat, messages: Messages, tools: Messages | None, gallery: Gallery
-) -> tuple[str, str]:
+def written_reply(chat: ChatFormat, messages: Messages, tools: Messages | None, gallery: Gallery) -> tuple[str, str]:
     """The prompt for the last message, and that message as the model would write it, with its turn's end."""
     prompt, whole = chat.render(messages[:-1], tools, gallery), chat.render(messages, tools, gallery, False)
     start, closers = _shared_length(prompt, whole), _turn_closers(chat)  # some drop how they opened a reply
@@ -91,8 +89,7 @@ def written_reply(
 
 def _shared_length(first: str, second: str) -> int:
     return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b),
-        min(len(first), len(second)),
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
     )
 
 

@@ -16,9 +16,7 @@ def checksum(ids: np.ndarray | list[int], earlier: int = 0) -> int:
 class Context:
     """What an engine is asked to continue: an earlier exchange, if any, and the ids that follow its reply."""
 
-    def __init__(
-        self, added: list[int], parent: "Exchange | None" = None, images: list[Image] | None = None
-    ) -> None:
+    def __init__(self, added: list[int], parent: "Exchange | None" = None, images: list[Image] | None = None) -> None:
         self.added = np.array(added, np.int32)
         self.parent = parent
         self.added_images = images or []
@@ -37,9 +35,7 @@ class Context:
         return np.concatenate([*(exchange.token_ids for exchange in self.path()), self.added])
 
     def images(self) -> list[Image]:
-        return [
-            image for exchange in self.path() for image in exchange.context.added_images
-        ] + self.added_images
+        return [image for exchange in self.path() for image in exchange.context.added_images] + self.added_images
 
 
 @dataclass(eq=False)

@@ -75,9 +75,7 @@ class Parser:
             fields["tool_calls"] = COMMON_TAGS["tool_calls"]
         if not (with_calls and self.tools):
             fields.pop("tool_calls", None)
-        return self.chat.tokenizer.get_response_parser(
-            template | {"fields": fields}, prefix=prefix, tools=self.tools
-        )
+        return self.chat.tokenizer.get_response_parser(template | {"fields": fields}, prefix=prefix, tools=self.tools)
 
     def pieces(self, events: Messages, final: bool) -> list[Piece]:
         """Until it is final, only what no later text can change."""
@@ -106,15 +104,11 @@ class Parser:
 
     def _calls(self, events: Messages) -> Messages:
         values = [e["value"] for e in events if e["type"] == "region_close" and e["field"] == "tool_calls"]
-        found = [
-            call["function"] for value in values for call in (value if isinstance(value, list) else [value])
-        ]
+        found = [call["function"] for value in values for call in (value if isinstance(value, list) else [value])]
         calls = [{"name": call["name"], "arguments": dict(call).get("arguments", {})} for call in found]
         json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # or no wire could carry them
         for call in calls:
-            if not (
-                isinstance(call["name"], str) and isinstance(call["arguments"], dict) and self.accepts(call)
-            ):
+            if not (isinstance(call["name"], str) and isinstance(call["arguments"], dict) and self.accepts(call)):
                 raise ValueError
         return calls
 
@@ -155,15 +149,10 @@ class Reader:
     def finish(self, whole: Tokens) -> tuple[Reply, list[Piece]]:
         """Returns the reply, and what has not been shown of it."""
         cut = len(whole.token_ids) - (whole.finish == "stop_token")
-        raw, stop_token = (
-            self._chat.decode_more(whole.token_ids[:cut]),
-            self._chat.decode(whole.token_ids[cut:]),
-        )
+        raw, stop_token = (self._chat.decode_more(whole.token_ids[:cut]), self._chat.decode(whole.token_ids[cut:]))
         stop = any_of(self._stop).search(raw)
         said = raw[: stop.start()] if stop else raw
-        pieces, calls = (
-            self._parser.parse(said + stop_token) if self._parser else ([Piece(0, "text", said)], [])
-        )
+        pieces, calls = self._parser.parse(said + stop_token) if self._parser else ([Piece(0, "text", said)], [])
         news = self._news(pieces)
         return Reply(raw, said, stop_token, stop[0] if stop else None, self._sent, calls), news
 
@@ -189,9 +178,7 @@ def reasoning_tokens(chat: ChatFormat, ids: list[int], reply: Reply) -> int:
 def _without_start_of(text: str, endings: tuple[str, ...]) -> str:
     """Holds back an end that may yet become one of these."""
     starts, longest = _starts(endings)
-    return text[
-        : next((i for i in range(max(0, len(text) - longest), len(text)) if text[i:] in starts), None)
-    ]
+    return text[: next((i for i in range(max(0, len(text) - longest), len(text)) if text[i:] in starts), None)]
 
 
 @functools.lru_cache(64)

@@ -52,9 +52,7 @@ PROBE_TURNS: Messages = [
 
 
 class Template:
-    def __init__(
-        self, tokenizer: Any, reply_fields: dict[str, Any] | None, arguments: dict[str, Any]
-    ) -> None:
+    def __init__(self, tokenizer: Any, reply_fields: dict[str, Any] | None, arguments: dict[str, Any]) -> None:
         """`reply_fields` are those of the model's response template, if it has one."""
         self._tokenizer = tokenizer
         self._arguments = arguments
@@ -74,9 +72,7 @@ class Template:
         self._takes_text = self._shows("First probe", [first])
         self._takes_system = self._shows("Rule", [rule, first])
         self._takes_two_users = self._shows("First probe", [first, first])
-        self._takes_late_system = self._shows(
-            "Rule", [rule | {"content": "A"}, first, said, rule, first], after="Said"
-        )
+        self._takes_late_system = self._shows("Rule", [rule | {"content": "A"}, first, said, rule, first], after="Said")
         self._lists_tools = self._shows("probe_tool", [first], PROBE_TOOLS)
         self._takes_argument_maps = self._shows("Probeville", [first, call], PROBE_TOOLS) and not self._shows(
             "{'city'", [first, call], PROBE_TOOLS
@@ -172,9 +168,7 @@ class Template:
             for call in calls:
                 content = joined(content, f"<tool_call>{_json(call['function'])}</tool_call>", "\n")
         elif calls:
-            message["tool_calls"] = (
-                calls if self._takes_argument_maps else list(map(with_json_arguments, calls))
-            )
+            message["tool_calls"] = calls if self._takes_argument_maps else list(map(with_json_arguments, calls))
         return message | {"content": content}
 
 

@@ -32,9 +32,7 @@ def read_weights(model: Any, model_name: str) -> None:
         raise InstarError(f"several ranks load safetensors files only, and {absent[0]} does not exist")
     missing = _read(WeightTable(model), paths, model.base_model_prefix)
     # A checkpoint may also hold the tensors just as they are in memory.
-    if missing and _read(
-        WeightTable(model, lambda name, tensor: [(name, tensor)]), paths, model.base_model_prefix
-    ):
+    if missing and _read(WeightTable(model, lambda name, tensor: [(name, tensor)]), paths, model.base_model_prefix):
         raise InstarError(f"the model {model_name!r} has no weights that fit {', '.join(missing[:5])}")
 
 
@@ -70,9 +68,7 @@ def write_weights(table: WeightTable, folder: Path) -> None:
         if tensors := dict(whole_tensors(_pieces_on_rank_0(table, specs))):
             save_file(tensors, folder / file, {"format": "pt"})
     if len(files) > 1 and ranks.rank() == 0:
-        (folder / _INDEX).write_text(
-            json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map})
-        )
+        (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
 
 
 def _pieces_on_rank_0(table: WeightTable, specs: list[TensorSpec]) -> Iterator[tuple[Piece, torch.Tensor]]:

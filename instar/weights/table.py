@@ -76,9 +76,7 @@ class WeightTable:
             self._bucket = torch.empty(size, dtype=torch.uint8, device=device)
         bucket = self._bucket[:size].zero_() if ranks.joined() else self._bucket[:size]
         for piece in pieces:
-            pair = self._overlap(
-                piece.spec.name, piece.view(bucket), piece.first_row, *self._merged(piece.spec.name)
-            )
+            pair = self._overlap(piece.spec.name, piece.view(bucket), piece.first_row, *self._merged(piece.spec.name))
             if pair and _is_first_replica(self.source(piece.spec.name)):
                 pair[0].copy_(pair[1])
         if ranks.joined():  # each byte is zero on all ranks but its owner
@@ -143,9 +141,7 @@ def _is_first_replica(tensor: torch.Tensor) -> bool:
     if not isinstance(tensor, DTensor):
         return ranks.rank() == 0
     position = tensor.device_mesh.get_coordinate() or ()
-    return not any(
-        index and kind.is_replicate() for index, kind in zip(position, tensor.placements, strict=True)
-    )
+    return not any(index and kind.is_replicate() for index, kind in zip(position, tensor.placements, strict=True))
 
 
 class _KeepViews(TorchFunctionMode):

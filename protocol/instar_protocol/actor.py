@@ -12,14 +12,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from aiohttp import web
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    generate_latest,
-)
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.process_collector import ProcessCollector
 
 from instar_protocol.bus import Bus, BusAddress
@@ -226,22 +219,16 @@ class Actor:
 
     async def _serve_http(self) -> web.AppRunner:
         async def metrics(_: web.Request) -> web.Response:
-            return web.Response(
-                body=generate_latest(self.registry), headers={"Content-Type": CONTENT_TYPE_LATEST}
-            )
+            return web.Response(body=generate_latest(self.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
         async def healthz(_: web.Request) -> web.Response:
             return web.Response(text="ok\n")
 
         async def readyz(_: web.Request) -> web.Response:
-            return (
-                web.Response(text="ready\n") if self.ready() else web.Response(status=503, text="not ready\n")
-            )
+            return web.Response(text="ready\n") if self.ready() else web.Response(status=503, text="not ready\n")
 
         app = web.Application()
-        app.add_routes(
-            [web.get("/metrics", metrics), web.get("/healthz", healthz), web.get("/readyz", readyz)]
-        )
+        app.add_routes([web.get("/metrics", metrics), web.get("/healthz", healthz), web.get("/readyz", readyz)])
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         host, port = self.placement.host, self.placement.port

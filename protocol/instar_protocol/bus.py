@@ -56,11 +56,7 @@ class Bus:
         try:
             async with asyncio.timeout(timeout):
                 await self._client.connect(
-                    url,
-                    token=token,
-                    error_cb=self._on_error,
-                    max_reconnect_attempts=-1,
-                    reconnect_time_wait=1,
+                    url, token=token, error_cb=self._on_error, max_reconnect_attempts=-1, reconnect_time_wait=1
                 )
         except (TimeoutError, nats.errors.Error) as error:
             cause = describe(self._last_error or error)
@@ -97,9 +93,7 @@ class Bus:
     async def publish(self, subject: str, message: Message) -> None:
         await self._client.publish(subject, await self._pack(message, "transit"))
 
-    async def request(
-        self, service_id: str, message: Message, answer: type[M], timeout: float = TIMEOUT
-    ) -> M:
+    async def request(self, service_id: str, message: Message, answer: type[M], timeout: float = TIMEOUT) -> M:
         data = await self._pack(message, "transit")
         try:
             raw = await self._client.request(self.subjects.mailbox(service_id), data, timeout)
@@ -130,9 +124,7 @@ class Bus:
             while True:
                 try:
                     data = await self._pack(message, "stored")
-                    await self._jetstream.publish(
-                        self.subjects.stream(stream), data, headers={"Nats-Msg-Id": key}
-                    )
+                    await self._jetstream.publish(self.subjects.stream(stream), data, headers={"Nats-Msg-Id": key})
                     return
                 except (TimeoutError, nats.js.errors.NoStreamResponseError):
                     await asyncio.sleep(0.5)
@@ -164,9 +156,7 @@ class Bus:
 
     async def last(self, stream: Stream) -> Message | None:
         try:
-            raw = await self._jetstream.get_last_msg(
-                self.subjects.store(stream), self.subjects.stream(stream)
-            )
+            raw = await self._jetstream.get_last_msg(self.subjects.store(stream), self.subjects.stream(stream))
         except nats.js.errors.NotFoundError:
             return None
         return await self._unpack(raw.data or b"")
@@ -183,9 +173,7 @@ class Bus:
             return data
         reference = Reference(self.subjects.store(bucket), uuid.uuid4().hex)
         store = await self._jetstream.object_store(reference.bucket)
-        await store.put(
-            reference.name, data, api.ObjectMeta(options=api.ObjectMetaOptions(max_chunk_size=room))
-        )
+        await store.put(reference.name, data, api.ObjectMeta(options=api.ObjectMetaOptions(max_chunk_size=room)))
         return encode(reference)
 
     async def _unpack(self, data: bytes) -> Message:

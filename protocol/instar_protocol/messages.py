@@ -140,9 +140,7 @@ class Tokens(Message):
         self.versions += later.versions
         self.finish, self.checksum = later.finish, later.checksum
         if later.experts is not None:
-            self.experts = (
-                later.experts if self.experts is None else np.concatenate([self.experts, later.experts])
-            )
+            self.experts = later.experts if self.experts is None else np.concatenate([self.experts, later.experts])
 
 
 class Cancel(Message):

@@ -82,9 +82,7 @@ class AgentPool(Actor):
             self._groups[group] = task.samples
             group.add_done_callback(self._groups.pop)
             while self._open_episodes() >= self._settings.concurrency:
-                await asyncio.wait(
-                    [g for g in self._groups if not g.done()], return_when=asyncio.FIRST_COMPLETED
-                )
+                await asyncio.wait([g for g in self._groups if not g.done()], return_when=asyncio.FIRST_COMPLETED)
 
     async def _run_group(self, task: Task, delivery: Msg) -> None:
         holding = self.spawn(self._hold(delivery))
@@ -139,27 +137,17 @@ class AgentPool(Actor):
 
         settings = self._settings
         rollout = Rollout(
-            episode_id,
-            task,
-            self._chat,
-            settings.max_turns,
-            generate,
-            settings.raw_replies,
-            settings.image_sources,
+            episode_id, task, self._chat, settings.max_turns, generate, settings.raw_replies, settings.image_sources
         )
         if self._frozen_chat:
             frozen = dataclasses.replace(
                 rollout, chat=self._frozen_chat, generate=functools.partial(generate, frozen=True)
             )
             rollout = dataclasses.replace(rollout, frozen=frozen)
-        playing = asyncio.wrap_future(
-            asyncio.run_coroutine_threadsafe(play(self._runner, rollout), self._agent_loop)
-        )
+        playing = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(play(self._runner, rollout), self._agent_loop))
         started = time.monotonic()
         try:
-            await asyncio.wait(
-                [playing], timeout=self._settings.timeout
-            )  # timed here, as the agent may block
+            await asyncio.wait([playing], timeout=self._settings.timeout)  # timed here, as the agent may block
         finally:
             late = playing.cancel()
         outcome: Episode | FailedEpisode
@@ -178,9 +166,7 @@ class AgentPool(Actor):
     def _explain_timeout(self) -> str:
         message = f"an episode passed agent.timeout={self._settings.timeout:g}"
         frame = sys._current_frames().get(self._agent_thread.ident or 0)
-        if (
-            frame is None or frame.f_globals.get("__name__") == "selectors"
-        ):  # the loop is idle, as it should be
+        if frame is None or frame.f_globals.get("__name__") == "selectors":  # the loop is idle, as it should be
             return message
         where = "".join(traceback.format_stack(frame, limit=3)).rstrip()
         return f"{message}. An `async def` that blocks holds up all episodes, and one is at:\n{where}"

@@ -31,9 +31,7 @@ app = typer.Typer(
 )
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="The run's config.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.lr=1e-5.")
-]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.lr=1e-5.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")]
 
 
@@ -63,9 +61,7 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     _launch(load_config(config, [*(overrides or ()), f"run.dir={folder}", "run.name="]), "check")
     findings = json.loads((folder / FINDINGS).read_text())
     for finding in findings:
-        print(
-            printable(f"{'ok  ' if finding['passed'] else 'FAIL'}  {finding['topic']}: {finding['detail']}")
-        )
+        print(printable(f"{'ok  ' if finding['passed'] else 'FAIL'}  {finding['topic']}: {finding['detail']}"))
     if not all(finding["passed"] for finding in findings):
         raise InstarError(f"the check failed; the services' logs are in {folder / 'logs'}")
     shutil.rmtree(folder)
@@ -76,10 +72,7 @@ def evaluate(
     config: ConfigFile,
     overrides: Overrides = None,
     model: Annotated[
-        str,
-        typer.Option(
-            help="A model's folder or hub id, or a run's checkpoints/step-N. By default model.name."
-        ),
+        str, typer.Option(help="A model's folder or hub id, or a run's checkpoints/step-N. By default model.name.")
     ] = "",
     samples: Annotated[int | None, typer.Option(min=1, help="For each prompt; pass@k goes up to it.")] = None,
 ) -> None:
@@ -97,16 +90,12 @@ def evaluate(
             load_config(Path(model).resolve().parents[1] / "config.toml"), Path(model), scratch / "model"
         )
         model = str(scratch / "model")
-    settings.model.name = (
-        str(Path(model).resolve()) if model and Path(model).is_dir() else model or settings.model.name
-    )
+    settings.model.name = str(Path(model).resolve()) if model and Path(model).is_dir() else model or settings.model.name
     settings.eval.samples_per_prompt = samples or settings.eval.samples_per_prompt
     settings.train = settings.train.for_eval()
     _launch(settings, "eval")
     figures = json.loads((scratch / "run" / METRICS).read_text())
-    print(
-        json.dumps({name.removeprefix("eval_"): v for name, v in figures.items() if name.startswith("eval_")})
-    )
+    print(json.dumps({name.removeprefix("eval_"): v for name, v in figures.items() if name.startswith("eval_")}))
     shutil.rmtree(scratch)
 
 
@@ -137,9 +126,7 @@ def host(config: ConfigFile, overrides: Overrides = None) -> None:
 def demo(overrides: Overrides = None) -> None:
     """Teach a small model to add, in a few minutes on a laptop's CPU."""
     package = Path(__file__).parent
-    example = (
-        package / "demo" if (package / "demo").is_dir() else package.parents[1] / "examples" / "addition"
-    )
+    example = package / "demo" if (package / "demo").is_dir() else package.parents[1] / "examples" / "addition"
     folders = (Path("runs", f"demo-{number}") for number in itertools.count(1))
     fresh = next(folder for folder in folders if not folder.exists())
     run(example / "addition.toml", [f"run.dir={fresh}", *(overrides or ())])
@@ -152,9 +139,7 @@ def serve(
     overrides: Overrides = None,
     service_id: Annotated[str, typer.Option("--id", help="Its name in the run. By default a new one.")] = "",
     host: Annotated[str, typer.Option(help="The address at which other services reach it.")] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, help="For metrics and probes. 0 takes a free one.")
-    ] = 0,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="For metrics and probes. 0 takes a free one.")] = 0,
     frozen: Annotated[bool, typer.Option("--frozen", help="For an engine: serve frozen.model.")] = False,
     job: Annotated[str, typer.Option(hidden=True)] = "train",
 ) -> None:
@@ -185,9 +170,7 @@ def serve(
 
 
 @app.command()
-def status(
-    folder: RunFolder, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
+def status(folder: RunFolder, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """List the services of a live run."""
     from rich.console import Console
     from rich.table import Table

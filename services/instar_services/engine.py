@@ -103,14 +103,10 @@ class EngineService(Actor):
     def collect(self) -> Iterator[Metric]:
         """The engine's own totals, for Prometheus."""
         stats, version = self._engine.stats, self._engine.version
-        yield CounterMetricFamily(
-            "instar_computed_tokens", "Tokens run through the model", stats.computed_tokens
-        )
+        yield CounterMetricFamily("instar_computed_tokens", "Tokens run through the model", stats.computed_tokens)
         yield CounterMetricFamily("instar_reused_tokens", "Tokens served by shared work", stats.reused_tokens)
         yield CounterMetricFamily("instar_busy_seconds", "Time spent in the model", stats.busy_seconds)
-        yield GaugeMetricFamily(
-            "instar_policy_version", "The version held", NO_VERSION if version is None else version
-        )
+        yield GaugeMetricFamily("instar_policy_version", "The version held", NO_VERSION if version is None else version)
 
 
 def load_engine(config: Config, host: str) -> Engine:

@@ -64,9 +64,7 @@ class Learner:
     def learn(self, batch: instar.Batch) -> bool:
         """Makes the batch's updates and logs them. Returns whether any had a finite gradient."""
         train, policy = self._train, self.policy
-        factor = algorithms.lr_factor(
-            batch.step, train.steps, train.warmup_steps, train.lr_decay, train.lr_floor
-        )
+        factor = algorithms.lr_factor(batch.step, train.steps, train.warmup_steps, train.lr_decay, train.lr_floor)
         for group in self.optimizer.param_groups:
             group["lr"] = factor * group["peak_lr"]
 
@@ -83,12 +81,7 @@ class Learner:
             reference = score(base=True, replay=False)
 
         norms, sums = [], defaultdict[str, float](float)
-        coefficients = {
-            "loss": 1,
-            "kl": train.kl_coef,
-            "entropy": -train.entropy_coef,
-            "value_loss": train.value_coef,
-        }
+        coefficients = {"loss": 1, "kl": train.kl_coef, "entropy": -train.entropy_coef, "value_loss": train.value_coef}
         for _, share in itertools.product(range(train.epochs), range(train.minibatches)):
             chosen = keep & (batch.group_ids % train.minibatches == share)
             for part in policy.pack(batch, chosen, max_tokens=train.micro_batch_tokens):
@@ -102,13 +95,9 @@ class Learner:
                     bounds=train.ratio_bounds,
                     gate=train.gate,
                 )
-                terms = {
-                    "loss": weights * self._loss(now.logprobs, old, advantages(part, old), part.sequence_ids)
-                }
+                terms = {"loss": weights * self._loss(now.logprobs, old, advantages(part, old), part.sequence_ids)}
                 if reference:
-                    penalty = algorithms.kl_penalty(
-                        now.logprobs, old, reference.logprobs[index], train.kl_estimator
-                    )
+                    penalty = algorithms.kl_penalty(now.logprobs, old, reference.logprobs[index], train.kl_estimator)
                     terms["kl"] = weights * penalty
                 if now.entropy is not None:
                     terms["entropy"] = now.entropy

@@ -14,9 +14,7 @@ class Router(Actor):
         super().__init__(placement)
         self._engines = Dispatcher(self, "engine")
         self._responder = Responder(self, self._engines.stream, chunk_seconds=0)  # engines coalesce already
-        self.gauge("engines", "Engines that take requests").set_function(
-            lambda: len(self.roster.up("engine"))
-        )
+        self.gauge("engines", "Engines that take requests").set_function(lambda: len(self.roster.up("engine")))
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Tokens):

@@ -66,10 +66,7 @@ def train(run: instar.Run, config: Config) -> None:
 
 def warm_start(run: instar.Run, policy: instar.Policy, config: Config) -> None:
     sft, settings = config.sft, config.train
-    chats, optimizer = (
-        instar.read_prompts(sft.data or "", sft.messages_key),
-        make_optimizer(policy, config, sft.lr),
-    )
+    chats, optimizer = (instar.read_prompts(sft.data or "", sft.messages_key), make_optimizer(policy, config, sft.lr))
     for batch in instar.supervised_batches(
         chats,
         policy,

@@ -77,13 +77,8 @@ LAYOUTS = {
 @pytest.fixture(scope="module")
 def on_two_ranks(cases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    layouts = {
-        name: cases[family] | settings | {"loader": "automodel"}
-        for name, (family, settings) in LAYOUTS.items()
-    }
-    return train_on_ranks(
-        2, folder, layouts, automodel_on_cpu.__file__, "cuda" if GPUS > 1 else "cpu"
-    ), folder
+    layouts = {name: cases[family] | settings | {"loader": "automodel"} for name, (family, settings) in LAYOUTS.items()}
+    return train_on_ranks(2, folder, layouts, automodel_on_cpu.__file__, "cuda" if GPUS > 1 else "cpu"), folder
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

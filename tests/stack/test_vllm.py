@@ -32,9 +32,7 @@ if torch.cuda.is_available():
 
 def start(folder, model, tokenizer=None, keeps_kv=False, **arguments):
     name = saved(model, folder, tokenizer)
-    return VllmEngine(
-        name, dtype="float32", max_length=2048, keeps_kv=keeps_kv, arguments=ARGUMENTS | arguments
-    )
+    return VllmEngine(name, dtype="float32", max_length=2048, keeps_kv=keeps_kv, arguments=ARGUMENTS | arguments)
 
 
 @contextlib.asynccontextmanager
@@ -64,9 +62,7 @@ async def test_a_push_reaches_both_ranks_of_an_engine(tmp_path, split):
         assert len(engine.gpus) == 2
         for seed in (0, 1):
             await push(engine, model := served_model(seed))
-            replies = await asyncio.gather(
-                *(complete(engine, request(seed=n, max_tokens=30)) for n in range(12))
-            )
+            replies = await asyncio.gather(*(complete(engine, request(seed=n, max_tokens=30)) for n in range(12)))
             assert max(gaps(model, PROMPT, reply).max() for reply in replies) < 1e-3
 
 
@@ -113,9 +109,7 @@ def test_the_check_finds_the_stale_head_that_vllm_keeps_on_a_cpu_unless_told(clu
     cluster.add("broadcaster", Broadcaster)
     cluster.add("engine", EngineService, lambda: engine)
     with cluster.connect() as run:
-        *others, pushed = check(
-            run, Policy.wrap(served_model(), tiny_tokenizer()), ChatFormat(tiny_tokenizer()), 1.0
-        )
+        *others, pushed = check(run, Policy.wrap(served_model(), tiny_tokenizer()), ChatFormat(tiny_tokenizer()), 1.0)
     assert all(finding.passed for finding in others)
     assert not pushed.passed and "tied output head stays stale" in pushed.detail
 

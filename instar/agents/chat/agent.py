@@ -71,9 +71,7 @@ class ChatAgentRunner(Runner):
             try:
                 result = await call_user(self.agent_cls().run, _context(session, server.url))
             except Exception as error:
-                causes = [
-                    reason for words, reason in session.refusals.items() if _stems_from(error, words, session)
-                ]
+                causes = [reason for words, reason in session.refusals.items() if _stems_from(error, words, session)]
                 if not (session.failure or causes):
                     raise
                 result, stop_reason = Result(), causes[-1] if causes else None
@@ -90,9 +88,7 @@ def _context(session: Session, server_url: str) -> ChatContext:
     content = copy.deepcopy(prompt.content)
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
     return ChatContext(
-        messages=map_images(
-            messages, lambda data: {"type": "image_url", "image_url": {"url": data_url(data)}}
-        ),
+        messages=map_images(messages, lambda data: {"type": "image_url", "image_url": {"url": data_url(data)}}),
         tools=prompt.tools,
         prompt=prompt.content,
         label=prompt.label,
@@ -116,9 +112,7 @@ def _stems_from(error: BaseException | None, refusal: str, session: Session) -> 
         return False
     if refusal[:60] in str(error) or (session.limit and isinstance(error, subprocess.CalledProcessError)):
         return True
-    return any(
-        _stems_from(cause, refusal, session) for cause in (error.__cause__, *getattr(error, "exceptions", ()))
-    )
+    return any(_stems_from(cause, refusal, session) for cause in (error.__cause__, *getattr(error, "exceptions", ())))
 
 
 def _episode(session: Session, result: Result, limit: StopReason | None) -> Episode:
@@ -132,6 +126,4 @@ def _episode(session: Session, result: Result, limit: StopReason | None) -> Epis
     reward = turns[-1].reward = to_number(result.reward, "reward")
     score = reward if result.score is None else to_number(result.score, "score")
     stop_reason: StopReason = limit or ("truncated" if result.truncated else "done")
-    return Episode(
-        session.rollout.episode_id, reward, score, stop_reason, segments, turns, to_plain(result.info or {})
-    )
+    return Episode(session.rollout.episode_id, reward, score, stop_reason, segments, turns, to_plain(result.info or {}))

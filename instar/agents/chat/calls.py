@@ -32,9 +32,7 @@ OPENAI_HINTS = {
 
 
 class ApiError(InstarError):
-    def __init__(
-        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
-    ) -> None:
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param
         self.status = status
@@ -123,16 +121,12 @@ def read(body: Any, kind: type[T], ignored: Collection[str], neutral: Mapping[st
 def require(name: str, value: Any, allowed: Collection[Any]) -> None:
     if value is not None and value not in allowed:
         only = f", except as {' or '.join(map(json.dumps, allowed))}" if allowed else ""
-        raise ApiError(
-            f"Instar does not support the parameter {name}{only}", name, code="unsupported_parameter"
-        )
+        raise ApiError(f"Instar does not support the parameter {name}{only}", name, code="unsupported_parameter")
 
 
 def tool_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
     try:
-        parsed = (
-            msgspec.json.decode(arguments or "{}", type=dict) if isinstance(arguments, str) else arguments
-        )
+        parsed = msgspec.json.decode(arguments or "{}", type=dict) if isinstance(arguments, str) else arguments
     except (msgspec.DecodeError, RecursionError):
         raise ApiError(f"the arguments of the call to {name} must be a JSON object", "arguments") from None
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed}}

@@ -106,9 +106,7 @@ class Completions:
             template_args=request.chat_template_kwargs,
         )
         for tool in request.tools if request.tool_choice == "auto" else ():
-            call.add_tool(
-                tool.function.name, tool.function.description, tool.function.parameters, tool.function.strict
-            )
+            call.add_tool(tool.function.name, tool.function.description, tool.function.parameters, tool.function.strict)
         for message in request.messages:
             self._add(message)
         self._streams_usage = bool(request.stream_options.get("include_usage"))
@@ -120,14 +118,10 @@ class Completions:
             self.call.add_result(message.tool_call_id or "", content)
         elif message.role == "assistant":
             self.call.messages.append({"role": "assistant", "content": content})
-            asked = [
-                calls.tool_call(c.id, c.function.name, c.function.arguments) for c in message.tool_calls or ()
-            ]
+            asked = [calls.tool_call(c.id, c.function.name, c.function.arguments) for c in message.tool_calls or ()]
             self.call.add_assistant("", message.reasoning_content or message.reasoning or "", asked)
         else:
-            self.call.messages.append(
-                {"role": "user" if message.role == "user" else "system", "content": content}
-            )
+            self.call.messages.append({"role": "user" if message.role == "user" else "system", "content": content})
         if message.name:
             self.call.messages[-1]["name"] = message.name
 
@@ -154,10 +148,7 @@ class Completions:
         if reasoning := answer.reply.text("reasoning"):
             message["reasoning_content"] = reasoning
         if answer.calls:
-            message |= {
-                "content": message["content"] or None,
-                "tool_calls": [*map(with_json_arguments, answer.calls)],
-            }
+            message |= {"content": message["content"] or None, "tool_calls": [*map(with_json_arguments, answer.calls)]}
         choice = {"index": 0, "message": message, "finish_reason": _finish_reason(answer)}
         return self._head | {"object": "chat.completion", "choices": [choice], "usage": self._usage(answer)}
 

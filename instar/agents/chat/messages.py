@@ -20,12 +20,7 @@ _HINTS = {
     "user_profile_id",
     "workspace_id",
 }
-_ERROR_TYPES = {
-    401: "authentication_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    500: "api_error",
-}
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 _SIGNATURE = "unsigned"  # clients drop a thinking block whose signature is empty
 
 
@@ -123,9 +118,7 @@ class AnthropicMessages:
         self.call = call = Call(
             request.model,
             [{"role": "system", "content": _content(request.system)}] if request.system else [],
-            SamplingParams(
-                min(limits, default=None), request.temperature, request.top_p, request.stop_sequences
-            ),
+            SamplingParams(min(limits, default=None), request.temperature, request.top_p, request.stop_sequences),
             request.stream,
             parallel_calls=not choice.disable_parallel_tool_use,
             prefill=True,
@@ -140,10 +133,7 @@ class AnthropicMessages:
         self._open: Piece | None = None
 
     def _add(self, message: _User | _Assistant | _System) -> None:
-        call, blocks = (
-            self.call,
-            [_Text(message.content)] if isinstance(message.content, str) else message.content,
-        )
+        call, blocks = (self.call, [_Text(message.content)] if isinstance(message.content, str) else message.content)
         if isinstance(message, _Assistant):
             call.add_assistant(
                 "".join(block.text for block in blocks if isinstance(block, _Text)),
@@ -153,30 +143,16 @@ class AnthropicMessages:
             return
         for result in (block for block in blocks if isinstance(block, _ToolResult)):
             content = _content(result.content or "")
-            call.add_result(
-                result.tool_use_id, joined("Error:", content, " ") if result.is_error else content
-            )
+            call.add_result(result.tool_use_id, joined("Error:", content, " ") if result.is_error else content)
         if rest := [block for block in blocks if isinstance(block, _Text | _Image)]:
             role = "user" if isinstance(message, _User) else "system"
-            before = (
-                call.messages.pop()["content"] if call.messages and call.messages[-1]["role"] == role else []
-            )
+            before = call.messages.pop()["content"] if call.messages and call.messages[-1]["role"] == role else []
             call.messages.append({"role": role, "content": [*before, *_content(rest)]})
 
     def begin(self, answer_id: str, prompt_tokens: int) -> list[Event]:
-        self._head = {
-            "id": f"msg_{answer_id}",
-            "type": "message",
-            "role": "assistant",
-            "model": self.call.model,
-        }
+        self._head = {"id": f"msg_{answer_id}", "type": "message", "role": "assistant", "model": self.call.model}
         self._prompt_tokens = prompt_tokens
-        empty: dict[str, Any] = {
-            "content": [],
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": self._usage(0),
-        }
+        empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(0)}
         return [{"type": "message_start", "message": self._head | empty}]
 
     def more(self, piece: Piece) -> list[Event]:
@@ -186,10 +162,7 @@ class AnthropicMessages:
             events.append(_block_event("start", piece.index, content_block=_block(Piece(0, piece.kind, ""))))
             self._open = piece
         name = "text" if piece.kind == "text" else "thinking"
-        return [
-            *events,
-            _block_event("delta", piece.index, delta={"type": f"{name}_delta", name: piece.text}),
-        ]
+        return [*events, _block_event("delta", piece.index, delta={"type": f"{name}_delta", name: piece.text})]
 
     def end(self, answer: Answer) -> list[Event]:
         events, message = self._close_piece(), self.whole(answer)
@@ -201,32 +174,15 @@ class AnthropicMessages:
                 _block_event("stop", index),
             ]
         delta = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-        return [
-            *events,
-            {"type": "message_delta", "delta": delta, "usage": message["usage"]},
-            {"type": "message_stop"},
-        ]
+        return [*events, {"type": "message_delta", "delta": delta, "usage": message["usage"]}, {"type": "message_stop"}]
 
     def whole(self, answer: Answer) -> dict[str, Any]:
         uses = [
-            {
-                "type": "tool_use",
-                "id": c["id"],
-                "name": c["function"]["name"],
-                "input": c["function"]["arguments"],
-            }
+            {"type": "tool_use", "id": c["id"], "name": c["function"]["name"], "input": c["function"]["arguments"]}
             for c in answer.calls
         ]
         stop = None if uses else answer.reply.stop_string
-        reason = (
-            "max_tokens"
-            if answer.cut_off
-            else "tool_use"
-            if uses
-            else "stop_sequence"
-            if stop
-            else "end_turn"
-        )
+        reason = "max_tokens" if answer.cut_off else "tool_use" if uses else "stop_sequence" if stop else "end_turn"
         return self._head | {
             "content": [*map(_block, answer.reply.pieces), *uses],
             "stop_reason": reason,
@@ -240,9 +196,7 @@ class AnthropicMessages:
     def _close_piece(self) -> list[Event]:
         if self._open is None:
             return []
-        signing = _block_event(
-            "delta", self._open.index, delta={"type": "signature_delta", "signature": _SIGNATURE}
-        )
+        signing = _block_event("delta", self._open.index, delta={"type": "signature_delta", "signature": _SIGNATURE})
         return [*[signing] * (self._open.kind == "reasoning"), _block_event("stop", self._open.index)]
 
     def _usage(self, reply_tokens: int) -> dict[str, int]:

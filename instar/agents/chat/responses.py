@@ -131,23 +131,14 @@ class Responses:
 
     def begin(self, answer_id: str, prompt_tokens: int) -> list[Event]:
         self._id, self._prompt_tokens = answer_id, prompt_tokens
-        echoed = (
-            "model",
-            "instructions",
-            "previous_response_id",
-            "max_output_tokens",
-            "temperature",
-            "tools",
-        )
+        echoed = ("model", "instructions", "previous_response_id", "max_output_tokens", "temperature", "tools")
         self._head = {
             "id": f"resp_{answer_id}",
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
             "output": [],
-            **{
-                name: getattr(self._request, name) for name in (*echoed, "tool_choice", "parallel_tool_calls")
-            },
+            **{name: getattr(self._request, name) for name in (*echoed, "tool_choice", "parallel_tool_calls")},
         }
         return [self._event(name, response=self._head) for name in ("created", "in_progress")]
 
@@ -172,9 +163,7 @@ class Responses:
                 events += [
                     self._event("output_item.added", output_index=index, item=opening),
                     self._event("function_call_arguments.delta", **place, delta=arguments),
-                    self._event(
-                        "function_call_arguments.done", **place, name=item["name"], arguments=arguments
-                    ),
+                    self._event("function_call_arguments.done", **place, name=item["name"], arguments=arguments),
                     self._event("output_item.done", output_index=index, item=item),
                 ]
         return [*events, self._event(response["status"], response=response)]
@@ -259,6 +248,4 @@ def _earlier(response_id: str | None, stored: Stored) -> list[list[_Item]]:
 def _content(content: _Content) -> str | Messages:
     if isinstance(content, str):
         return content
-    return [
-        calls.text_part(p.text) if isinstance(p, _Text) else calls.image_part(p.image_url) for p in content
-    ]
+    return [calls.text_part(p.text) if isinstance(p, _Text) else calls.image_part(p.image_url) for p in content]

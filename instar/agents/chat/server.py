@@ -68,9 +68,7 @@ class ChatServer:
         try:
             yield session
         finally:
-            await asyncio.shield(
-                asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._end(session), self._loop))
-            )
+            await asyncio.shield(asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._end(session), self._loop)))
 
     async def _end(self, session: Session) -> None:
         del self._episodes[session.token]
@@ -105,23 +103,16 @@ class ChatServer:
     def _authorize(self, request: web.Request, token: str) -> _Open:
         if (episode := self._episodes.get(token)) is None:
             raise ApiError("no episode has this URL, or it has ended", status=404)
-        keys = (
-            request.headers.get("x-api-key", ""),
-            request.headers.get("authorization", "").removeprefix("Bearer "),
-        )
+        keys = (request.headers.get("x-api-key", ""), request.headers.get("authorization", "").removeprefix("Bearer "))
         if not any(key.isascii() and secrets.compare_digest(key, episode.session.key) for key in keys):
-            raise ApiError(
-                "the API key must be the episode's ctx.api_key", status=401, code="invalid_api_key"
-            )
+            raise ApiError("the API key must be the episode's ctx.api_key", status=401, code="invalid_api_key")
         return episode
 
 
 @functools.cache
 def shared_server() -> ChatServer:
     # Or SDKs would send each call, and its key, to the user's proxy.
-    direct = [
-        host for name in ("no_proxy", "NO_PROXY") for host in os.environ.get(name, "").split(",") if host
-    ]
+    direct = [host for name in ("no_proxy", "NO_PROXY") for host in os.environ.get(name, "").split(",") if host]
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = (
         "*" if "*" in direct else ",".join(dict.fromkeys([*direct, _HOST]))
     )
@@ -207,9 +198,7 @@ class _Output:
     def __init__(self, request: web.Request, wire: Wire) -> None:
         self.wire = wire
         self._request = request
-        self._stream = web.StreamResponse(
-            headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-        )
+        self._stream = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
 
     async def begin(self, answer_id: str, prompt_tokens: int) -> None:
         events = self.wire.begin(answer_id, prompt_tokens)
@@ -229,9 +218,7 @@ class _Output:
             response = _json(self.wire.whole(answer))
             deliver()
             return response
-        data = _encode(
-            [*(event for piece in rest for event in self.wire.more(piece)), *self.wire.end(answer)]
-        )
+        data = _encode([*(event for piece in rest for event in self.wire.more(piece)), *self.wire.end(answer)])
         deliver()
         await self._stream.write_eof(data)
         return self._stream
@@ -254,9 +241,7 @@ def _parse(data: bytes) -> Any:
     level = [body]
     for _ in range(MAX_NESTING):
         containers = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
         )
         level = [item for container in containers for item in container if isinstance(item, dict | list)]
     if level:
@@ -276,19 +261,12 @@ def _as_api_error(error: Exception) -> ApiError:
 def _model(name: str, session: Session) -> dict[str, Any]:
     """With the fields of both SDKs' model types."""
     openai = {"id": name, "object": "model", "created": 0, "owned_by": "instar"}
-    anthropic = {
-        "type": "model",
-        "display_name": name,
-        "created_at": "1970-01-01T00:00:00Z",
-        "lifecycle": "active",
-    }
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     return openai | anthropic | {"max_input_tokens": session.rollout.max_length - 1}
 
 
 def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
-    return web.Response(
-        body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json"
-    )
+    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
 
 
 def _encode(events: list[Event]) -> bytes:

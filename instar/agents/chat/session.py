@@ -43,9 +43,7 @@ class Session:
         self.history = History(rollout.chat)
         self.responses: Stored = {}
         self.requests: set[asyncio.Task[Any]] = set()
-        self.limit: tuple[StopReason, ApiError] | None = (
-            None  # the one that refused the last call, if any did
-        )
+        self.limit: tuple[StopReason, ApiError] | None = None  # the one that refused the last call, if any did
         self.refusals: dict[str, StopReason] = {}  # all that calls for training have had
         self.failure: EpisodeError | None = None
         self.rollout = rollout
@@ -59,17 +57,12 @@ class Session:
         chat = rollout.chat
         if call.model.startswith("instar-") and call.model not in self.models:
             raise ApiError(
-                f"model: there is no {call.model!r}, only {', '.join(self.models)}",
-                "model",
-                404,
-                "model_not_found",
+                f"model: there is no {call.model!r}, only {', '.join(self.models)}", "model", 404, "model_not_found"
             )
         if not call.messages:
             raise ApiError("messages must not be empty", "messages")
         if call.tools and not rollout.raw_replies and not parses_calls(chat):
-            problem = (
-                "this model's tool calls cannot be parsed: set model.response_template or agent.raw_replies"
-            )
+            problem = "this model's tool calls cannot be parsed: set model.response_template or agent.raw_replies"
             raise ApiError(f"tools: {problem}", "tools")
         sampling = call.sampling.over(rollout.sampling).checked()
 
@@ -112,10 +105,7 @@ class Session:
             )
             refusal = "max_length", ApiError(problem, "messages", code="context_length_exceeded")
         elif _trains(prepared.call) and self._turns >= turns:
-            refusal = (
-                "max_turns",
-                ApiError(f"the episode has had agent.max_turns={turns} replies", code="max_turns"),
-            )
+            refusal = ("max_turns", ApiError(f"the episode has had agent.max_turns={turns} replies", code="max_turns"))
         if _trains(prepared.call):  # a judge that has no room is no reason to give the policy a reward of 0
             self.limit, self._turns = refusal, self._turns + (refusal is None)
             self.refusals |= {str(refusal[1]): refusal[0]} if refusal else {}
@@ -127,11 +117,7 @@ class Session:
         self._turns -= _trains(prepared.call)
 
     async def sample(
-        self,
-        prepared: Prepared,
-        answer_id: str,
-        seed: int | None,
-        show: Callable[[list[Piece]], Awaitable[None]],
+        self, prepared: Prepared, answer_id: str, seed: int | None, show: Callable[[list[Piece]], Awaitable[None]]
     ) -> tuple[Answer, list[Piece], Callable[[], None]]:
         """Returns the answer, what `show` has not had of it, and a function that records it as delivered."""
         call, chat, loop = prepared.call, prepared.rollout.chat, asyncio.get_running_loop()
@@ -151,9 +137,7 @@ class Session:
             while (chunk := await chunks.get()) and not chunk.finish:
                 await show(reader.feed(chunk.token_ids))
             tokens = await sampled
-        except (
-            EpisodeError
-        ) as error:  # whatever the agent makes of it, its reward would be the engine's fault
+        except EpisodeError as error:  # whatever the agent makes of it, its reward would be the engine's fault
             self.failure = error
             raise ApiError(str(error), status=500) from None
         finally:
@@ -176,9 +160,7 @@ def _template_args(chat: ChatFormat, call: Call) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     thinking = False if call.effort == "none" else call.thinking
     if thinking is False and not chat.template.can_stop_reasoning():
-        raise ApiError(
-            "this model's chat template cannot turn thinking off, or reasoning_effort to none", "thinking"
-        )
+        raise ApiError("this model's chat template cannot turn thinking off, or reasoning_effort to none", "thinking")
     if thinking is not None:
         arguments |= dict.fromkeys(THINKING_SWITCHES, thinking)
     if call.effort not in (None, "none"):
@@ -199,9 +181,7 @@ def _strictness(call: Call) -> Callable[[dict[str, Any]], bool]:
         try:
             jsonschema.Draft202012Validator.check_schema(schema)
         except jsonschema.SchemaError as error:
-            raise ApiError(
-                f"tools: the strict schema of {name} cannot be used: {error.message}", "tools"
-            ) from None
+            raise ApiError(f"tools: the strict schema of {name} cannot be used: {error.message}", "tools") from None
 
     def accepts(function: dict[str, Any]) -> bool:
         schema = call.strict.get(function["name"], True)

@@ -58,9 +58,7 @@ class BuiltinEngine:
         self._forward: SharedForward | SeparateForward
         if windows := attention_windows(model):
             by_layer = [windows[kind] for kind in layer_kinds(model)]
-            self._forward = SharedForward(
-                model, processor, by_layer, cache_tokens, step_tokens, routing, self.stats
-            )
+            self._forward = SharedForward(model, processor, by_layer, cache_tokens, step_tokens, routing, self.stats)
         else:
             log.warning("%s cannot share prefixes, so requests run one by one, slowly", type(model).__name__)
             self._forward = SeparateForward(model, routing, self.stats)
@@ -127,18 +125,14 @@ class BuiltinEngine:
             async with self._turn:
                 if self.version is None or not self._open:
                     return
-                batch = sorted(self._open, key=lambda sequence: not sequence.request.urgent)[
-                    : self._max_batch
-                ]
+                batch = sorted(self._open, key=lambda sequence: not sequence.request.urgent)[: self._max_batch]
                 started = time.monotonic()
                 try:
                     chunks = await self._on_compute_thread(self._step, batch, self.version)
                 except Exception as error:
                     log.exception("a forward pass failed")
                     self._forward.forget(keep_running=False)  # some slots were promised and never written
-                    chunks = {
-                        s: Tokens(s.request.request_id, s.sampled, error=describe(error)) for s in batch
-                    }
+                    chunks = {s: Tokens(s.request.request_id, s.sampled, error=describe(error)) for s in batch}
                 self.stats.busy_seconds += time.monotonic() - started
             for sequence, chunk in chunks.items():
                 if queue := self._open.get(sequence):
@@ -157,9 +151,7 @@ class BuiltinEngine:
                 sequence.request.request_id, sequence.sampled, [token], [logprob], [version]
             )
             sequence.tokens.append(token)
-            chunk.finish = finish_of(
-                sequence.tokens, sequence.sampled, sequence.request.sampling, self.tokenizer
-            )
+            chunk.finish = finish_of(sequence.tokens, sequence.sampled, sequence.request.sampling, self.tokenizer)
             if sequence.request.experts_from is not None:
                 chunk.experts = self._forward.routes(sequence, sequence.routed)
                 sequence.routed = sequence.cached

@@ -75,9 +75,7 @@ class SharedForward:
                 break
             if count := self._extend(sequence, rows, wanted):
                 tokens += sequence.tokens[start : sequence.cached]
-                images += [
-                    image for image in sequence.request.images if start <= image.start < sequence.cached
-                ]
+                images += [image for image in sequence.request.images if start <= image.start < sequence.cached]
                 spans.append(Span(sequence.slots[: sequence.cached], count))
             if count < missing:
                 break
@@ -85,14 +83,10 @@ class SharedForward:
 
         device = self._model.device
         row_slots = np.array(list(rows))
-        last_rows = torch.tensor(
-            [rows[s.slots[s.cached - 1]] for s in ready], dtype=torch.long, device=device
-        )
+        last_rows = torch.tensor([rows[s.slots[s.cached - 1]] for s in ready], dtype=torch.long, device=device)
         distinct, inverse = last_rows.unique(return_inverse=True)
         blocks = plan_blocks(spans, self._cache.positions, device)
-        step = Step(
-            self._storage, self._cache.capacity, self._windows, torch.from_numpy(row_slots).to(device), blocks
-        )
+        step = Step(self._storage, self._cache.capacity, self._windows, torch.from_numpy(row_slots).to(device), blocks)
         input_ids = torch.tensor([tokens], device=device)
         logits = self._model(
             input_ids=input_ids,

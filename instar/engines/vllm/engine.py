@@ -175,16 +175,12 @@ class VllmEngine:
             prompt_token_ids=ids, multi_modal_data={"image": [open_image(i.data) for i in request.images]}
         )
 
-    async def _pump(
-        self, request: Generate, prompt: TokensPrompt, chunks: "asyncio.Queue[Tokens | Exception]"
-    ) -> None:
+    async def _pump(self, request: Generate, prompt: TokensPrompt, chunks: "asyncio.Queue[Tokens | Exception]") -> None:
         self._count_open(+1)
         try:
             await (self._score if request.forced else self._read_reply)(request, prompt, chunks)
         except Exception as error:
-            fatal = self._llm.errored or isinstance(
-                error, AssertionError
-            )  # only an InstarError spares the service
+            fatal = self._llm.errored or isinstance(error, AssertionError)  # only an InstarError spares the service
             chunks.put_nowait(error if fatal else InstarError(describe(error)))
         finally:
             self._count_open(-1)
@@ -251,9 +247,7 @@ class VllmEngine:
             chunk.logprobs.append(logprob if request.sampling.temperature else 0.0)
             chunk.versions.append(self.version)
             self.stats.computed_tokens += 1
-            chunk.finish = finish_of(
-                tokens, chunk.offset + len(chunk.token_ids), request.sampling, self.tokenizer
-            )
+            chunk.finish = finish_of(tokens, chunk.offset + len(chunk.token_ids), request.sampling, self.tokenizer)
             if chunk.finish:
                 break
         return chunk

@@ -17,9 +17,7 @@ class WorkerExtension:
         """Every rank receives every tensor, and vLLM's loaders keep that rank's share."""
         plan, parallel = decode(encoded_plan), self.vllm_config.parallel_config
         assert isinstance(plan, PushPlan)
-        rank = (
-            first_rank + parallel.data_parallel_index * parallel.world_size + self.rank % parallel.world_size
-        )
+        rank = first_rank + parallel.data_parallel_index * parallel.world_size + self.rank % parallel.world_size
         if not hasattr(self, "instar_receiver"):
             self.instar_receiver = Receiver(host, self.device)
         errors: list[RuntimeError] = []

@@ -39,9 +39,7 @@ def check_together(config: Config) -> None:
     rollout.sampling().checked()
     _check_algorithm(config)
     if train.max_lag < rollout.ahead:
-        raise InstarError(
-            f"train.max_lag={train.max_lag} would mask most tokens of rollout.ahead={rollout.ahead}"
-        )
+        raise InstarError(f"train.max_lag={train.max_lag} would mask most tokens of rollout.ahead={rollout.ahead}")
     if rollout.max_length > config.engine.cache_tokens and config.engine.backend != "vllm":
         raise InstarError(f"rollout.max_length does not fit engine.cache_tokens={config.engine.cache_tokens}")
     _check_parallel_sizes(config.engine, train)
@@ -58,9 +56,7 @@ def check_together(config: Config) -> None:
 
 def _check_parallel_sizes(engine: EngineConfig, train: TrainConfig) -> None:
     if engine.backend == "builtin" and engine.needs_vllm:
-        raise InstarError(
-            "the built-in engine has one rank and takes no engine.vllm: set engine.backend=vllm"
-        )
+        raise InstarError("the built-in engine has one rank and takes no engine.vllm: set engine.backend=vllm")
     if engine.expert_parallel not in (1, engine.ranks):
         raise InstarError(
             "vLLM spreads experts over all ranks of an engine or over none, so engine.expert_parallel must "
@@ -74,9 +70,7 @@ def _check_parallel_sizes(engine: EngineConfig, train: TrainConfig) -> None:
     if train.loader == "transformers" and train.needs_automodel:
         raise InstarError("tensor, expert and context parallel training need train.loader=automodel")
     if engine.vllm.get("enable_prefix_caching") is False and train.routing_replay:
-        raise InstarError(
-            "vLLM reports experts only with prefix caching, and train.routing_replay needs them"
-        )
+        raise InstarError("vLLM reports experts only with prefix caching, and train.routing_replay needs them")
 
 
 def _check_algorithm(config: Config) -> None:
@@ -101,13 +95,11 @@ def _check_algorithm(config: Config) -> None:
             train.gamma != 1 and not train.per_turn and train.estimator != "gae"
         ),
         "train.dual_clip needs train.loss=ppo_clip": train.dual_clip and train.loss in ("gspo", "cispo"),
-        "train.minibatches must not pass rollout.groups_per_step": train.minibatches
-        > rollout.groups_per_step,
+        "train.minibatches must not pass rollout.groups_per_step": train.minibatches > rollout.groups_per_step,
         "the reference of train.kl_coef would be the model before sft.data: warm-start in a run of its own": (
             train.kl_coef and config.sft.data
         ),
-        "sft.data is for the stock loop; in train.loop, use instar.supervised_batches": config.sft.data
-        and train.loop,
+        "sft.data is for the stock loop; in train.loop, use instar.supervised_batches": config.sft.data and train.loop,
         "LoRA and gae need train.loader=transformers, with parallel sizes of 1": (
             (config.lora.rank or train.estimator == "gae") and train.needs_automodel
         ),

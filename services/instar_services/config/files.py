@@ -53,10 +53,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     config = msgspec.convert(sections, Config)
 
     train = config.train
-    needed = {
-        "agent.path": config.needs_engines and not train.distills,
-        "data.train": train.steps and not train.loop,
-    }
+    needed = {"agent.path": config.needs_engines and not train.distills, "data.train": train.steps and not train.loop}
     for key, is_needed in needed.items():
         if is_needed and key not in values:
             raise InstarError(f"{path} must set {key}")
@@ -71,9 +68,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 def dump_config(config: Config) -> str:
     sections = msgspec.to_builtins(config)
-    return tomli_w.dumps(
-        {name: {k: v for k, v in keys.items() if v is not None} for name, keys in sections.items()}
-    )
+    return tomli_w.dumps({name: {k: v for k, v in keys.items() if v is not None} for name, keys in sections.items()})
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -101,9 +96,7 @@ def _known(key: str) -> str:
     if key in _FIELDS:
         return key
     same_name = [known for known in _FIELDS if known.partition(".")[2] == key.rpartition(".")[2].lower()]
-    guesses = difflib.get_close_matches(
-        key.lower(), same_name or _FIELDS, n=1, cutoff=0 if same_name else 0.82
-    )
+    guesses = difflib.get_close_matches(key.lower(), same_name or _FIELDS, n=1, cutoff=0 if same_name else 0.82)
     section = key.partition(".")[0]
     siblings = [known.partition(".")[2] for known in _FIELDS if known.startswith(section + ".")]
     if guesses:

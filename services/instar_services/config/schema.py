@@ -33,10 +33,7 @@ class ModelConfig(Struct):
 
     @property
     def chat_settings(self) -> dict[str, Any]:
-        return {
-            key: getattr(self, key)
-            for key in ("name", "template_args", "response_template", "processor_args")
-        }
+        return {key: getattr(self, key) for key in ("name", "template_args", "response_template", "processor_args")}
 
 
 class AgentConfig(Struct):
@@ -170,10 +167,7 @@ class TrainConfig(Struct):
 
     @property
     def needs_automodel(self) -> bool:
-        return (
-            self.loader == "automodel"
-            or max(self.tensor_parallel, self.expert_parallel, self.context_parallel) > 1
-        )
+        return self.loader == "automodel" or max(self.tensor_parallel, self.expert_parallel, self.context_parallel) > 1
 
 
 class EvalConfig(Struct):

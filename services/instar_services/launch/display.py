@@ -46,9 +46,7 @@ class Display:
         self._seconds: deque[float] = deque(maxlen=10)
         self._live = self._console.is_terminal and not (self._console.is_dumb_terminal or plain)
         columns = SpinnerColumn(), BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
-        self._progress = Progress(
-            *columns, console=self._console, refresh_per_second=2, disable=not self._live
-        )
+        self._progress = Progress(*columns, console=self._console, refresh_per_second=2, disable=not self._live)
         self._task = self._progress.add_task("loading the model", total=steps)
 
     def __enter__(self) -> Self:
@@ -72,9 +70,7 @@ class Display:
             figures = {k: v for k, v in line.items() if k not in _UNSAID and v is not None}
             if "eval_reward" in line:
                 reward = f"reward {line['eval_reward']:.3f} over {line['eval_episodes']} episodes"
-                more = "".join(
-                    f", {name.removeprefix('eval_')} {value:.3f}" for name, value in figures.items()
-                )
+                more = "".join(f", {name.removeprefix('eval_')} {value:.3f}" for name, value in figures.items())
                 self.say(f"eval at step {line['step']}: {reward}{more}", "bold")
             else:
                 self.say("  ".join(f"{name} {value:.4g}" for name, value in figures.items()))

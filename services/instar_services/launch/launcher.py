@@ -27,11 +27,7 @@ from instar_services.launch.processes import Children
 _AGENT_IMPORT_SECONDS = 600.0
 _GRACE_SECONDS = 3.0
 _RENDEZVOUS = "ranks.store"
-_QUIET_LIBRARIES = {
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "PYTHONUNBUFFERED": "1",
-}
+_QUIET_LIBRARIES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
 
 
 @dataclass(frozen=True)
@@ -105,9 +101,7 @@ class _Supervisor:
         command = [sys.executable, "-P", "-m", "instar_services", "serve", service.role]
         command += [str(self._folder / "config.toml"), "--id", service.id, "--job", service.job]
         bus = {"INSTAR_BUS_URL": self._address.url, "INSTAR_BUS_TOKEN": self._address.token or ""}
-        meeting = {
-            "INSTAR_RENDEZVOUS": f"file://{self._folder / _RENDEZVOUS}"
-        }  # a store would listen publicly
+        meeting = {"INSTAR_RENDEZVOUS": f"file://{self._folder / _RENDEZVOUS}"}  # a store would listen publicly
         self._logs[service.id] = Follower(self._children.log(service.id))
         self._children.start(service.id, command, _QUIET_LIBRARIES | service.environment | bus | meeting)
 

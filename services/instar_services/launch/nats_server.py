@@ -31,9 +31,7 @@ def find_server(setting: str | None, say: Callable[[str], None]) -> Path:
             raise InstarError(f"the nats-server setting points to {setting}, which is not a program")
         return Path(setting)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "instar"
-    if found := shutil.which(
-        "nats-server", path=os.pathsep.join([*os.get_exec_path(), *SYSTEM_FOLDERS, str(cache)])
-    ):
+    if found := shutil.which("nats-server", path=os.pathsep.join([*os.get_exec_path(), *SYSTEM_FOLDERS, str(cache)])):
         return Path(found)
     cause = "this system has no apt-get to fetch it with"
     if shutil.which("apt-get") and shutil.which("dpkg"):
@@ -63,12 +61,7 @@ def fetch_program(package: str, program: str, cache: Path) -> Path:
             subprocess.run(command, cwd=scratch, check=check, capture_output=True, text=True, timeout=300)
 
         Path(scratch, "lists", "partial").mkdir(parents=True)
-        apt = [
-            "apt-get",
-            f"-oDir::State::Lists={scratch}/lists",
-            f"-oDir::Cache={scratch}",
-            "-oDebug::NoLocking=1",
-        ]
+        apt = ["apt-get", f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}", "-oDebug::NoLocking=1"]
         run(*apt, "update", check=False)  # an unrelated source may fail
         run(*apt, "download", package)
         for archive in Path(scratch).glob("*.deb"):
@@ -92,6 +85,4 @@ def start_server(binary: Path, folder: Path, run: str, children: Children) -> Bu
             if text := ports.read_text():
                 return BusAddress(json.loads(text)["nats"][0], run, token)
         time.sleep(0.02)
-    raise InstarError(
-        f"nats-server did not start:\n{children.log('bus').read_text(errors='replace')[-1000:]}"
-    )
+    raise InstarError(f"nats-server did not start:\n{children.log('bus').read_text(errors='replace')[-1000:]}")

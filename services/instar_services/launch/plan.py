@@ -39,30 +39,18 @@ def plan_services(config: Config, cores: int, gpus: list[str], job: str = "train
         raise InstarError(f"{len(gpus)} GPUs do not fit train.ranks={ranks} and engines of {widest} ranks")
 
     def compute(threads: int, devices: list[str]) -> dict[str, str]:
-        defaults = {
-            "OMP_NUM_THREADS": str(max(1, threads)),
-            "GLOO_SOCKET_IFNAME": _LOOPBACK,
-            **KEEP_FREED_MEMORY,
-        }
+        defaults = {"OMP_NUM_THREADS": str(max(1, threads)), "GLOO_SOCKET_IFNAME": _LOOPBACK, **KEEP_FREED_MEMORY}
         environment = {name: value for name, value in defaults.items() if name not in os.environ}
         return environment | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
 
-    helpers: dict[Role, str] = {
-        "agent-pool": "agent-pool-0",
-        "router": "router-0",
-        "broadcaster": "broadcaster",
-    }
+    helpers: dict[Role, str] = {"agent-pool": "agent-pool-0", "router": "router-0", "broadcaster": "broadcaster"}
     services = [Service(role, name, {}) for role, name in helpers.items() if engines]
     places = itertools.cycle(spare)
     for name, (engine_job, size) in engines.items():
-        services.append(
-            Service("engine", name, compute(engine_threads, [*itertools.islice(places, size)]), engine_job)
-        )
+        services.append(Service("engine", name, compute(engine_threads, [*itertools.islice(places, size)]), engine_job))
     for rank in range(ranks):
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks} if ranks > 1 else {}
-        environment = compute(trainer_cores // ranks, trainer_gpus) | {
-            key: str(n) for key, n in place.items()
-        }
+        environment = compute(trainer_cores // ranks, trainer_gpus) | {key: str(n) for key, n in place.items()}
         services.append(Service("trainer", f"trainer-{rank}" if rank else "trainer", environment, job))
     return services
 

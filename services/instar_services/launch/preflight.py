@@ -45,6 +45,4 @@ def check_model(name: str, key: str) -> None:
         hf_hub_download(name, "config.json")
     except Exception as error:  # the hub's client raises many kinds, and the remedy is the same
         cause = describe(error).strip().splitlines()[0][:200]
-        raise InstarError(
-            f"{key}: {name!r} is neither a folder nor a model that the hub serves ({cause})"
-        ) from None
+        raise InstarError(f"{key}: {name!r} is neither a folder nor a model that the hub serves ({cause})") from None

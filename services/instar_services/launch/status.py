@@ -36,9 +36,7 @@ def find_bus(folder: Path) -> tuple[BusAddress, dict[str, Any]]:
         entry = json.loads((folder / _BUS_FILE).read_text())
     except (FileNotFoundError, NotADirectoryError):
         raise InstarError(f"no run is live in {folder}") from None
-    return BusAddress(
-        entry["url"], entry["run"], entry.get("token") or os.environ.get("INSTAR_BUS_TOKEN")
-    ), entry
+    return BusAddress(entry["url"], entry["run"], entry.get("token") or os.environ.get("INSTAR_BUS_TOKEN")), entry
 
 
 async def listen(address: BusAddress, seconds: float = 2.2 * HEARTBEAT_SECONDS) -> list[Heartbeat]:
@@ -66,7 +64,4 @@ def services(folder: Path) -> list[dict[str, Any]]:
         raise InstarError(f"no run is live in {folder}: {error}") from None
     bus = {"role": "bus", "id": "bus", "host": entry.get("host", address.url), "pid": entry.get("pid")}
     keys = ("role", "id", "host", "pid", "metrics_url", "state")
-    return [
-        {**bus, "metrics_url": None, "state": "up"},
-        *({key: getattr(b, key) for key in keys} for b in beats),
-    ]
+    return [{**bus, "metrics_url": None, "state": "up"}, *({key: getattr(b, key) for key in keys} for b in beats)]

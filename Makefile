@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 STACK := .venv-stack
 AUTOMODEL := nemo-automodel==0.7.0
 
-.PHONY: setup setup-gpu demo test test-stack test-gpu lint bench constraints
+.PHONY: setup setup-gpu demo test test-faults test-stack test-gpu lint bench constraints
 
 setup: $(VENV)/.installed
 	@$(BIN)/python -c "from instar_services.launch.nats_server import find_server; find_server(None, print)"
@@ -37,6 +37,9 @@ $(BIN)/bwrap: | $(VENV)/.installed
 
 test: setup $(BIN)/bwrap
 	$(BIN)/pytest -q
+
+test-faults: setup
+	$(BIN)/pytest -q tests/faults/test_*.py
 
 test-stack: $(STACK)/.installed
 	$(STACK)/bin/mypy --cache-dir $(STACK)/mypy

@@ -106,7 +106,7 @@ def main() -> None:
             f"run.name = 'bench'\nmodel.name = '{MODEL}'\ndata.train = 'unused'\n"
             f"agent = {{path = '{Path(__file__).resolve()}', max_turns = 200}}\n"
         )
-        bus = {"INSTAR_BUS_URL": address.url, "INSTAR_BUS_TOKEN": address.token}
+        bus = {"INSTAR_BUS_URL": address.url, **address.credentials.environment()}
         children.start("pool", [sys.executable, "-m", "instar_services", "serve", "agent-pool", str(config)], bus)
         asyncio.run(measure(address))
 

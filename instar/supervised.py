@@ -18,15 +18,20 @@ def supervised_batches(
 ) -> Iterator[Batch]:
     """Each prompt's content is a whole conversation, of which the assistant's turns train."""
     chat, step = policy.chat, 0
+    for number, prompt in enumerate(chats, 1):  # before the first step, so that none is in vain
+        try:
+            _group(chat, prompt, max_length)
+        except InstarError as error:
+            raise InstarError(f"conversation {number}: {error}") from None
     for epoch in range(epochs):
         order = list(range(len(chats)))
         random.Random(f"{seed}/{epoch}").shuffle(order)
         for start in range(0, len(order), size):
             step += 1
-            yield Batch(step, 0, [_group(chat, chats[i], i + 1, max_length) for i in order[start : start + size]], 0)
+            yield Batch(step, 0, [_group(chat, chats[i], max_length) for i in order[start : start + size]], 0)
 
 
-def _group(chat: ChatFormat, prompt: Prompt, number: int, max_length: int) -> Group:
+def _group(chat: ChatFormat, prompt: Prompt, max_length: int) -> Group:
     messages, history = chat.escape([] if isinstance(prompt.content, str) else prompt.content), History(chat)
     gallery: Gallery = {}
     for index, message in enumerate(messages):
@@ -37,9 +42,9 @@ def _group(chat: ChatFormat, prompt: Prompt, number: int, max_length: int) -> Gr
             tokens.finish = "stop_token" if ids[-1] in chat.stop_token_ids else "length"
             exchange = Exchange(history.context(before, prompt.tools, gallery), tokens, temperature=1.0)
             if exchange.end > max_length:
-                raise InstarError(f"conversation {number} reaches {exchange.end} tokens; the limit is {max_length}")
+                raise InstarError(f"it reaches {exchange.end} tokens; the limit is {max_length}")
             history.add(before, exchange, Reader(chat, None).finish(tokens)[0])
     if not history.exchanges:
-        raise InstarError(f"conversation {number} has no reply of the assistant's to learn from")
-    episode = Episode(f"chat-{number}", 0.0, 0.0, "done", *to_segments(history.exchanges))
+        raise InstarError("it has no reply of the assistant's to learn from")
+    episode = Episode("chat", 0.0, 0.0, "done", *to_segments(history.exchanges))
     return Group(episode.episode_id, "train", prompt, [episode])

@@ -4,9 +4,11 @@ import asyncio
 import json
 import threading
 import time
+from types import SimpleNamespace
 
 import instar
 from instar.agents import ChatAgent, ChatAgentRunner, StepEnvRunner
+from instar.agents.workers.worker import Kit, work_as_thread
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.tokens.chat import ChatFormat
 from instar_protocol.actor import Placement
@@ -30,6 +32,16 @@ def wait_until(condition, timeout=60):
 
 def metric(actor, name, **labels):
     return actor.registry.get_sample_value(f"instar_{name}", labels) or 0
+
+
+def in_thread(load):
+    """Workers that share the test's memory. They end when their link closes."""
+
+    def start(end):
+        threading.Thread(target=work_as_thread, args=(end, load), daemon=True).start()
+        return SimpleNamespace(pid=None, kill=lambda: None)
+
+    return start
 
 
 class Cluster:
@@ -58,14 +70,16 @@ class Cluster:
         self.add("broadcaster", Broadcaster)
         settings = AgentConfig("unused", **agent_settings)
         runner = ChatAgentRunner(env) if issubclass(env, ChatAgent) else StepEnvRunner(env)
-        self.add("pool", AgentPool, runner, lambda: ChatFormat(processor or tiny_tokenizer()), settings)
+        self.kit = Kit(runner, ChatFormat(processor or tiny_tokenizer()), None, settings.max_turns, False, [], 64)
+        self.add("pool", AgentPool, in_thread(lambda: self.kit), settings)
         return [self.add_engine(f"engine-{index}") for index in range(engines)]
 
     def train(self, config):
         """The stock trainer, with the config's own services. Returns the lines of its metrics."""
         if not self.actors:
-            for name, module in {"router": router, "broadcaster": broadcaster, "pool": agent_pool}.items():
+            for name, module in {"router": router, "broadcaster": broadcaster}.items():
                 self.add(name, module.build, config)
+            self.add("pool", AgentPool, in_thread(lambda: agent_pool.load_kit(config)), config.agent)
             self.add("engine-0", engine_service.build, config)
             if config.frozen.model:
                 self.add("frozen-0", engine_service.build, config, "frozen")
@@ -74,7 +88,7 @@ class Cluster:
         return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
 
     def connect(self, **settings):
-        url, name, token = self.address.url, self.address.run, self.address.token
+        url, name, token = self.address.url, self.address.run, self.address.credentials.token
         return instar.connect(url, name=name, token=token, **{"dir": self.folder, "timeout": 60} | settings)
 
     def kill(self, service_id):

@@ -211,7 +211,7 @@ def test_no_process_outlives_the_launcher(start, number):
 
 
 def test_on_a_given_bus_an_agent_that_always_raises_ends_the_run_with_its_traceback(project, address, monkeypatch):
-    monkeypatch.setenv("INSTAR_BUS_TOKEN", address.token)
+    monkeypatch.setenv("INSTAR_BUS_TOKEN", address.credentials.token)
     Path("agent.py").write_text(THREE_TURNS.replace("self.turn += 1", "state['nonsense']").replace("while", "if 0 and"))
     result = instar("run", "run.toml", f"bus.url={address.url}", "data.eval=")
     assert result.returncode == 1 and not Path("run/bus").exists()

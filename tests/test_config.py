@@ -61,6 +61,7 @@ def test_paths_are_relative_to_the_file_or_for_overrides_to_the_working_folder(p
         ("train.loss=gspo train.dual_clip=3", "ppo_clip"),
         ("train.kl_coef=0.1 sft.data=a", "before sft.data"),
         ("lora.rank=4 train.loader=automodel", "LoRA"),
+        ("lora.alpha=8", "without lora.rank"),
         ("train.steps=0", "nothing to train"),
         ("run.name=a.b", "letters, digits"),
         ("bus.url=nats://secret@127.0.0.1", "INSTAR_BUS_TOKEN"),

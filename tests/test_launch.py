@@ -1,7 +1,6 @@
 """The launcher's parts that need no run."""
 
 import io
-import json
 import logging
 import os
 import subprocess
@@ -16,7 +15,7 @@ from instar_services import logs
 from instar_services.launch import nats_server
 from instar_services.launch.display import Display
 
-STEP = json.dumps({"step": 2, "reward": 0.25, "seconds": 30, "tokens_per_second": 1234.5, "lag": 1})
+STEP = {"step": 2, "reward": 0.25, "seconds": 30, "tokens_per_second": 1234.5, "lag": 1}
 
 
 def shown(terminal):

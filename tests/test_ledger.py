@@ -149,7 +149,7 @@ def test_supervised_turns_are_what_the_model_would_have_sampled(family):
     chat, call = chat_format(family), {"name": "add", "arguments": {"a": 1}}
     messages = [
         user("question"),
-        {"role": "assistant", "content": "", "tool_calls": [{"id": "call00000", "type": "function", "function": call}]},
+        {"role": "assistant", "content": "", "tool_calls": [{"function": call | {"arguments": '{"a":1}'}}]},
         {"role": "tool", "content": "result", "tool_call_id": "call00000", "name": "add"},
         {"role": "assistant", "content": "answer"},
     ]

@@ -1,7 +1,7 @@
 import asyncio
 import contextlib
-import dataclasses
 import re
+import tracemalloc
 from pathlib import Path
 
 import aiohttp
@@ -9,14 +9,16 @@ import msgpack
 import msgspec
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from instar_protocol import bus as bus_module
 from instar_protocol import messages
 from instar_protocol.actor import Actor, Placement
-from instar_protocol.bus import Bus
 from instar_protocol.codec import decode, encode
 from instar_protocol.errors import InstarError, MalformedMessage
 from instar_protocol.messages import Cancel, Done, Failure, Generate, Group, Prompt, Reference, Sampling
+from samples import MESSAGES
 
 MIB = 2**20
 
@@ -104,11 +106,6 @@ async def test_a_repeated_append_is_stored_once_and_the_stream_keeps_what_was_re
         assert seen == ["a", "b"]
 
 
-async def test_a_wrong_token_is_an_error_that_says_so(address):
-    with pytest.raises(InstarError, match="Authorization"):
-        await Bus(dataclasses.replace(address, token="wrong")).connect(timeout=0.5)
-
-
 async def test_a_reference_cannot_reach_into_another_run(bus):
     await bus.append("trajectories", Reference("instar_other_stored", "x"), "1")
     await bus.append("trajectories", Done(), "2")
@@ -122,7 +119,7 @@ async def test_a_delivery_comes_again_only_once_its_holder_falls_silent(bus, mon
     _, delivery = await anext(bus.consume("tasks", "pools"))
     rival = asyncio.ensure_future(anext(bus.consume("tasks", "pools")))
     for _ in range(8):
-        await delivery.in_progress()
+        await delivery.hold()
         await asyncio.sleep(0.2)
     assert not rival.done()
     assert (await asyncio.wait_for(rival, 20))[0] == Done()
@@ -190,9 +187,69 @@ async def test_an_actor_outlives_bad_messages_but_not_its_own_crash(bus, address
         await bus.publish(mailbox, Cancel("sent early"))
         await bus._client.publish(mailbox, b"not msgpack")
         worker.may_start.set()
-        with pytest.raises(InstarError, match="does not answer Done"):
-            await bus.request("worker", Done(), Done)
+        with pytest.raises(InstarError, match="does not answer Cancel"):
+            await bus.request("worker", Cancel("asked"), Done)
         await bus.publish(mailbox, Cancel("crash"))
         with pytest.raises(ZeroDivisionError):
             await asyncio.wait_for(life, 10)
         assert (worker.heard, worker.bus.malformed) == (["sent early", "crash"], 1)
+
+
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**63), 2**64 - 1)
+    | st.floats()
+    | st.text(max_size=5)
+    | st.binary(max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["dtype", "shape", "data"]), inner),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=600)
+@given(st.sampled_from(MESSAGES), st.data())
+def test_any_bytes_are_a_message_or_are_refused_as_malformed(message, data):
+    assert encode(decode(encode(message))) == encode(message)
+    place = plain = msgpack.unpackb(encode(message))
+    while True:
+        key = data.draw(st.sampled_from(list(place) if isinstance(place, dict) else range(len(place))))
+        if not (isinstance(place[key], dict | list) and place[key] and data.draw(st.integers(0, 4))):
+            break
+        place = place[key]
+    place[key] = data.draw(VALUES)
+    damaged = bytearray(msgpack.packb(plain))
+    for position, byte in data.draw(
+        st.lists(st.tuples(st.integers(0, len(damaged) - 1), st.integers(0, 255)), max_size=1)
+    ):
+        damaged[position] = byte
+    with contextlib.suppress(MalformedMessage):
+        assert encode(decode(bytes(damaged)))
+
+
+async def test_a_slow_reader_loses_none_of_300_large_messages_and_holds_one_at_a_time(bus):
+    body = "x" * 900_000
+    for number in range(300):
+        await bus.append("trajectories", Failure(f"{number}{body}"), str(number))
+    tracemalloc.start()
+    reader = bus.consume("trajectories", "slow")
+    for number in range(300):
+        message, delivery = await anext(reader)
+        assert message.error.rstrip("x") == str(number)
+        await asyncio.sleep(0.002)
+        await delivery.ack()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 20 * MIB
+
+
+async def test_retention_evicts_only_what_the_trainer_has_read(bus):
+    for number in range(6):
+        await bus.append("trajectories", Failure(f"{number}" + "x" * (2 * MIB)), str(number))
+    reader = bus.consume("trajectories", "trainer")
+    for _ in range(4):
+        await (await anext(reader))[1].ack()
+    await asyncio.sleep(0.2)
+    for name, limit, oldest in [("a", 20 * MIB, "0"), ("b", 9 * MIB, "2"), ("c", 1, "4")]:
+        await bus.trim_trajectories(limit, "trainer")
+        assert (await anext(bus.consume("trajectories", name)))[0].error[0] == oldest

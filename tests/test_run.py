@@ -130,7 +130,7 @@ def test_a_push_lands_under_running_episodes_and_loses_no_token(cluster, policy)
                 last = "short" in state["observation_text"] or self.turns == 2
                 return Result(terminated=last, sampling_params={"max_tokens": 1500, "temperature": 0.3})
 
-        cluster.actors["pool"]._runner.env_cls = Long
+        cluster.kit.runner.env_cls = Long
         for batch in run.batches(iter(prompts), groups=1, samples=1, sampling=SamplingParams(1)):
             if batch.step == 1:
                 seen = engine.stats.computed_tokens
@@ -409,3 +409,41 @@ def test_the_stock_trainer_skips_a_step_whose_gradient_is_not_finite(cluster, mo
     steps = [(line["skipped"], line["version"]) for line in metrics_of(cluster) if "reward" in line]
     assert steps == [(0, 1), (1, 1), (0, 2)]
     assert [line["step"] for line in metrics_of(cluster) if "eval_reward" in line] == [0, 2, 3]
+
+
+def test_a_request_that_is_lost_on_the_way_is_sent_again(cluster, policy, monkeypatch):
+    monkeypatch.setattr(dispatch, "SILENT_BEATS", 2)
+    monkeypatch.setattr(dispatch, "KEEPALIVE_SECONDS", 0.3)
+    cluster.start(Letters)
+    engine, lost = cluster.actors["engine-0"], []
+    with cluster.connect() as run:
+        run.publish(policy)
+        monkeypatch.setattr(engine, "receive", lambda m, receive=engine.receive: receive(m) if lost else lost.append(m))
+        assert len(next(run.batches(PROMPTS, **SHORT, ahead=0)).episodes) == 8
+    assert metric(cluster.actors["router"], "requests_retried_total") == 1
+    assert metric(cluster.actors["pool"], "requests_retried_total") == 0  # the router said that it was still at it
+
+
+def test_an_engine_whose_model_hangs_ends_itself(cluster, policy):
+    cluster.start(Letters, engines=0)
+    stuck, release = BuiltinEngine(tiny_model(), tiny_tokenizer()), threading.Event()
+    cluster.add("stuck", engine_service.EngineService, lambda: stuck, "train", 2)
+    with cluster.connect() as run:
+        run.publish(policy)
+        stuck._step = lambda *_: release.wait(60)
+        life = cluster.lives.pop("stuck")
+        life.add_done_callback(lambda _: threading.Thread(target=cluster.add_engine, args=["stuck"]).start())
+        assert len(next(run.batches(PROMPTS, **SHORT)).episodes) == 8
+    assert "stall_timeout" in str(life.exception())
+    release.set()
+
+
+def test_a_group_that_comes_late_or_twice_is_ignored_and_counted(cluster, policy):
+    cluster.start(Letters)
+    with cluster.connect() as run:
+        run.publish(policy)
+        batches, actor = run.batches(PROMPTS, **SHORT, ahead=0), run._leader.actor
+        first = next(batches)
+        actor.call(actor.bus.append("trajectories", first.groups[0], "another attempt"))
+        assert first.groups[0].task_id not in [group.task_id for group in next(batches).groups]
+        assert metric(actor, "groups_ignored_total") == 1

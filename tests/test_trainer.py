@@ -1,8 +1,12 @@
 """The stock trainer's settings, and resuming, against all the services."""
 
+import contextlib
 import json
+import os
 import random
+import resource
 import shutil
+import signal
 from pathlib import Path
 
 import peft
@@ -161,7 +165,7 @@ def test_after_a_restart_every_prompt_trains_exactly_once(cluster):
         policy = Policy.wrap(tiny_model(), tiny_tokenizer())
         optimizer = torch.optim.SGD(policy.parameters(), lr=0.01)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1))
-        with cluster.connect() as run:
+        with contextlib.suppress(KeyboardInterrupt), cluster.connect() as run:
             assert run.resume(policy, optimizer, scheduler, checkpoint_every=2) == (0 if last == 3 else 2)
             run.publish(policy)
             for batch in run.batches(PROMPTS[:8], **SHORT | {"groups": 1}, ahead=3, steps=8):
@@ -171,7 +175,7 @@ def test_after_a_restart_every_prompt_trains_exactly_once(cluster):
                 scheduler.step()
                 run.publish(policy)
                 if batch.step == last == 3:
-                    break
+                    raise KeyboardInterrupt
     assert rates == pytest.approx([1, 2, 3, 3, 4, 5, 6, 7, 8]) and draws[2] == draws[3]
     assert [line["step"] for line in metrics_of(cluster)] == [*range(1, 9)]
     assert sorted(row["label"] for row in rows_of(cluster) if row["trained_step"]) == sorted([*range(8)] * 4)
@@ -216,3 +220,50 @@ def test_pass_at_k_is_the_chance_of_a_success_among_k():
 
     figures = eval_metrics([group(1, 0, 0, 0), group(0, 0, 0, 0)])
     assert [figures[f"eval_pass@{k}"] for k in (1, 2, 4)] == [0.125, 0.25, 0.5]
+
+
+def test_two_phases_over_iterators_resume_after_sigterm_has_saved(cluster):
+    cluster.start(Letters)
+    for stop_at in (5, None):
+        policy = Policy.wrap(tiny_model(), tiny_tokenizer())
+        with contextlib.suppress(SystemExit), cluster.connect() as run:
+            run.resume(policy, torch.optim.SGD(policy.parameters(), lr=0), checkpoint_every=100)
+            run.publish(policy)
+            for prompts, steps in [(PROMPTS[:2], 2), (PROMPTS[2:8], 99)]:
+                for batch in run.batches(iter(prompts), **SHORT | {"groups": 1}, steps=steps):
+                    if batch.step == stop_at:
+                        os.kill(os.getpid(), signal.SIGTERM)
+        assert records.checkpoints(cluster.folder)[-1].name == f"step-{stop_at or 8}"
+    assert sorted(row["label"] for row in rows_of(cluster) if row["trained_step"]) == sorted([*range(8)] * 4)
+
+
+def test_a_save_that_fails_midway_says_so_and_leaves_the_one_checkpoint_whole(cluster):
+    cluster.start(Letters)
+    policy, limits = Policy.wrap(tiny_model(), tiny_tokenizer()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    optimizer = torch.optim.AdamW(policy.parameters())
+    try:
+        with pytest.raises(InstarError, match=r"cannot write .*step-2.* too large"), cluster.connect() as run:
+            run.resume(policy, optimizer, checkpoint_every=1, keep=1)
+            run.publish(policy)
+            for batch in run.batches(PROMPTS, **SHORT):
+                learn(policy, batch, optimizer)
+                if batch.step == 2:
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in (cluster.folder / "checkpoints").iterdir()] == ["step-1"]
+    with cluster.connect() as run:
+        assert run.resume(policy, optimizer) == 1
+        with pytest.raises(InstarError, match="already has a live trainer"):
+            cluster.connect()
+
+
+@pytest.mark.parametrize(
+    ("key", "code", "words"),
+    [("loss", "(-rest[1] * first).mean()", "for each token"), ("estimator", "first / 0", "not finite")],
+)
+def test_a_users_function_that_would_spoil_the_gradient_is_refused(configure, tmp_path, key, code, words):
+    (tmp_path / "mine.py").write_text(f"def mine(first, *rest): return {code}")
+    stock = learner.Learner(None, configure(f"train.{key}={tmp_path}/mine.py:mine"))
+    with pytest.raises(InstarError, match=words):
+        stock.learn(batch_of(segment([3, 4], [0, 1]), segment([3, 5], [0, 1])))

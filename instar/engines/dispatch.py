@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 import uuid
 from collections import Counter, OrderedDict
@@ -15,7 +16,10 @@ from instar_protocol.errors import InstarError
 from instar_protocol.messages import Cancel, Generate, Heartbeat, Message, Role, Tokens
 from instar_protocol.roster import HEARTBEAT_SECONDS
 
-ATTEMPTS = 4  # in a row that yield no token
+ATTEMPTS = 4  # in a row that end in an error, with no token
+LOSSES = 16  # the same for those whose server is lost
+KEEPALIVE_SECONDS = 2.0
+SILENT_BEATS = 10  # without a chunk or a keepalive, after which a request counts as lost
 SERVER_WAIT_SECONDS = 600.0
 CHUNK_SECONDS = 0.25
 MAX_OPEN_REQUESTS = 65536
@@ -24,6 +28,10 @@ _OVERLOAD_SLACK = 32  # requests; below this, a warm prefix cache is worth more 
 
 class GenerationError(InstarError):
     """No server could finish a request."""
+
+
+class ServerLost(GenerationError):
+    """The server, or the way to it, failed. The request itself may be sound."""
 
 
 class Dispatcher:
@@ -60,6 +68,7 @@ class Dispatcher:
         received: list[int] = []
         routed = 0
         failed: list[str] = []
+        errors = 0
         while True:
             server = await self._choose(request, only, avoid=failed)
             attempt = msgspec.structs.replace(
@@ -75,12 +84,13 @@ class Dispatcher:
                     async for chunk in stream:
                         received += chunk.token_ids
                         routed += 0 if chunk.experts is None else len(chunk.experts)
-                        failed.clear()
+                        failed, errors = [], 0
                         yield msgspec.structs.replace(chunk, request_id=request.request_id)
                 return
-            except GenerationError:
+            except GenerationError as error:
                 failed.append(server.id)
-                if len(failed) == ATTEMPTS:
+                errors += not isinstance(error, ServerLost)
+                if errors == ATTEMPTS or len(failed) == LOSSES:
                     raise
                 self._retried.inc()
 
@@ -88,7 +98,7 @@ class Dispatcher:
         queue = self._chunks[request.request_id] = asyncio.Queue()
         self._load[server.id] += 1
         self._sent.labels(server.id).inc()
-        offset, finished = request.sampled, False
+        offset, finished, silence = request.sampled, False, 0
         try:
             await self._actor.send(server.id, request)
             while not finished:
@@ -96,16 +106,17 @@ class Dispatcher:
                     async with asyncio.timeout(HEARTBEAT_SECONDS):
                         chunk = await queue.get()
                 except TimeoutError:
-                    if self._actor.roster.alive(server):
+                    silence += self._actor.bus.connected
+                    if self._actor.roster.alive(server) and silence < SILENT_BEATS:
                         continue
-                    raise GenerationError(f"{server.id} went silent") from None
+                    raise ServerLost(f"{server.id} went silent") from None
                 if chunk.error is not None:
                     raise GenerationError(chunk.error)
                 if chunk.offset != offset:
-                    raise GenerationError(f"tokens from {server.id} were lost on the way")
-                offset += len(chunk.token_ids)
-                finished = chunk.finish is not None
-                yield chunk
+                    raise ServerLost(f"tokens from {server.id} were lost on the way")
+                offset, finished, silence = offset + len(chunk.token_ids), chunk.finish is not None, 0
+                if chunk.token_ids or finished:
+                    yield chunk
         finally:
             del self._chunks[request.request_id]
             self._load[server.id] -= 1
@@ -156,17 +167,33 @@ class Responder:
         self._generate = generate
         self._chunk_seconds = chunk_seconds
         self._open: dict[str, asyncio.Task[None]] = {}
+        self._progress: dict[str, tuple[str, int, float]] = {}  # who asked, what has been sent, and when
+        self._keeper: asyncio.Task[None] | None = None
         self._requests = actor.counter("requests", "Generation requests ended, by outcome", "outcome")
         self._tokens = actor.counter("generated_tokens", "Sampled tokens sent back")
         self._seconds = actor.histogram("request_seconds", "Time from a request's arrival to its last token")
         actor.gauge("open_requests", "Generation requests in hand").set_function(lambda: len(self._open))
 
     def receive(self, message: Message) -> None:
-        if isinstance(message, Generate) and message.request_id not in self._open:
+        if isinstance(message, Generate) and message.reply_to and message.request_id not in self._open:
             task = self._open[message.request_id] = self._actor.spawn(self._respond(message))
             task.add_done_callback(lambda _: self._open.pop(message.request_id))
+            self._keeper = self._keeper or self._actor.spawn(self._keep_alive())
         elif isinstance(message, Cancel) and message.request_id in self._open:
             self._open[message.request_id].cancel()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
+
+    async def _keep_alive(self) -> None:
+        """Direct messages can be lost. This lets an asker tell that from a long wait."""
+        while True:
+            await asyncio.sleep(KEEPALIVE_SECONDS)
+            for request_id in list(self._progress):
+                asker, offset, sent = self._progress.get(request_id, ("", 0, math.inf))
+                if time.monotonic() - sent > KEEPALIVE_SECONDS:
+                    await self._actor.send(asker, Tokens(request_id, offset))
 
     async def drain(self) -> None:
         while self._open:
@@ -176,6 +203,7 @@ class Responder:
         pending = Tokens(request.request_id, request.sampled)
         started = sent = time.monotonic()
         outcome = "cancelled"
+        self._progress[request.request_id] = request.reply_to, pending.offset, sent
         try:
             if len(self._open) > MAX_OPEN_REQUESTS:
                 raise InstarError(f"{self._actor.id} has too many open requests")
@@ -183,14 +211,17 @@ class Responder:
                 async for chunk in chunks:
                     pending.extend(chunk)
                     if pending.finish or time.monotonic() - sent >= self._chunk_seconds:
+                        del self._progress[request.request_id]  # no keepalive may overtake this chunk
                         await self._actor.send(request.reply_to, pending)
                         self._tokens.inc(len(pending.token_ids))
                         pending = Tokens(request.request_id, pending.offset + len(pending.token_ids))
                         sent = time.monotonic()
+                        self._progress[request.request_id] = request.reply_to, pending.offset, sent
             outcome = "finished"
             self._seconds.observe(time.monotonic() - started)
         except InstarError as error:
             outcome = "failed"
             await self._actor.send(request.reply_to, Tokens(request.request_id, pending.offset, error=str(error)))
         finally:
+            self._progress.pop(request.request_id, None)
             self._requests.labels(outcome).inc()

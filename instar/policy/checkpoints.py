@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
 
 from instar import ranks
 from instar.policy.optimizer import OffloadedAdamW
 from instar.run.records import sync
-from instar_protocol.errors import InstarError
+from instar_protocol.errors import InstarError, describe
 
 FORMAT = 1
 _MANIFEST = "instar.json"
@@ -32,7 +33,13 @@ def new_folder(folder: Path, replace: bool = False) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
     ranks.gather(None)
-    yield partial
+    try:
+        yield partial
+    except (OSError, SafetensorError, dcp.CheckpointException) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        failures = [failure for failure, _ in getattr(error, "failures", {}).values()] or [error]
+        cause = failures[0].__context__ if isinstance(failures[0].__context__, OSError) else failures[0]
+        raise InstarError(f"cannot write {folder}; the disk may be full: {describe(cause)}") from None
     ranks.gather(None)
     if ranks.rank() == 0:
         for path in (*partial.rglob("*"), partial):  # or a power cut could leave the name without the data

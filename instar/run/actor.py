@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
-from instar.engines.dispatch import Dispatcher, GenerationError
+from instar.engines.dispatch import Dispatcher, GenerationError, ServerLost
 from instar.run import records
 from instar_protocol.actor import CONNECT_SECONDS, Actor, Placement
 from instar_protocol.errors import InstarError
@@ -32,17 +33,19 @@ log = logging.getLogger("instar.run")
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 15.0
+_TRIM_SECONDS = 5.0
 
 
 class TrainerActor(Actor):
     role = "trainer"
     watches = ("agent-pool", "router", "engine", "broadcaster")
 
-    def __init__(self, placement: Placement, folder: Path, timeout: float) -> None:
+    def __init__(self, placement: Placement, folder: Path, timeout: float, retention: float) -> None:
         super().__init__(placement)
         self.first_version = 0
         self._folder = folder
         self._timeout = timeout
+        self._retention = retention
         self._outstanding: set[str] = set()
         # Only outstanding tasks enter these, and the loop bounds their number.
         self._finished: dict[Purpose, asyncio.Queue[Group]] = {"train": asyncio.Queue(), "eval": asyncio.Queue()}
@@ -83,6 +86,10 @@ class TrainerActor(Actor):
             self._loop.result().call_soon_threadsafe(self.stop)
             wait([self._ended], timeout=10)
 
+    def claim_version(self, version: int) -> None:
+        """Before its push, which may reach an engine even if no event ever tells of it."""
+        records.replace_text(self._folder / records.VERSION, str(version))
+
     def abort(self, error: Exception) -> None:
         """From any thread: the loop's current or next call raises this."""
         if not self._ended.done():
@@ -99,11 +106,14 @@ class TrainerActor(Actor):
 
     async def start(self) -> None:
         # An earlier trainer may have used this run's name: its tasks are void, and its versions are taken.
-        await self.bus.purge("tasks")
+        await self.bus.purge_tasks()
         if isinstance(event := await self.bus.last("policy"), PolicyEvent):
             self.first_version = event.version + 1
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            self.first_version = max(self.first_version, int((self._folder / records.VERSION).read_text()) + 1)
         await self.bus.subscribe(self.bus.subjects.stream("policy"), self._on_policy_event)
         self.spawn(self._read_groups())
+        self.spawn(self._trim())
         self.spawn(self._say_who_is_missing())
         self._loop.set_result(asyncio.get_running_loop())
 
@@ -112,11 +122,13 @@ class TrainerActor(Actor):
             self._engines.deliver(message)
 
     async def wait_for_engines(self, count: int, frozen: bool = False) -> None:
+        """One is enough if the others take long, since they may have been scaled away."""
         try:
-            await self.roster.wait_for(lambda: len(self.roster.engines(frozen)) >= count, self._timeout)
+            await self.roster.wait_for(lambda: self.roster.engines(frozen), self._timeout)
         except TimeoutError:
-            up, kind = len(self.roster.engines(frozen)), "frozen engines" if frozen else "engines"
-            raise InstarError(f"{up} of {count} {kind} came up in {self._timeout:g} seconds") from None
+            raise InstarError(f"no {'frozen ' * frozen}engine came up in {self._timeout:g} seconds") from None
+        with contextlib.suppress(TimeoutError):
+            await self.roster.wait_for(lambda: len(self.roster.engines(frozen)) >= count, _PATIENCE_SECONDS)
 
     async def engines(self) -> dict[str, EngineState]:
         return {beat.id: beat.engine for beat in self.roster.engines() if beat.engine}
@@ -164,17 +176,30 @@ class TrainerActor(Actor):
         await self.bus.append("trajectories", event, key)
 
     async def plan_push(self, offer: VersionReady) -> PushPlan:
-        try:
-            broadcasters = await self.roster.wait_for(lambda: self.roster.up("broadcaster"), self._timeout)
-        except TimeoutError:
-            raise InstarError(f"no broadcaster came up in {self._timeout:g} seconds") from None
-        return await self.bus.request(broadcasters[0].id, offer, PushPlan, offer.timeout)
+        deadline = time.monotonic() + self._timeout
+        while time.monotonic() < deadline:
+            for broadcaster in self.roster.up("broadcaster"):
+                with contextlib.suppress(ConnectionError):
+                    plan = await self.ask(broadcaster, offer, PushPlan, 3 * offer.timeout + 30)
+                    self._pusher = broadcaster
+                    return plan
+            await asyncio.sleep(0.05)
+        raise InstarError(f"no broadcaster answered in {self._timeout:g} seconds")
 
     async def push_outcome(self, plan: PushPlan) -> PolicyEvent:
-        async with asyncio.timeout(2 * plan.offer.timeout + 30), self._pushed:
-            await self._pushed.wait_for(lambda: self._last_push and self._last_push.push_id == plan.push_id)
-        assert self._last_push is not None
-        return self._last_push
+        """If its event does not come, the engines' heartbeats tell."""
+        version, deadline = plan.offer.version, time.monotonic() + 2 * plan.offer.timeout + 30
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1), self._pushed:
+                    await self._pushed.wait_for(lambda: self._last_push and self._last_push.push_id == plan.push_id)
+                    assert self._last_push is not None
+                    return self._last_push
+            engines = await self.engines()
+            loaded = [name for name in plan.first_ranks if name in engines and engines[name].version == version]
+            failed = {name: f"{name} did not report" for name in plan.first_ranks if name not in loaded}
+            if not failed or not self.roster.alive(self._pusher) or time.monotonic() > deadline:
+                return PolicyEvent(plan.push_id, version, loaded, failed, 0.0)
 
     async def probe(self, engine_ids: list[str], requests: list[Generate]) -> dict[str, list[Tokens]]:
         """Has each engine answer each request. An engine that has gone since its push is left out."""
@@ -184,12 +209,18 @@ class TrainerActor(Actor):
                 async with asyncio.timeout(self._timeout):
                     return await asyncio.gather(*(self._engines.generate(r, engine_id) for r in requests))
             except (GenerationError, TimeoutError) as error:
-                if engine_id not in await self.engines():
+                engine = (await self.engines()).get(engine_id)
+                if engine is None or engine.version != requests[0].min_version or isinstance(error, ServerLost):
                     return []
                 raise InstarError(f"{engine_id} cannot sample from its new weights: {error or 'no answer'}") from None
 
         replies = await asyncio.gather(*map(ask, engine_ids))
         return {engine_id: answers for engine_id, answers in zip(engine_ids, replies, strict=True) if answers}
+
+    async def _trim(self) -> None:
+        while True:
+            await asyncio.sleep(_TRIM_SECONDS)
+            await self.bus.trim_trajectories(self._retention, reader="trainer")
 
     async def _say_who_is_missing(self) -> None:
         said: list[str] = []

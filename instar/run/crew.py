@@ -1,5 +1,6 @@
 """How one rank talks to the bus while all ranks run the same loop."""
 
+import signal
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -10,6 +11,13 @@ from instar_protocol.errors import InstarError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Stopped(SystemExit):
+    """The run ends on SIGTERM, with all that it could save on disk."""
+
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGTERM)
 
 
 class Crew:
@@ -32,6 +40,9 @@ class Crew:
             except InstarError as error:
                 ranks.broadcast(("raise", error.args[0]))
                 raise
+            except Stopped:
+                ranks.broadcast(("stop",))
+                raise
             ranks.broadcast(("return", result))
             return result
         while True:
@@ -40,6 +51,8 @@ class Crew:
                     function(self, *args, **kwargs)
                 case ("raise", message):
                     raise InstarError(message)
+                case ("stop",):
+                    raise Stopped
                 case ("return", result):
                     return result
 

@@ -1,7 +1,10 @@
 """What a training loop holds: batches come out of it, and weights go into it."""
 
 import contextlib
+import dataclasses
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace, TracebackType
@@ -18,8 +21,8 @@ from instar.run.leader import Leader, RunSettings
 from instar.run.resume import Schedule
 from instar.run.tasks import Orders
 from instar.sampling_params import SamplingParams
+from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.actor import Placement
-from instar_protocol.bus import BusAddress
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Group, Prompt
 
@@ -40,13 +43,15 @@ def connect(
     timeout: float | None = None,
     consistency_tolerance: float | None = None,
     routing_replay: bool | None = None,
+    push_timeout: float | None = None,
+    retention_gb: float | None = None,
 ) -> "Run":
     """Joins a run as its trainer. In a `train.loop` file, every argument comes from the config.
 
     Elsewhere the first four default to INSTAR_BUS_URL, INSTAR_RUN_NAME, INSTAR_RUN_DIR and INSTAR_BUS_TOKEN.
     The first publish waits for `engines` engines (1), which reach this process at `host` (loopback); `port`
     serves its metrics. `timeout` (1800) bounds each wait for a service or for the next group. By default,
-    routing is replayed if the model has experts and the engines can report them.
+    routing is replayed if the model has experts and the engines can report them. The last two are as in the config.
     """
     given = {argument: value for argument, value in locals().items() if value is not None}
     return _open({key: os.environ.get(name) for key, name in _VARIABLES.items()} | preset | given)
@@ -70,8 +75,9 @@ def _open(arguments: dict[str, Any]) -> "Run":
     for argument, variable in _VARIABLES.items():
         if not arguments.get(argument):
             raise InstarError(f"instar.connect() needs `{argument}`, or {variable} in the environment")
-    token = arguments.pop("token", None) or os.environ.get("INSTAR_BUS_TOKEN")
-    address = BusAddress(arguments.pop("bus_url"), arguments.pop("name"), token)
+    credentials = Credentials(**arguments.pop("credentials", None) or vars(Credentials.from_environment()))
+    credentials = dataclasses.replace(credentials, token=arguments.pop("token", credentials.token))
+    address = BusAddress(arguments.pop("bus_url"), arguments.pop("name"), credentials)
     placement = Placement(address, "trainer", arguments.pop("host", "127.0.0.1"), arguments.pop("port", 0))
     sections = {name: SimpleNamespace(**keys) for name, keys in arguments.pop("config", {}).items()}
     return Run(placement, RunSettings(Path(arguments.pop("dir")), **arguments), SimpleNamespace(**sections))
@@ -130,6 +136,9 @@ class Run:
         self._adopt(policy)
         self._crew.optimizer, self._crew.stateful = optimizer, stateful
         self.step = self._crew.lead(lambda: self._leader.restore(Schedule(checkpoint_every, keep)))
+        if checkpoint_every and threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGTERM, self._on_sigterm)
+            self._cleanup.callback(signal.signal, signal.SIGTERM, earlier)
         return self.step
 
     def publish(self, policy: Policy) -> int:
@@ -192,6 +201,10 @@ class Run:
         """Adds numbers to the current step's line of metrics. Outside a step they get their own."""
         if ranks.rank() == 0:
             self._leader.log(values)
+
+    def _on_sigterm(self, *_: object) -> None:
+        if ranks.rank() == 0:  # the others hear of it from us
+            self._leader.stop_soon()
 
     def _adopt(self, policy: Policy) -> None:
         if getattr(self._crew, "policy", policy) is not policy:

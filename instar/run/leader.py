@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from instar import ranks
 from instar.batch import Batch, Tally
 from instar.run import consistency, records, resume
 from instar.run.actor import TrainerActor
-from instar.run.crew import Crew
-from instar.run.metrics import batch_metrics, describe_failures, eval_metrics
+from instar.run.crew import Crew, Stopped
+from instar.run.metrics import batch_metrics, describe_failures, eval_metrics, training_metrics
 from instar.run.publisher import Publisher
 from instar.run.tasks import Orders, Tasks
 from instar.run.teacher import teacher_logprobs
@@ -35,12 +36,15 @@ class RunSettings:
     timeout: float = 1800.0
     consistency_tolerance: float | None = None
     routing_replay: bool | None = None
+    push_timeout: float = 60.0
+    retention_gb: float = 1.0
 
 
 @dataclass
 class _OpenStep:
     batch: Batch
-    dropped: list[Group]
+    dropped: dict[str, str]  # why each task that the step used up does not train, if it does not
+    sampled: dict[str, float]  # the metrics of the batch as it came, before the loop could change it
     values: dict[str, float]
     unchanged: bool  # whether the trainer starts it with the very weights that it last published
 
@@ -61,18 +65,34 @@ class Leader:
         self._flat_steps = 0
         self._failures_seen: set[str] = set()
         self._loop: object = None  # stands for the latest call of batches
-        self.actor = TrainerActor(placement, folder, settings.timeout)
+        self.actor = TrainerActor(placement, folder, settings.timeout, settings.retention_gb * 2**30)
         self.actor.open()
         self.publisher = Publisher(
-            self.actor, crew, settings.engines, settings.consistency_tolerance, settings.routing_replay
+            self.actor,
+            crew,
+            settings.engines,
+            settings.consistency_tolerance,
+            settings.routing_replay,
+            settings.push_timeout,
         )
         self._tasks = Tasks(self.actor, self.publisher, settings.seed, settings.timeout)
+        self._tasks.on_wait = self._stop_if_asked
+        self._stopping = False
+        self._saved_step = 0
+        self._rolled_back = 0  # groups, for the next step's metrics
 
     def close(self) -> None:
         try:
             self._finish_step()
+            self._save()
         finally:
             self.actor.shut_down()
+
+    def stop_soon(self) -> None:
+        """From a signal handler. An open step may have changed the weights, so it is finished first."""
+        if not self.publisher.started and ranks.count() == 1:
+            raise Stopped
+        self._stopping = True
 
     def restore(self, schedule: resume.Schedule) -> int:
         folder, checkpoints = self._settings.folder, records.checkpoints(self._settings.folder)
@@ -84,11 +104,13 @@ class Leader:
         self._schedule, sizes = schedule, {}
         if checkpoints:
             progress = self._crew.together(resume.load, checkpoints[-1])
-            self._steps, sizes = progress.step, progress.sizes
+            self._steps, self._saved_step, sizes = progress.step, progress.step, progress.sizes
             self._tasks.restore(progress.cursor, progress.tasks())
             self.publisher.version = max(self.publisher.version, progress.version)
         if recorded:
-            log.warning("going on from step %d, of the %d that the folder holds", self._steps, recorded)
+            later = records.read_messages(folder, sizes.get(records.TRAJECTORIES, 0))
+            self._rolled_back = sum(isinstance(message, Group) for message in later)
+            log.warning(f"going on from step {self._steps} of {recorded}; {self._rolled_back} later groups are dropped")
         records.cut_back(folder, sizes)
         return self._steps
 
@@ -130,12 +152,22 @@ class Leader:
                     raise InstarError(f"the filter left none of the {len(dropped)} groups")
                 raise InstarError(f"every group failed: {describe_failures(dropped)}")
             if not taken:
+                self._save()
                 return
             self._warn_of_failures(taken + dropped)
             consistency.check_token_identity(taken)
             batch = Batch(self._steps + 1, self.publisher.version, taken, max_lag)
             values = {"wait_seconds": time.monotonic() - self._step_started, "push_seconds": 0.0}
-            self._step = _OpenStep(batch, dropped, values, unchanged=batch.version != self._last_batch_version)
+            values["rolled_back_groups"], self._rolled_back = self._rolled_back, 0
+            reasons = {group.task_id: "filtered" if group.episodes else group.failed[0].reason for group in dropped}
+            reasons |= {group.task_id: "removed" for group in taken}
+            self._step = _OpenStep(
+                batch,
+                reasons,
+                batch_metrics(batch, dropped),
+                values,
+                unchanged=batch.version != self._last_batch_version,
+            )
             self._last_batch_version = batch.version
             yield batch
             if self._loop is not loop:
@@ -182,23 +214,34 @@ class Leader:
             return
         batch, tally, now = step.batch, self._crew.together(_whole_tally), time.monotonic()
         values: dict[str, float] = {"step": batch.step, "version": self.publisher.version}
-        values |= batch_metrics(batch, tally, step.dropped, now - self._step_started, self.publisher.gap)
+        values |= step.sampled | training_metrics(tally, step.sampled, now - self._step_started, self.publisher.gap)
         if clash := values.keys() & step.values.keys():
             raise InstarError(f"run.log() cannot replace the run's own {', '.join(sorted(clash))}")
         self._warn_of_lost_signal(batch, values["gated_fraction"], tally)
+        trained = [group.task_id for group in batch.groups]
         event = StepEvent(
             batch.step,
             self.publisher.version,
-            trained=[group.task_id for group in batch.groups],
-            dropped={group.task_id: "filtered" if group.episodes else group.failed[0].reason for group in step.dropped},
+            trained=trained,
+            dropped={task_id: reason for task_id, reason in step.dropped.items() if task_id not in trained},
             metrics=records.finite(values | step.values),
         )
         self.actor.call(self.actor.record_step(event, f"step-{self._tasks.nonce}-{batch.step}"))
         self._steps, self._step_started = batch.step, now
         if self._schedule and self._schedule.every and (last or batch.step % self._schedule.every == 0):
+            self._save()
+
+    def _stop_if_asked(self) -> None:
+        if self._stopping and self._step is None:
+            self._save()
+            raise Stopped
+
+    def _save(self) -> None:
+        if self._schedule and self._schedule.every and self._steps > self._saved_step:
             sizes, tasks = self.actor.call(self.actor.record_sizes()), self._tasks
-            progress = resume.Progress.of(batch.step, self.publisher.version, sizes, tasks.cursor, tasks.outstanding)
+            progress = resume.Progress.of(self._steps, self.publisher.version, sizes, tasks.cursor, tasks.outstanding)
             self._crew.together(resume.save, self._settings.folder, progress, self._schedule.keep)
+            self._saved_step = self._steps
 
     def _warn_of_failures(self, groups: list[Group]) -> None:
         """Once for each reason; the metrics count the rest."""
@@ -213,7 +256,7 @@ class Leader:
                 f"step {batch.step}: the gate rejected {gated_fraction:.0%} of the sequences. The policy "
                 "moves too far between sampling and training: lower the learning rate, or run less far ahead."
             )
-        if not any(batch.trainable(segment).any() for _, segment in batch.segments()):
+        if batch.groups and not any(batch.trainable(segment).any() for _, segment in batch.segments()):
             log.warning("step %d: no token can train, since all are greedy or older than max_lag", batch.step)
         flat = all(len({episode.reward for episode in group.episodes}) == 1 for group in batch.groups)
         self._flat_steps = self._flat_steps + 1 if flat and not tally.scored_tokens else 0

@@ -10,19 +10,12 @@ from instar.batch import Batch, Tally
 from instar_protocol.messages import Group
 
 
-def batch_metrics(
-    batch: Batch, tally: Tally, dropped: list[Group], seconds: float, probe_gap: float
-) -> dict[str, float]:
+def batch_metrics(batch: Batch, dropped: list[Group]) -> dict[str, float]:
     segments = [segment for _, segment in batch.segments()]
     lags = np.concatenate([batch.version - segment.versions[segment.loss_mask] for segment in segments])
     return {
         "reward": fmean(episode.reward for episode in batch.episodes),
         "unfiltered_reward": fmean(e.reward for group in batch.groups + dropped for e in group.episodes),
-        "seconds": seconds,
-        # A step whose advantages are all zero scores no token, and then the probe is the one measurement.
-        "logprob_gap": tally.gap / tally.scored_tokens if tally.scored_tokens else probe_gap,
-        "gated_fraction": tally.gated / max(tally.sequences, 1),
-        "consistency_gap": probe_gap,
         "lag": float(lags.mean()),
         "max_lag": int(lags.max()),
         "episodes": len(batch.episodes),
@@ -31,8 +24,18 @@ def batch_metrics(
         "dropped_groups": len(dropped),
         "sampled_tokens": len(lags),
         "stale_tokens": int((lags > batch.max_lag).sum()),
+    }
+
+
+def training_metrics(tally: Tally, sampled: dict[str, float], seconds: float, probe_gap: float) -> dict[str, float]:
+    return {
+        "seconds": seconds,
+        # A step whose advantages are all zero scores no token, and then the probe is the one measurement.
+        "logprob_gap": tally.gap / tally.scored_tokens if tally.scored_tokens else probe_gap,
+        "gated_fraction": tally.gated / max(tally.sequences, 1),
+        "consistency_gap": probe_gap,
         "forwarded_tokens": tally.forwarded_tokens,
-        "tokens_per_second": len(lags) / seconds,
+        "tokens_per_second": sampled["sampled_tokens"] / seconds,
     }
 
 

@@ -13,20 +13,25 @@ from instar.run.crew import Crew
 from instar.weights.shards import Piece, plan_buckets
 from instar.weights.table import local_shard
 from instar.weights.transfer import Sender
-from instar_protocol.errors import InstarError, describe
+from instar_protocol.errors import InstarError
 from instar_protocol.messages import Generate
 
 log = logging.getLogger("instar.run")
 
-ATTEMPTS = 3
-PUSH_SECONDS = 300.0  # for one bucket, or for the group to form
+ATTEMPTS = 10  # in a row in which no engine takes the weights
 
 
 class Publisher:
     """Lives on rank 0, and calls on the other ranks for their shards."""
 
     def __init__(
-        self, actor: TrainerActor, crew: Crew, engines: int, tolerance: float | None, routing_replay: bool | None
+        self,
+        actor: TrainerActor,
+        crew: Crew,
+        engines: int,
+        tolerance: float | None,
+        routing_replay: bool | None,
+        push_timeout: float,
     ) -> None:
         self.version = actor.first_version - 1
         self.started = False
@@ -37,6 +42,8 @@ class Publisher:
         self._engines = engines
         self._tolerance = tolerance
         self._routing_replay = routing_replay
+        self._push_timeout = push_timeout  # for one bucket, or for the group to form
+        self._failures = 0
         self._sender: Sender | None = None
         self._fingerprint: list[list[float]] = []
         self._checked: set[str] = set()
@@ -51,6 +58,7 @@ class Publisher:
             self.replays = self._decide_replay()
         self._fingerprint = self._take_fingerprint()
         self.version, self.started = self.version + 1, True
+        self._actor.claim_version(self.version)
         self._push(check)
 
     def catch_up(self) -> None:
@@ -87,29 +95,25 @@ class Publisher:
         return sums
 
     def _push(self, check: bool) -> None:
+        """An engine that misses it serves no newer task, and gets it later through `catch_up`."""
         actor, policy = self._actor, self._crew.policy
         self._sender = self._sender or Sender(actor.placement.host, policy.device)
-        offer = self._sender.offer(self.version, policy.backbone.weights.specs(policy.dtype), PUSH_SECONDS)
-        for _ in range(ATTEMPTS):
-            try:
-                plan = actor.call(actor.plan_push(offer))
-                if not plan.first_ranks:
-                    return
-                try:
-                    self._sender.send(plan, (self._crew.together(_bucket, b) for b in plan_buckets(offer.tensors)))
-                except RuntimeError:  # the outcome tells which engine was the cause
-                    log.info("sending version %d broke off", self.version, exc_info=True)
-                outcome = actor.call(actor.push_outcome(plan))
-            except (ConnectionError, TimeoutError) as error:
-                problem = f"the broadcaster did not see it through ({describe(error)})"
-            else:
-                if check and outcome.loaded:
-                    self._check(outcome.loaded)
-                if not outcome.failed:
-                    return
-                problem = "; ".join(outcome.failed.values())
+        offer = self._sender.offer(self.version, policy.backbone.weights.specs(policy.dtype), self._push_timeout)
+        plan = actor.call(actor.plan_push(offer))
+        if not plan.first_ranks:
+            return
+        try:
+            self._sender.send(plan, (self._crew.together(_bucket, b) for b in plan_buckets(offer.tensors)))
+        except RuntimeError:  # the outcome tells which engine was the cause
+            log.info("sending version %d broke off", self.version, exc_info=True)
+        outcome = actor.call(actor.push_outcome(plan))
+        self._failures = 0 if outcome.loaded else self._failures + 1
+        if problem := "; ".join(outcome.failed.values()):
+            if self._failures >= ATTEMPTS:
+                raise InstarError(f"{ATTEMPTS} pushes in a row failed: {problem}")
             log.warning("the push of version %d failed: %s", self.version, problem)
-        raise InstarError(f"the push of version {self.version} failed {ATTEMPTS} times: {problem}")
+        if check and outcome.loaded:
+            self._check(outcome.loaded)
 
     def _check(self, engine_ids: list[str]) -> None:
         # Two tokens cover prefill and decode at little cost. An engine's first check can afford to go deeper.

@@ -13,6 +13,7 @@ from instar_protocol.errors import InstarError
 from instar_protocol.messages import Group, Message, StepEvent
 
 METRICS = "metrics.jsonl"
+VERSION = "version"  # the highest that any trainer of this run has begun to push
 FINDINGS = "check.json"
 TRAJECTORIES = "trajectories.msgpack"
 _LENGTH = struct.Struct("<Q")
@@ -34,13 +35,14 @@ def append_message(folder: Path, message: Group | StepEvent) -> None:
         file.write(_LENGTH.pack(len(data)) + data)
 
 
-def read_messages(folder: Path) -> Iterator[Message]:
+def read_messages(folder: Path, start: int = 0) -> Iterator[Message]:
     """Stops before a message that is still being written."""
     try:
         file = (folder / TRAJECTORIES).open("rb")
     except (FileNotFoundError, NotADirectoryError):
         raise InstarError(f"{folder} holds no trajectories: it has no {TRAJECTORIES}") from None
     with file:
+        file.seek(start)
         while len(header := file.read(_LENGTH.size)) == _LENGTH.size:
             (length,) = _LENGTH.unpack(header)
             if file.tell() + length > (folder / TRAJECTORIES).stat().st_size:
@@ -60,6 +62,14 @@ def cut_back(folder: Path, earlier: Mapping[str, int]) -> None:
     """Drops what a run recorded after the checkpoint that it goes on from."""
     for name, size in sizes(folder).items():
         os.truncate(folder / name, min(size, earlier.get(name, 0)))
+
+
+def replace_text(path: Path, text: str, mode: int = 0o666) -> None:
+    """A reader finds the old text or the new, even if we die in between."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    with open(partial, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(text)
+    partial.replace(path)
 
 
 def sync(path: Path) -> None:

@@ -34,7 +34,7 @@ class Orders:
 
 
 class Cursor(msgspec.Struct):
-    source: int | None = None  # tells one list of prompts from another; None for an iterator
+    source: int = 0  # tells one source of prompts from another
     drawn: int = 0  # from that source
     submitted: int = 0  # training tasks in all, which seeds the next
 
@@ -43,6 +43,7 @@ class Tasks:
     def __init__(self, actor: TrainerActor, publisher: Publisher, seed: int, timeout: float) -> None:
         self.nonce = secrets.token_hex(3)  # keeps our ids apart from an earlier trainer's
         self.cursor = Cursor()
+        self.on_wait: Callable[[], None] = lambda: None
         self._actor = actor
         self._publisher = publisher
         self._seed = seed
@@ -51,12 +52,13 @@ class Tasks:
         self._prompts: Iterable[Prompt] | None = None
         self._source: Iterator[Prompt] = iter(())
         self._in_flight: dict[str, Task] = {}  # training tasks that no batch has taken yet
+        self._taken: list[Task] = []  # for the batch that is not yet whole
         self._again: deque[Task] = deque()  # voided ones, whose prompts go out first
         self._restored: tuple[Cursor, list[Task]] | None = None
 
     @property
     def outstanding(self) -> list[Task]:
-        return [*self._in_flight.values(), *self._again]
+        return [*self._taken, *self._in_flight.values(), *self._again]
 
     def restore(self, cursor: Cursor, outstanding: list[Task]) -> None:
         """Takes effect when the loop comes to the same prompts."""
@@ -65,12 +67,16 @@ class Tasks:
     def train_on(self, prompts: Iterable[Prompt]) -> None:
         """Voids the tasks of an earlier loop, which may have had other orders."""
         self._actor.call(self._actor.void(list(self._in_flight)))
-        self._again, self._in_flight = deque(self.outstanding), {}
+        self._again, self._in_flight, self._taken = deque(self.outstanding), {}, []
         if prompts is self._prompts or prompts == self._prompts:
             return
         self._prompts, self._again = prompts, deque()
-        self._source = shuffled_epochs(prompts, self._seed) if isinstance(prompts, Sequence) else iter(prompts)
-        self.cursor = Cursor(_identity(prompts) if isinstance(prompts, Sequence) else None, 0, self.cursor.submitted)
+        if isinstance(prompts, Sequence):
+            self._source, known = shuffled_epochs(prompts, self._seed), prompts
+        else:
+            known = list(itertools.islice(rest := iter(prompts), 1))
+            self._source = itertools.chain(known, rest)
+        self.cursor = Cursor(_identity(known), 0, self.cursor.submitted)
         if self._restored and self._restored[0].source == self.cursor.source:
             (self.cursor, outstanding), self._restored = self._restored, None
             self._again.extend(outstanding)
@@ -91,9 +97,10 @@ class Tasks:
             if not self._in_flight:  # the prompts have run out
                 break
             group = self._next_group("train")
-            del self._in_flight[group.task_id]
+            task = self._in_flight.pop(group.task_id)
             if group.episodes and (orders.keep is None or orders.keep(group)):
                 taken.append(group)
+                self._taken.append(task)
                 failed = filtered = 0
                 continue
             dropped.append(group)
@@ -103,6 +110,7 @@ class Tasks:
             if filtered >= max(_MIN_FILTERED_GROUPS, 16 * pool_size):
                 scores = [episode.score for episode in group.episodes]
                 raise InstarError(f"the filter dropped {filtered} groups in a row. The last had scores {scores}")
+        self._taken = []
         return taken, dropped
 
     def evaluate(self, prompts: Iterable[Prompt], orders: Orders) -> list[Group]:
@@ -151,6 +159,7 @@ class Tasks:
     def _next_group(self, purpose: Purpose) -> Group:
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
+            self.on_wait()
             self._publisher.catch_up()
             if group := self._actor.call(self._actor.next_group(purpose, timeout=1)):
                 return group

@@ -160,6 +160,7 @@ class Template:
         if isinstance(content, list) and all(part.get("type") == "text" for part in content):
             content = "\n".join(part["text"] for part in content)
         reasoning, calls = message.pop("reasoning_content", None), message.pop("tool_calls", None)
+        calls = [*map(_with_argument_map, calls or ())]
         if reasoning and self._takes_reasoning:
             message[self._reasoning_key] = reasoning
         elif reasoning:
@@ -176,6 +177,18 @@ def with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     text = arguments if isinstance(arguments, str) else _json(arguments)
     return call | {"function": {"name": name, "arguments": text}}
+
+
+def _with_argument_map(call: dict[str, Any]) -> dict[str, Any]:
+    """Data sets hold calls in OpenAI's form, or as just a name and arguments."""
+    function = call.get("function", call)
+    arguments = function.get("arguments") or {}
+    parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+    return {
+        "id": call.get("id", "call00000"),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": parsed},
+    }
 
 
 def as_parts(content: str | Messages) -> Messages:

@@ -9,19 +9,22 @@ import socket
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.process_collector import ProcessCollector
 
-from instar_protocol.bus import Bus, BusAddress
+from instar_protocol.access import BusAddress
+from instar_protocol.bus import Bus
 from instar_protocol.errors import InstarError, describe
-from instar_protocol.messages import EngineState, Failure, Heartbeat, Message, Role
+from instar_protocol.messages import Done, EngineState, Failure, Heartbeat, Message, Role
 from instar_protocol.roster import HEARTBEAT_SECONDS, Roster
 from instar_protocol.subjects import check_name
 
 log = logging.getLogger("instar.actor")
+
+M = TypeVar("M", bound=Message)
 
 MAILBOX_SIZE = 4096
 DRAIN_SECONDS = 25.0  # inside Kubernetes' and Slurm's default grace of 30 seconds
@@ -101,6 +104,17 @@ class Actor:
     async def send(self, service_id: str, message: Message) -> None:
         await self.bus.publish(self.bus.subjects.mailbox(service_id), message)
 
+    async def ask(self, service: Heartbeat, request: Message, answer: type[M], timeout: float) -> M:
+        """A request that ends as soon as its service is known to be gone."""
+        asking = asyncio.ensure_future(self.bus.request(service.id, request, answer, timeout))
+        try:
+            while not (await asyncio.wait([asking], timeout=HEARTBEAT_SECONDS))[0]:
+                if not self.roster.alive(service):
+                    raise ConnectionError(f"{service.id} went silent")
+            return asking.result()
+        finally:
+            asking.cancel()
+
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -173,6 +187,9 @@ class Actor:
 
     async def _live(self) -> None:
         await self.bus.connect(CONNECT_SECONDS)
+        with contextlib.suppress(ConnectionError):
+            await self.bus.request(self.id, Done(), Done, timeout=5)
+            raise InstarError(f"the run {self.bus.subjects.run!r} already has a live {self.id}")
         await self.bus.declare()
         for role in self.watches:
             await self.bus.subscribe(self.bus.subjects.heartbeats(role), self._hear)
@@ -191,7 +208,10 @@ class Actor:
                 self.receive(message)
 
     async def _post(self, message: Message, reply_subject: str) -> None:
-        await self._mailbox.put((message, reply_subject))
+        if isinstance(message, Done) and reply_subject:  # a newcomer asks whether our id is taken
+            await self.bus.publish(reply_subject, message)
+        else:
+            await self._mailbox.put((message, reply_subject))
 
     async def _hear(self, message: Message, _: str) -> None:
         if isinstance(message, Heartbeat):

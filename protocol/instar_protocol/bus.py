@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import io
 import logging
+import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 import nats.errors
@@ -14,7 +15,9 @@ import nats.js.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import api
+from nats.js.object_store import ObjectStore
 
+from instar_protocol.access import BusAddress
 from instar_protocol.codec import decode, encode
 from instar_protocol.errors import InstarError, MalformedMessage, describe
 from instar_protocol.messages import Failure, Message, Reference
@@ -22,19 +25,41 @@ from instar_protocol.subjects import Stream, Subjects
 
 log = logging.getLogger("instar.bus")
 M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
-TIMEOUT = 30.0
-ACK_WAIT = 30.0
+TIMEOUT = 10.0
+OUTAGE_SECONDS = 600.0  # that a write to a stream outlasts
+ACK_WAIT = 15.0
 MAX_QUEUED_TASKS = 1_000_000
+MAX_MESSAGE_BYTES = 2**31
+_MAX_POLICY_EVENTS = 10_000
 _HEADER_ROOM = 1024  # the server counts headers against the payload limit; the client's check does not
 _TRANSIT_TTL = 600.0
+_AWAY = (TimeoutError, OSError, nats.errors.Error)  # what a server that is down, or only just back, can cause
+_BUCKETS: dict[Stream, str] = {"tasks": "queued", "trajectories": "stored", "policy": "stored"}
 
 
 @dataclass(frozen=True)
-class BusAddress:
-    url: str
-    run: str
-    token: str | None = field(default=None, repr=False)
+class Delivery:
+    """A word that is lost on the way does no harm: the message just comes again."""
+
+    bus: "Bus"
+    stream: Stream
+    raw: Msg
+
+    async def ack(self) -> None:
+        with contextlib.suppress(*_AWAY):
+            await self.raw.ack()
+            if self.stream == "tasks":  # a work queue keeps nothing
+                await self.bus.delete_object(self.raw.data)
+
+    async def hold(self) -> None:
+        with contextlib.suppress(*_AWAY):
+            await self.raw.in_progress()
+
+    async def give_back(self) -> None:
+        with contextlib.suppress(*_AWAY):
+            await self.raw.nak()
 
 
 class Bus:
@@ -52,13 +77,18 @@ class Bus:
 
     async def connect(self, timeout: float = TIMEOUT) -> None:
         """Waits for the server, which may start later, and then reconnects for as long as we live."""
-        url, token = self._address.url, self._address.token
+        url, options = self._address.url, self._address.credentials.options()
         try:
             async with asyncio.timeout(timeout):
                 await self._client.connect(
-                    url, token=token, error_cb=self._on_error, max_reconnect_attempts=-1, reconnect_time_wait=1
+                    url,
+                    error_cb=self._on_error,
+                    max_reconnect_attempts=-1,
+                    reconnect_time_wait=1,
+                    ping_interval=20,  # finds a connection that died without a word
+                    **options,
                 )
-        except (TimeoutError, nats.errors.Error) as error:
+        except _AWAY as error:
             cause = describe(self._last_error or error)
             raise InstarError(f"cannot connect to the bus at {url.rpartition('@')[2]}: {cause}") from None
 
@@ -67,39 +97,42 @@ class Bus:
         log.info("bus: %s", describe(error))
 
     async def close(self) -> None:
-        with contextlib.suppress(TimeoutError, OSError, nats.errors.Error):
+        with contextlib.suppress(*_AWAY):
             await asyncio.wait_for(self._client.close(), 2)
 
     async def declare(self) -> None:
         """Creates the run's streams and buckets. Every service does, so that any may start first."""
-        names = self.subjects
-        try:
-            await self._jetstream.add_stream(
+        names, add = self.subjects, self._jetstream.add_stream
+
+        async def create() -> None:
+            await add(
                 name=names.store("tasks"),
                 subjects=[names.stream("tasks")],
                 retention=api.RetentionPolicy.WORK_QUEUE,
                 max_msgs=MAX_QUEUED_TASKS,
                 discard=api.DiscardPolicy.NEW,
             )
-            for stream in ("trajectories", "policy"):
-                await self._jetstream.add_stream(name=names.store(stream), subjects=[names.stream(stream)])
-            await self._jetstream.create_object_store(names.store("stored"))
-            await self._jetstream.create_object_store(names.store("transit"), ttl=_TRANSIT_TTL)
-        except nats.js.errors.ServiceUnavailableError:
-            raise InstarError("the bus has no JetStream: start nats-server with --jetstream") from None
+            await add(name=names.store("trajectories"), subjects=[names.stream("trajectories")])
+            await add(name=names.store("policy"), subjects=[names.stream("policy")], max_msgs=_MAX_POLICY_EVENTS)
+            for bucket in ("stored", "queued", "transit"):
+                await self._jetstream.create_object_store(names.store(bucket), ttl=_TRANSIT_TTL * (bucket == "transit"))
+
+        await self._insist(create, "set up its streams (does nats-server run with --jetstream?)", 3 * TIMEOUT)
 
     # Direct messages: at most once
 
     async def publish(self, subject: str, message: Message) -> None:
-        await self._client.publish(subject, await self._pack(message, "transit"))
+        with contextlib.suppress(*_AWAY):
+            await self._client.publish(subject, await self._pack(message, "transit"))
 
     async def request(self, service_id: str, message: Message, answer: type[M], timeout: float = TIMEOUT) -> M:
-        data = await self._pack(message, "transit")
         try:
-            raw = await self._client.request(self.subjects.mailbox(service_id), data, timeout)
-        except (TimeoutError, nats.errors.NoRespondersError):
+            raw = await self._client.request(
+                self.subjects.mailbox(service_id), await self._pack(message, "transit"), timeout
+            )
+            reply = await self._unpack(raw.data)
+        except _AWAY:
             raise ConnectionError(f"{service_id} did not answer {type(message).__name__}") from None
-        reply = await self._unpack(raw.data)
         if isinstance(reply, Failure):
             raise InstarError(reply.error)
         if not isinstance(reply, answer):
@@ -110,92 +143,128 @@ class Bus:
         """Calls handle(message, reply subject) for each message, one at a time and in order."""
 
         async def on_message(raw: Msg) -> None:
-            if message := await self._unpack_or_count(raw):
+            if message := await self._unpack_or_count(raw.data):
                 await handle(message, raw.reply)
 
         await self._client.subscribe(subject, cb=on_message)
-        await self._client.flush(int(TIMEOUT))
+        with contextlib.suppress(*_AWAY):  # the client subscribes again when it reconnects
+            await self._client.flush(int(TIMEOUT))
 
     # Streams: at least once
 
     async def append(self, stream: Stream, message: Message, key: str) -> None:
         """Stores a message. An attempt that timed out may have been stored: `key` makes repeats harmless."""
-        async with asyncio.timeout(3 * TIMEOUT):
-            while True:
-                try:
-                    data = await self._pack(message, "stored")
-                    await self._jetstream.publish(self.subjects.stream(stream), data, headers={"Nats-Msg-Id": key})
-                    return
-                except (TimeoutError, nats.js.errors.NoStreamResponseError):
-                    await asyncio.sleep(0.5)
+        data = await self._insist(lambda: self._pack(message, _BUCKETS[stream]), "store a large message")
+        subject, headers = self.subjects.stream(stream), {"Nats-Msg-Id": key}
+        await self._insist(lambda: self._jetstream.publish(subject, data, headers=headers), "store a message")
 
-    async def consume(self, stream: Stream, consumer: str) -> AsyncIterator[tuple[Message, Msg]]:
+    async def consume(self, stream: Stream, consumer: str) -> AsyncIterator[tuple[Message, Delivery]]:
         """Yields each message with the handle that acknowledges it, and fetches none ahead of need.
 
         Readers that give the same consumer name share its messages and its position.
         """
-        subscription = await self._jetstream.pull_subscribe(
-            self.subjects.stream(stream),
-            consumer,
-            self.subjects.store(stream),
-            api.ConsumerConfig(ack_wait=ACK_WAIT, max_ack_pending=MAX_QUEUED_TASKS, max_waiting=65536),
-        )
+        place = self.subjects.stream(stream), consumer, self.subjects.store(stream)
+        settings = api.ConsumerConfig(ack_wait=ACK_WAIT, max_ack_pending=MAX_QUEUED_TASKS, max_waiting=65536)
+        subscription = await self._insist(lambda: self._jetstream.pull_subscribe(*place, settings), "be read")
         while True:
             try:
                 (raw,) = await subscription.fetch(1, timeout=2)
+                message = await self._unpack_or_count(raw.data)
             except TimeoutError:
                 continue
-            except nats.errors.Error as error:  # the server is away or just back
+            except _AWAY as error:
                 await self._on_error(error)
                 await asyncio.sleep(0.5)
                 continue
-            if message := await self._unpack_or_count(raw):
-                yield message, raw
+            if message:
+                yield message, Delivery(self, stream, raw)
             else:
-                await raw.term()
+                await Delivery(self, stream, raw).ack()
 
     async def last(self, stream: Stream) -> Message | None:
-        try:
-            raw = await self._jetstream.get_last_msg(self.subjects.store(stream), self.subjects.stream(stream))
-        except nats.js.errors.NotFoundError:
-            return None
-        return await self._unpack(raw.data or b"")
+        async def read() -> Message | None:
+            try:
+                raw = await self._jetstream.get_last_msg(self.subjects.store(stream), self.subjects.stream(stream))
+            except nats.js.errors.NotFoundError:
+                return None
+            return await self._unpack_or_count(raw.data or b"")
 
-    async def purge(self, stream: Stream) -> None:
-        await self._jetstream.purge_stream(self.subjects.store(stream))
+        return await self._insist(read, "be read")
+
+    async def purge_tasks(self) -> None:
+        for name in (self.subjects.store("tasks"), f"OBJ_{self.subjects.store('queued')}"):
+            await self._insist(lambda name=name: self._jetstream.purge_stream(name), "drop old tasks")  # type: ignore[misc]
+
+    async def trim_trajectories(self, limit: float, reader: str) -> None:
+        """Drops the oldest until `limit` bytes are left, but none that the consumer `reader` has yet to ack."""
+        name, jetstream = self.subjects.store("trajectories"), self._jetstream
+        with contextlib.suppress(*_AWAY):
+            floor = (await jetstream.consumer_info(name, reader)).ack_floor
+            while True:
+                state = (await jetstream.stream_info(name)).state
+                objects = (await jetstream.stream_info(f"OBJ_{self.subjects.store('stored')}")).state
+                if state.bytes + objects.bytes <= limit or not floor or state.first_seq > floor.stream_seq:
+                    return
+                oldest = await jetstream.get_msg(name, state.first_seq)
+                await jetstream.purge_stream(name, seq=state.first_seq + 1)
+                await self.delete_object(oldest.data or b"")
+
+    async def _insist(self, attempt: Callable[[], Awaitable[T]], what: str, seconds: float = OUTAGE_SECONDS) -> T:
+        deadline, refusals = time.monotonic() + seconds, 0
+        while True:
+            try:
+                return await attempt()
+            except _AWAY as error:
+                refusals += isinstance(error, nats.js.errors.Error)  # it is there, and may be out of space
+                if time.monotonic() > deadline or refusals > 40:
+                    raise InstarError(f"the bus cannot {what}: {describe(error)}") from None
+                await asyncio.sleep(0.5)
 
     # Messages above the payload limit
+
+    async def delete_object(self, data: bytes) -> None:
+        """The one that these bytes refer to, if they do."""
+        with contextlib.suppress(MalformedMessage):
+            if len(data) < _HEADER_ROOM and isinstance(reference := decode(data), Reference):
+                await (await self._bucket(reference)).delete(reference.name)
 
     async def _pack(self, message: Message, bucket: str) -> bytes:
         data = encode(message)
         room = self._client.max_payload - _HEADER_ROOM
         if len(data) <= room:
             return data
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise InstarError(f"a {type(message).__name__} has {len(data)} bytes; the limit is {MAX_MESSAGE_BYTES}")
         reference = Reference(self.subjects.store(bucket), uuid.uuid4().hex)
-        store = await self._jetstream.object_store(reference.bucket)
-        await store.put(reference.name, data, api.ObjectMeta(options=api.ObjectMetaOptions(max_chunk_size=room)))
+        options = api.ObjectMeta(options=api.ObjectMetaOptions(max_chunk_size=room))
+        await (await self._bucket(reference)).put(reference.name, data, options)
         return encode(reference)
 
     async def _unpack(self, data: bytes) -> Message:
         message = decode(data)
         if not isinstance(message, Reference):
             return message
-        if message.bucket not in (self.subjects.store("stored"), self.subjects.store("transit")):
-            raise MalformedMessage(f"a reference points outside this run, to {message.bucket!r}")
-        body = io.BytesIO()  # without writeinto, get() takes quadratic time
+        store, body = await self._bucket(message), io.BytesIO()  # without writeinto, get() takes quadratic time
         try:
-            store = await self._jetstream.object_store(message.bucket)
-            await asyncio.wait_for(store.get(message.name, writeinto=body), 4 * TIMEOUT)
+            if ((await store.get_info(message.name)).size or 0) > MAX_MESSAGE_BYTES:
+                raise MalformedMessage(f"a message has over {MAX_MESSAGE_BYTES} bytes")
+            await asyncio.wait_for(store.get(message.name, writeinto=body), 12 * TIMEOUT)
         except nats.js.errors.NotFoundError:
             raise MalformedMessage(f"a reference points to the missing object {message.name!r}") from None
         if message.bucket == self.subjects.store("transit"):  # a direct message has one reader
             await store.delete(message.name)
         return decode(body.getvalue())
 
-    async def _unpack_or_count(self, raw: Msg) -> Message | None:
+    async def _bucket(self, reference: Reference) -> ObjectStore:
+        if reference.bucket not in map(self.subjects.store, ("stored", "queued", "transit")):
+            raise MalformedMessage(f"a reference points outside this run, to {reference.bucket!r}")
+        return await self._jetstream.object_store(reference.bucket)
+
+    async def _unpack_or_count(self, data: bytes) -> Message | None:
         try:
-            return await self._unpack(raw.data)
+            return await self._unpack(data)
         except MalformedMessage as error:
             self.malformed += 1
-            log.warning("set aside a message on %s: %s", raw.subject, error)
+            if self.malformed.bit_count() == 1:  # ever more rarely, so that a flood cannot fill the log
+                log.warning("set aside message number %d: %s", self.malformed, error)
             return None

@@ -69,5 +69,5 @@ def decode(data: bytes) -> Message:
         if version > FORMAT:
             raise MalformedMessage(f"a message has format {version}; this Instar reads up to {FORMAT}")
         return _decoder.decode(data)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise MalformedMessage(f"malformed message: {error}") from error

@@ -12,8 +12,10 @@ Role = Literal["agent-pool", "router", "engine", "trainer", "broadcaster"]
 Purpose = Literal["train", "eval"]
 Finish = Literal["stop_token", "stop_string", "length"]
 StopReason = Literal["done", "truncated", "max_turns", "max_length"]
-FailReason = Literal["agent_error", "engine_error", "timeout", "bad_reward", "prompt_too_long"]
+FailReason = Literal["agent_error", "engine_error", "timeout", "bad_reward", "prompt_too_long", "worker_lost"]
 Count = Annotated[int, Meta(ge=0)]
+Int32 = Annotated[int, Meta(ge=0, lt=2**31)]
+Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{0,64}\Z")]  # safe as part of a subject
 Positive = Annotated[int, Meta(ge=1)]
 
 
@@ -41,7 +43,7 @@ class Reference(Message):
     """Stands in for a message above the server's payload limit, which lies in an object store."""
 
     bucket: str
-    name: str
+    name: Annotated[Name, Meta(min_length=1)]
 
 
 class Done(Message):
@@ -68,7 +70,7 @@ class EngineState(Struct):
 
 class Heartbeat(Message):
     role: Role
-    id: str
+    id: Name
     host: str
     pid: int
     started: float  # tells a restarted service from the one that had its id before
@@ -105,7 +107,7 @@ class Generate(Message):
     sampled: Count = 0  # how many of the last token_ids an earlier attempt at this request sampled
     min_version: int = 0
     affinity: str = ""  # requests with the same key share a prefix, so they should share an engine
-    reply_to: str = ""  # id of the service that gets the Tokens
+    reply_to: Name = ""  # id of the service that gets the Tokens
     urgent: bool = False  # goes ahead of the others, since the trainer waits for it
     images: list[Image] = []
     experts_from: Count | None = None  # asks for the experts of each input from this position on
@@ -117,13 +119,13 @@ class Generate(Message):
 
 
 class Tokens(Message):
-    """The next sampled tokens of a request. The last chunk has `finish` or `error`."""
+    """The next sampled tokens of a request. The last chunk has `finish` or `error`; an empty one says "still at it"."""
 
     request_id: str
     offset: Count  # tokens of this reply before this chunk
-    token_ids: list[int] = []
+    token_ids: list[Int32] = []
     logprobs: list[float] = []
-    versions: list[int] = []
+    versions: list[Int32] = []
     finish: Finish | None = None
     error: str | None = None
     checksum: int | None = None  # in the last chunk: of all ids, as the engine had them
@@ -163,7 +165,7 @@ class Task(Message):
     task_id: str
     purpose: Purpose
     prompt: Prompt
-    samples: Positive
+    samples: Annotated[int, Meta(ge=1, le=2**16)]
     sampling: Sampling
     max_length: Positive
     seed: Count
@@ -216,6 +218,11 @@ class Episode(Struct):
     segments: list[Segment]
     turns: list[Turn]
     info: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        lengths = dict(enumerate(len(segment.token_ids) for segment in self.segments))
+        if not all(turn.start < turn.end <= lengths.get(turn.segment, 0) for turn in self.turns):
+            raise ValueError("each turn must lie within a segment")
 
 
 class FailedEpisode(Struct):

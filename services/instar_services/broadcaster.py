@@ -17,7 +17,6 @@ from instar_protocol.messages import (
     PushPlan,
     VersionReady,
 )
-from instar_protocol.roster import HEARTBEAT_SECONDS
 from instar_services.config import Config
 
 log = logging.getLogger("instar.broadcaster")
@@ -41,7 +40,7 @@ class Broadcaster(Actor):
     async def answer(self, request: Message) -> Message:
         if not isinstance(request, VersionReady):
             return await super().answer(request)
-        await asyncio.wait_for(self._one_push.acquire(), request.timeout)
+        await self._one_push.acquire()  # the push before it has a timeout
         try:
             engines = await self._prepare(request)
         except BaseException:
@@ -61,7 +60,7 @@ class Broadcaster(Actor):
 
         async def accepts(engine: Heartbeat) -> bool:
             try:
-                await self.bus.request(engine.id, PrepareWeights(offer.tensors), Done, timeout=10)
+                await self.ask(engine, PrepareWeights(offer.tensors), Done, timeout=5)
             except (ConnectionError, InstarError) as error:
                 log.warning("left out of version %d: %s", offer.version, error)
                 self.roster.forget(engine.id)  # until its next heartbeat
@@ -93,13 +92,10 @@ class Broadcaster(Actor):
         failed: dict[str, str] = {}
 
         async def load(engine: Heartbeat) -> None:
-            timeout = _LOAD_TIMEOUTS * plan.offer.timeout
-            answer = asyncio.ensure_future(self.bus.request(engine.id, LoadWeights(plan), Done, timeout))
-            while not answer.done() and self.roster.alive(engine):
-                await asyncio.wait([answer], timeout=HEARTBEAT_SECONDS)
-            if answer.cancel() or answer.exception():
-                failed[engine.id] = str(answer.exception()) if answer.done() else f"{engine.id} went silent"
-                self._members = None
+            try:
+                await self.ask(engine, LoadWeights(plan), Done, _LOAD_TIMEOUTS * plan.offer.timeout)
+            except (ConnectionError, InstarError) as error:
+                failed[engine.id], self._members = str(error), None
             self._pushes.labels("failed" if engine.id in failed else "loaded").inc()
 
         started = time.monotonic()

@@ -1,5 +1,6 @@
 """The `instar` command. Each subcommand imports what it needs, so that the others stay quick."""
 
+import copy
 import importlib
 import itertools
 import json
@@ -16,12 +17,13 @@ from typing import Annotated
 
 import typer
 
-from instar_protocol.bus import BusAddress
+from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.errors import InstarError
 from instar_services import logs
 from instar_services.config import Config, load_config, run_arguments
-from instar_services.launch.launcher import Outside, launch
+from instar_services.launch.launcher import launch
 from instar_services.launch.plan import Service
+from instar_services.launch.supervisor import Outside
 
 app = typer.Typer(
     help="Asynchronous reinforcement learning for LLM agents.",
@@ -80,16 +82,19 @@ def evaluate(
     from instar.run.records import METRICS
 
     scratch = _scratch_folder("eval")
-    settings = load_config(config, [*(overrides or ()), f"run.dir={scratch / 'run'}", "run.name="])
+    settings = load_config(config, [*(overrides or ()), f"run.dir={scratch / 'run'}", "run.name="], trains=False)
     if not settings.data.eval:
         raise InstarError("instar eval needs prompts in data.eval")
     if model and Path(model, "instar.json").exists():
         from instar_services.trainer import convert_checkpoint
 
+        own = Path(model).resolve().parents[1] / "config.toml"
         convert_checkpoint(
-            load_config(Path(model).resolve().parents[1] / "config.toml"), Path(model), scratch / "model"
+            load_config(own) if own.exists() else copy.deepcopy(settings), Path(model), scratch / "model"
         )
         model = str(scratch / "model")
+    elif model and Path(Path(model).parts[0]).exists() and not Path(model, "config.json").exists():
+        raise InstarError(f"--model: {model} is neither a model's folder, such as a run's final, nor a checkpoint")
     settings.model.name = str(Path(model).resolve()) if model and Path(model).is_dir() else model or settings.model.name
     settings.eval.samples_per_prompt = samples or settings.eval.samples_per_prompt
     settings.train = settings.train.for_eval()
@@ -149,17 +154,15 @@ def serve(
 
     if frozen and role != ServiceRole.ENGINE:
         raise InstarError("only an engine can be --frozen")
-    settings = load_config(config, overrides or ())
-    # Taken out of the environment, so that the programs which an agent starts do not inherit it.
-    token = os.environ.pop("INSTAR_BUS_TOKEN", None) or None
+    settings = load_config(config, overrides or (), trains=job != "eval")
+    credentials = Credentials.from_environment(take=True)
     if url := settings.bus.url or os.environ.get("INSTAR_BUS_URL"):
-        address = BusAddress(url, settings.run.name, token)
+        address = BusAddress(url, settings.run.name, credentials)
     else:
         try:
-            found, _ = find_bus(Path(settings.run.dir))
+            address, _ = find_bus(Path(settings.run.dir), credentials)
         except InstarError as error:
             raise InstarError(f"serve needs bus.url or INSTAR_BUS_URL, since {error}") from None
-        address = BusAddress(found.url, found.run, found.token or token)
     logs.configure()
     placement = Placement(address, service_id or f"{role}-{os.urandom(3).hex()}", host, port)
     module = importlib.import_module(f"instar_services.{role.replace('-', '_')}")
@@ -190,6 +193,24 @@ def status(folder: RunFolder, as_json: Annotated[bool, typer.Option("--json", he
 
 
 @app.command()
+def scale(
+    folder: RunFolder,
+    changes: Annotated[list[str], typer.Argument(metavar="ROLE=N...", help="engine, frozen, agent-pool or router.")],
+) -> None:
+    """Change how many replicas a live `instar run` has. Those that leave finish their work first."""
+    from instar_services.launch import status
+
+    pairs = [change.partition("=") for change in changes]
+    for role, _, count in pairs:
+        if role not in status.SCALABLE or not count.isdecimal() or int(count) > 1024:
+            raise InstarError(
+                f"each change must be ROLE=N, with N up to 1024 and ROLE one of {', '.join(status.SCALABLE)}"
+            )
+    status.scale(folder, {role: int(count) for role, _, count in pairs})
+    print(f"Scaling to {' '.join(changes)}")
+
+
+@app.command()
 def export(folder: RunFolder, out: Annotated[Path, typer.Option(help="The .jsonl file to write.")]) -> None:
     """Write a run's trajectories, a row for each segment, during the run or after it."""
     from instar.run.export import export
@@ -209,7 +230,10 @@ def _launch(config: Config, job: str, outside: Outside | None = None) -> None:
 
 
 def _interrupt(number: int, _: object) -> None:
-    print(f"\ninstar: stopping on {signal.Signals(number).name}", file=sys.stderr)
+    print(
+        f"\ninstar: stopping on {signal.Signals(number).name}, once the trainer has saved; another stops at once",
+        file=sys.stderr,
+    )
     sys.exit(128 + number)
 
 

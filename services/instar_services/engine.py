@@ -21,6 +21,7 @@ from instar_protocol.messages import (
     LoadWeights,
     Message,
     PrepareWeights,
+    PushPlan,
     Tokens,
 )
 from instar_services.backends import engine_backend
@@ -30,11 +31,15 @@ from instar_services.config import Config
 class EngineService(Actor):
     role = "engine"
 
-    def __init__(self, placement: Placement, load: Callable[[], Engine], job: str = "train") -> None:
+    def __init__(
+        self, placement: Placement, load: Callable[[], Engine], job: str = "train", stall_seconds: float = 300.0
+    ) -> None:
         """For the jobs "eval" and "frozen", it serves the weights that it loads."""
         super().__init__(placement)
         self._load = load
         self._job = job
+        self._stall_seconds = stall_seconds
+        self._loading = asyncio.Lock()
         self._engine: Engine
         self._responder: Responder
         self._paused = self.histogram("pause_seconds", "Time without sampling, for each push")
@@ -46,6 +51,17 @@ class EngineService(Actor):
             await self._engine.keep_loaded_weights()
         self._responder = Responder(self, self._generate, CHUNK_SECONDS)
         self.registry.register(self)
+        self.spawn(self._watch_progress())
+
+    async def _watch_progress(self) -> None:
+        """A hung GPU leaves the heartbeats going. So we end ourselves, and the requests go on elsewhere."""
+        progress, stalled = 0, 0
+        while stalled < self._stall_seconds:
+            await asyncio.sleep(1)
+            due = self._responder.busy and self._engine.version is not None
+            stalled = stalled + 1 if due and progress == self._engine.stats.computed_tokens else 0
+            progress = self._engine.stats.computed_tokens
+        raise RuntimeError(f"no token was computed in engine.stall_timeout={self._stall_seconds:g} seconds")
 
     def receive(self, message: Message) -> None:
         self._responder.receive(message)
@@ -66,20 +82,26 @@ class EngineService(Actor):
                 asyncio.get_running_loop().call_later(1, self.fail, error)  # once the answer has left
                 raise
         elif isinstance(request, LoadWeights):
-            await self._engine.pause()
-            started = time.monotonic()
-            try:
-                await self._engine.load_weights(request.plan, request.plan.first_ranks[self.id])
-            finally:
-                await self._engine.resume()
-                self._paused.observe(time.monotonic() - started)
-                await self.beat()
+            async with self._loading:
+                await self._load_weights(request.plan)
         else:
             return await super().answer(request)
         return Done()
 
+    async def _load_weights(self, plan: PushPlan) -> None:
+        await self._engine.pause()
+        started = time.monotonic()
+        try:
+            await self._engine.load_weights(plan, plan.first_ranks[self.id])
+        finally:
+            await self._engine.resume()
+            self._paused.observe(time.monotonic() - started)
+            await self.beat()
+
     async def drain(self) -> None:
+        await asyncio.sleep(0.2)  # for what was sent before the others heard that we leave
         await self._responder.drain()
+        await self._loading.acquire()
 
     async def close(self) -> None:
         if self.state != "starting":
@@ -149,4 +171,4 @@ def load_engine(config: Config, host: str) -> Engine:
 
 def build(placement: Placement, config: Config, job: str = "train") -> EngineService:
     config = config.for_frozen() if job == "frozen" else config
-    return EngineService(placement, lambda: load_engine(config, placement.host), job)
+    return EngineService(placement, lambda: load_engine(config, placement.host), job, config.engine.stall_timeout)

@@ -14,6 +14,7 @@ from instar import algorithms
 from instar.userfiles import load_function
 from instar_services.config import Config
 
+_MAX_SKIPPED_STEPS = 5
 # From a part and its old log-probs to an advantage for each of its tokens.
 Advantages = Callable[[instar.Part, torch.Tensor], torch.Tensor]
 
@@ -54,6 +55,7 @@ class Learner:
     def __init__(self, run: instar.Run, config: Config) -> None:
         train = self._train = config.train
         self._run = run
+        self._skipped_steps = 0
         self._estimator = _function(train.estimator)
         self._loss = _loss(config)
         self._mean = getattr(algorithms, train.aggregation)
@@ -95,12 +97,15 @@ class Learner:
                     bounds=train.ratio_bounds,
                     gate=train.gate,
                 )
-                terms = {"loss": weights * self._loss(now.logprobs, old, advantages(part, old), part.sequence_ids)}
+                losses = self._loss(now.logprobs, old, advantages(part, old), part.sequence_ids)
+                if not isinstance(losses, torch.Tensor) or losses.shape != old.shape:  # a mean would broadcast
+                    raise instar.InstarError("train.loss must return a tensor with an entry for each token")
+                terms = {"loss": weights * losses}
                 if reference:
                     penalty = algorithms.kl_penalty(now.logprobs, old, reference.logprobs[index], train.kl_estimator)
                     terms["kl"] = weights * penalty
                 if now.entropy is not None:
-                    terms["entropy"] = now.entropy
+                    terms["entropy"] = now.entropy * (weights > 0)
                 if now.values is not None and returns is not None:
                     terms["value_loss"] = (now.values - returns[index]) ** 2 / 2
                 means = {name: self._mean(term, part) for name, term in terms.items()}
@@ -113,6 +118,9 @@ class Learner:
         skipped = sum(not math.isfinite(norm) for norm in norms)
         totals = {name: policy.total(value) for name, value in sums.items()}
         self._run.log(**totals, lr=factor * train.lr, grad_norm=sum(norms) / updates, skipped=skipped)
+        self._skipped_steps = self._skipped_steps + 1 if skipped == updates else 0
+        if self._skipped_steps == _MAX_SKIPPED_STEPS:
+            raise instar.InstarError(f"{_MAX_SKIPPED_STEPS} steps in a row had a gradient that is not finite")
         return skipped < updates
 
     def _advantages(
@@ -126,10 +134,10 @@ class Learner:
             self._run.log(reverse_kl=float((tokens.behaviour_logprobs - teacher.cpu()).mean()))
             return lambda part, old: algorithms.on_policy_distill(old, teacher[part.token_index]), keep, None
         if before and before.values is not None:
-            pair = algorithms.gae(
-                tokens.rewards, before.values.cpu(), tokens.episode_ids, train.gamma, train.gae_lambda
-            )
-            values, returns = pair[0], pair[1].to(device)
+            order = tokens.turn_ids.argsort(stable=True)  # in time, which an episode's segments need not follow
+            rewards, estimates = tokens.rewards[order], before.values.cpu()[order]
+            pair = algorithms.gae(rewards, estimates, tokens.episode_ids[order], train.gamma, train.gae_lambda)
+            values, returns = pair[0][order.argsort()], pair[1][order.argsort()].to(device)
         else:
             if train.per_turn:  # a turn is compared with the same turn of its group's other episodes
                 turns = batch.turns()
@@ -147,6 +155,8 @@ class Learner:
         advantages = self._estimator(rewards, group_ids)
         if not isinstance(advantages, torch.Tensor) or advantages.shape != rewards.shape:
             raise instar.InstarError("train.estimator must return a tensor with an entry for each reward")
+        if not advantages.isfinite().all():
+            raise instar.InstarError(f"train.estimator gave advantages that are not finite for {rewards.tolist()}")
         return advantages
 
 

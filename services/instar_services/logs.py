@@ -6,6 +6,7 @@ from pathlib import Path
 
 FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 ERROR_PREFIX = "instar: error: "
+NEW_LIFE = "--- a new process starts ---\n"
 _CONTINUED = "  | "
 _WARNING = re.compile(r"\S+ \S+ WARNING instar\S*: (.*)")
 
@@ -42,4 +43,4 @@ def cause(path: Path) -> str:
 def _tail(path: Path) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 32768))
-        return file.read().decode(errors="replace").rstrip()
+        return file.read().decode(errors="replace").rpartition(NEW_LIFE)[2].rstrip()

@@ -1,5 +1,7 @@
 """The router: decides which engine serves a request, and moves it on when that engine fails."""
 
+import asyncio
+
 from instar.engines.dispatch import Dispatcher, Responder
 from instar_protocol.actor import Actor, Placement
 from instar_protocol.messages import Message, Tokens
@@ -23,6 +25,7 @@ class Router(Actor):
             self._responder.receive(message)
 
     async def drain(self) -> None:
+        await asyncio.sleep(0.2)  # for what was sent before the pools heard that we leave
         await self._responder.drain()
 
 

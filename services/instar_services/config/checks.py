@@ -1,6 +1,7 @@
 """Settings that cannot work together, or cannot change when a run resumes."""
 
 import operator
+from typing import Any
 
 from instar_protocol.errors import InstarError
 from instar_protocol.subjects import check_name
@@ -13,7 +14,7 @@ FUNCTIONS = {
     "train.loss": ("ppo_clip", "gspo", "cispo"),
     "rollout.filter": ("none", "varied_scores"),
 }
-_FIXED_ON_RESUME = ("run.seed", "model.name", "data.prompt_key", "lora.rank", "lora.alpha", "lora.targets")
+_FIXED_ON_RESUME = ("run.seed", "model.name", "data.prompt_key", "sft.data", "lora.rank", "lora.alpha", "lora.targets")
 # vLLM's arguments that Instar sets itself, or that would break an invariant.
 _NOT_PASSED_ON = {
     "model": "set model.name",
@@ -38,6 +39,7 @@ def check_together(config: Config) -> None:
     check_name(config.run.name, "run.name")
     rollout.sampling().checked()
     _check_algorithm(config)
+    _check_idle_keys(config)
     if train.max_lag < rollout.ahead:
         raise InstarError(f"train.max_lag={train.max_lag} would mask most tokens of rollout.ahead={rollout.ahead}")
     if rollout.max_length > config.engine.cache_tokens and config.engine.backend != "vllm":
@@ -110,7 +112,25 @@ def _check_algorithm(config: Config) -> None:
             raise InstarError(problem)
 
 
-def check_resume(config: Config, earlier: Config) -> None:
+def _check_idle_keys(config: Config) -> None:
+    """A key that has no effect is most likely half of a change."""
+    train, defaults = config.train, Config(model=config.model)
+    needs: dict[str, tuple[Any, ...]] = {
+        "lora.rank": (config.lora.rank, "lora.alpha", "lora.targets"),
+        "frozen.model": (config.frozen.model, "frozen.replicas", "frozen.tensor_parallel", "frozen.vllm"),
+        "train.estimator=gae": (train.estimator == "gae", "train.gae_lambda", "train.value_coef", "train.value_lr"),
+        "train.kl_coef": (train.kl_coef, "train.kl_estimator"),
+        "train.lr_decay": (train.lr_decay != "constant", "train.lr_floor"),
+    }
+    for need, (is_met, *keys) in needs.items():
+        for key in keys:
+            if not (is_met or train.loop) and operator.attrgetter(key)(config) != operator.attrgetter(key)(defaults):
+                raise InstarError(f"{key} has no effect without {need}")
+
+
+def check_resume(config: Config, earlier: Config, step: int) -> None:
+    if config.train.steps < step and not config.train.loop:
+        raise InstarError(f"{config.run.dir} has had {step} steps, which is more than train.steps")
     for key in _FIXED_ON_RESUME:
         if (was := operator.attrgetter(key)(earlier)) != operator.attrgetter(key)(config):
             raise InstarError(

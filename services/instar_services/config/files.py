@@ -35,7 +35,7 @@ _MODELS = ("model.name", "frozen.model")  # folders, or else hub ids
 _TABLES = [key for key, spec in _FIELDS.items() if spec.type == dict[str, Any]]  # take any keys of their own
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(path: Path, overrides: Sequence[str] = (), trains: bool = True) -> Config:
     """Paths in the file are relative to it. Those in overrides are relative to the working folder."""
     values = _resolve_paths(_flatten(_read(path)), path.absolute().parent)
     for key, value in _resolve_paths(dict(map(_parse_override, overrides)), Path.cwd()).items():
@@ -53,7 +53,10 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     config = msgspec.convert(sections, Config)
 
     train = config.train
-    needed = {"agent.path": config.needs_engines and not train.distills, "data.train": train.steps and not train.loop}
+    needed = {
+        "agent.path": config.needs_engines and not train.distills,
+        "data.train": trains and train.steps and not train.loop,
+    }
     for key, is_needed in needed.items():
         if is_needed and key not in values:
             raise InstarError(f"{path} must set {key}")
@@ -96,7 +99,10 @@ def _known(key: str) -> str:
     if key in _FIELDS:
         return key
     same_name = [known for known in _FIELDS if known.partition(".")[2] == key.rpartition(".")[2].lower()]
-    guesses = difflib.get_close_matches(key.lower(), same_name or _FIELDS, n=1, cutoff=0 if same_name else 0.82)
+    same_name.sort(key=lambda known: not known.startswith("train."))  # the likeliest, if the key names no section
+    guesses = same_name[: "." not in key] or difflib.get_close_matches(
+        key.lower(), same_name or _FIELDS, n=1, cutoff=0 if same_name else 0.82
+    )
     section = key.partition(".")[0]
     siblings = [known.partition(".")[2] for known in _FIELDS if known.startswith(section + ".")]
     if guesses:

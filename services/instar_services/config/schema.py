@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from instar.sampling_params import SamplingParams
-from instar_protocol.bus import BusAddress
+from instar_protocol.access import BusAddress
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Count, Positive
 
@@ -21,6 +21,7 @@ class RunConfig(Struct):
     dir: str = ""  # runs/<the config file's name>
     name: str = ""  # on the bus; derived from dir
     seed: int = 0
+    hang_timeout: AboveZero = 60.0
 
 
 class ModelConfig(Struct):
@@ -41,6 +42,9 @@ class AgentConfig(Struct):
     timeout: AboveZero = 600.0
     max_turns: Positive = 32
     concurrency: Positive = 512
+    replicas: Positive = 1
+    workers: Positive = 1
+    memory_gb: AboveZero = 8.0
     raw_replies: bool = False
     image_sources: list[Text] = []
 
@@ -68,12 +72,18 @@ class RolloutConfig(Struct):
         return SamplingParams(self.max_new_tokens, temperature, self.top_p, self.stop)
 
 
+class RouterConfig(Struct):
+    replicas: Positive = 1
+
+
 class EngineConfig(Struct):
     backend: Literal["auto", "builtin", "vllm"] = "auto"
     replicas: Positive = 1
     max_batch: Positive = 256
     cache_tokens: Positive = 65536
     keep_kv: bool = False
+    push_timeout: AboveZero = 60.0
+    stall_timeout: AboveZero = 300.0
     tensor_parallel: Positive = 1
     data_parallel: Positive = 1
     expert_parallel: Positive = 1
@@ -179,6 +189,7 @@ class EvalConfig(Struct):
 class BusConfig(Struct):
     url: str | None = None
     server: str | None = None
+    retention_gb: AboveZero = 1.0
 
 
 class Config(Struct, kw_only=True):
@@ -187,6 +198,7 @@ class Config(Struct, kw_only=True):
     agent: AgentConfig = field(default_factory=AgentConfig)
     data: DataConfig = field(default_factory=DataConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    router: RouterConfig = field(default_factory=RouterConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)
     frozen: FrozenConfig = field(default_factory=FrozenConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -227,12 +239,14 @@ def run_arguments(config: Config, bus: BusAddress) -> dict[str, Any]:
     return {
         "bus_url": bus.url,
         "name": bus.run,
-        "token": bus.token,
+        "credentials": vars(bus.credentials),
         "dir": config.run.dir,
         "seed": config.run.seed,
         "engines": config.engine.replicas,
         "timeout": max(1800, 2 * config.agent.timeout),
         "consistency_tolerance": config.train.consistency_tolerance,
         "routing_replay": config.train.routing_replay,
+        "push_timeout": config.engine.push_timeout,
+        "retention_gb": config.bus.retention_gb,
         "config": msgspec.to_builtins(config),
     }

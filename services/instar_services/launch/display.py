@@ -1,6 +1,5 @@
 """What the user sees of a run: a live line on a terminal, and plain lines anywhere else."""
 
-import json
 import re
 import statistics
 from collections import deque
@@ -61,11 +60,7 @@ class Display:
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(printable(text), style=style)
 
-    def show_metrics(self, text: str) -> None:
-        try:
-            line: dict[str, Any] = json.loads(text)
-        except ValueError:  # read across a cut
-            return
+    def show_metrics(self, line: dict[str, Any]) -> None:
         if "reward" not in line:
             figures = {k: v for k, v in line.items() if k not in _UNSAID and v is not None}
             if "eval_reward" in line:

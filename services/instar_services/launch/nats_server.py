@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from instar_protocol.bus import BusAddress
+from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.errors import InstarError
 from instar_services.launch.processes import Children
 
@@ -78,11 +78,15 @@ def start_server(binary: Path, folder: Path, run: str, children: Children) -> Bu
     settings = folder / "server.conf"
     settings.write_text(f'listen: "127.0.0.1:-1"\nauthorization {{ token: "{token}" }}\n')
     command = [str(binary), "-c", str(settings), "-js", "-sd", str(folder), "--ports_file_dir", str(folder)]
+    command += ["--pid", str(folder / "pid")]
     server = children.start("bus", command, {})
     deadline = time.monotonic() + 30
     while server.poll() is None and time.monotonic() < deadline:
         for ports in folder.glob(f"*_{server.pid}.ports"):
             if text := ports.read_text():
-                return BusAddress(json.loads(text)["nats"][0], run, token)
+                url = json.loads(text)["nats"][0]
+                # A restart must come back where its clients look for it.
+                settings.write_text(settings.read_text().replace(":-1", f":{url.rpartition(':')[2]}"))
+                return BusAddress(url, run, Credentials(token))
         time.sleep(0.02)
     raise InstarError(f"nats-server did not start:\n{children.log('bus').read_text(errors='replace')[-1000:]}")

@@ -43,8 +43,9 @@ def plan_services(config: Config, cores: int, gpus: list[str], job: str = "train
         environment = {name: value for name, value in defaults.items() if name not in os.environ}
         return environment | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
 
-    helpers: dict[Role, str] = {"agent-pool": "agent-pool-0", "router": "router-0", "broadcaster": "broadcaster"}
-    services = [Service(role, name, {}) for role, name in helpers.items() if engines]
+    helpers: dict[Role, int] = {"agent-pool": config.agent.replicas, "router": config.router.replicas}
+    services = [Service(role, f"{role}-{index}", {}) for role, count in helpers.items() for index in range(count)]
+    services = [*services, Service("broadcaster", "broadcaster", {})] if job != "train" or config.needs_engines else []
     places = itertools.cycle(spare)
     for name, (engine_job, size) in engines.items():
         services.append(Service("engine", name, compute(engine_threads, [*itertools.islice(places, size)]), engine_job))
@@ -60,10 +61,10 @@ def _engines(config: Config, job: str) -> dict[str, tuple[str, int]]:
     engine, frozen = config.engine, config.frozen
     if job == "train" and not config.needs_engines:
         return {}
-    engines = {f"engine-{index}": (job, engine.ranks) for index in range(engine.replicas)}
-    if frozen.model and job != "check":
-        engines |= {f"frozen-{index}": ("frozen", frozen.tensor_parallel) for index in range(frozen.replicas)}
-    return engines
+    # The frozen come first, so that they keep their GPUs when the others scale.
+    count = frozen.replicas if frozen.model and job != "check" else 0
+    engines = {f"frozen-{index}": ("frozen", frozen.tensor_parallel) for index in range(count)}
+    return engines | {f"engine-{index}": (job, engine.ranks) for index in range(engine.replicas)}
 
 
 def vllm_memory_share(config: Config, gpus: list[str], job: str = "train") -> float | None:

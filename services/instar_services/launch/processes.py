@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from instar_services.logs import NEW_LIFE
+
 
 class Children:
     """All children, and theirs, share a process group with a guard.
@@ -19,6 +21,7 @@ class Children:
 
     def __init__(self, logs: Path) -> None:
         self.running: dict[str, subprocess.Popen[bytes]] = {}
+        self._orders: dict[str, tuple[Sequence[str], dict[str, str]]] = {}
         self._logs = logs
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -9 0"],
@@ -42,11 +45,17 @@ class Children:
         return self._logs / f"{name}.log"
 
     def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        self._orders[name] = command, {**os.environ, **environment}
+        return self.restart(name)
+
+    def restart(self, name: str) -> subprocess.Popen[bytes]:
+        command, environment = self._orders[name]
         self._logs.mkdir(parents=True, exist_ok=True)
-        with self.log(name).open("wb") as log:
+        with self.log(name).open("ab", buffering=0) as log:
+            log.write(NEW_LIFE.encode())
             self.running[name] = subprocess.Popen(
                 command,
-                env={**os.environ, **environment},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -65,3 +74,5 @@ class Children:
                 process.wait(max(0, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
                 process.kill()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(30)

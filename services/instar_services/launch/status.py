@@ -3,40 +3,75 @@
 import asyncio
 import contextlib
 import json
-import os
 import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from instar_protocol.bus import Bus, BusAddress
+from instar.run.records import replace_text
+from instar_protocol.access import BusAddress, Credentials
+from instar_protocol.bus import Bus
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Heartbeat, Message
 from instar_protocol.roster import HEARTBEAT_SECONDS
 
-_BUS_FILE = "bus.json"
+SCALABLE = {"engine": "engine", "frozen": "frozen", "agent-pool": "agent", "router": "router"}  # to their sections
+_BUS_FILE, _SCALE_FILE = "bus.json", "scale.json"
+_SCALE_SECONDS = 60.0
 
 
 @contextlib.contextmanager
-def advertise(folder: Path, address: BusAddress, server_pid: int | None) -> Iterator[None]:
+def advertise(folder: Path, address: BusAddress, private: bool) -> Iterator[None]:
     """Only a private bus's token is written down, and only its owner can read it."""
-    private = {"token": address.token, "host": socket.gethostname(), "pid": server_pid} if server_pid else {}
-    partial = folder / f"{_BUS_FILE}.partial"
-    with open(partial, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        json.dump({"url": address.url, "run": address.run, **private}, file)
-    partial.replace(folder / _BUS_FILE)
+    own = {"token": address.credentials.token, "host": socket.gethostname()} if private else {}
+    (folder / _SCALE_FILE).unlink(missing_ok=True)
+    replace_text(folder / _BUS_FILE, json.dumps({"url": address.url, "run": address.run, **own}), mode=0o600)
     try:
         yield
     finally:
         (folder / _BUS_FILE).unlink(missing_ok=True)
 
 
-def find_bus(folder: Path) -> tuple[BusAddress, dict[str, Any]]:
+def find_bus(folder: Path, credentials: Credentials) -> tuple[BusAddress, dict[str, Any]]:
     try:
         entry = json.loads((folder / _BUS_FILE).read_text())
     except (FileNotFoundError, NotADirectoryError):
         raise InstarError(f"no run is live in {folder}") from None
-    return BusAddress(entry["url"], entry["run"], entry.get("token") or os.environ.get("INSTAR_BUS_TOKEN")), entry
+    return BusAddress(
+        entry["url"], entry["run"], Credentials(entry["token"]) if "token" in entry else credentials
+    ), entry
+
+
+def scale(folder: Path, counts: dict[str, int]) -> None:
+    """Leaves a request in the run's folder, and waits for the launcher's answer in its place."""
+    find_bus(folder, Credentials())
+    path, deadline = folder / _SCALE_FILE, time.monotonic() + _SCALE_SECONDS
+    replace_text(path, json.dumps({"counts": counts}))
+    try:
+        while "error" not in (answer := json.loads(path.read_text())):
+            if time.monotonic() > deadline:
+                raise InstarError(f"the launcher of {folder} did not answer in {_SCALE_SECONDS:g} seconds")
+            time.sleep(0.1)
+    finally:
+        path.unlink(missing_ok=True)
+    if answer["error"]:
+        raise InstarError(answer["error"])
+
+
+@contextlib.contextmanager
+def scale_request(folder: Path) -> Iterator[dict[str, int] | None]:
+    """The launcher's end. An error in the block is the answer."""
+    try:
+        counts, problem = json.loads((folder / _SCALE_FILE).read_text()).get("counts"), None
+    except FileNotFoundError:
+        counts = problem = None
+    try:
+        yield counts
+    except InstarError as error:
+        problem = str(error)
+    if counts is not None:
+        replace_text(folder / _SCALE_FILE, json.dumps({"error": problem}))
 
 
 async def listen(address: BusAddress, seconds: float = 2.2 * HEARTBEAT_SECONDS) -> list[Heartbeat]:
@@ -57,11 +92,12 @@ async def listen(address: BusAddress, seconds: float = 2.2 * HEARTBEAT_SECONDS) 
 
 
 def services(folder: Path) -> list[dict[str, Any]]:
-    address, entry = find_bus(folder)
+    address, entry = find_bus(folder, Credentials.from_environment())
     try:
         beats = asyncio.run(listen(address))
     except InstarError as error:
         raise InstarError(f"no run is live in {folder}: {error}") from None
-    bus = {"role": "bus", "id": "bus", "host": entry.get("host", address.url), "pid": entry.get("pid")}
+    pid = int((folder / "bus" / "pid").read_text()) if "token" in entry else None
+    bus = {"role": "bus", "id": "bus", "host": entry.get("host", address.url), "pid": pid}
     keys = ("role", "id", "host", "pid", "metrics_url", "state")
     return [{**bus, "metrics_url": None, "state": "up"}, *({key: getattr(b, key) for key in keys} for b in beats)]

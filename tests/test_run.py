@@ -5,6 +5,7 @@ import copy
 import itertools
 import json
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -19,9 +20,10 @@ from instar.engines.builtin import engine as builtin
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.run.export import export
 from instar.tokens.conversation import Conversation
-from instar_protocol import roster
+from instar_protocol import bus, roster
+from instar_protocol.messages import PushPlan, Sampling, Task, VersionReady
+from instar_services import agent_pool, trainer
 from instar_services import engine as engine_service
-from instar_services import trainer
 from instar_services.config import load_config
 from tiny import plain_logprobs, tiny_model, tiny_tokenizer
 
@@ -447,3 +449,47 @@ def test_a_group_that_comes_late_or_twice_is_ignored_and_counted(cluster, policy
         actor.call(actor.bus.append("trajectories", first.groups[0], "another attempt"))
         assert first.groups[0].task_id not in [group.task_id for group in next(batches).groups]
         assert metric(actor, "groups_ignored_total") == 1
+
+
+def test_an_engine_that_hangs_in_a_push_ends_alone(cluster, policy):
+    cluster.start(Letters)
+    stuck, release = cluster.add_engine("stuck"), threading.Event()
+    with cluster.connect(engines=2, push_timeout=1) as run:
+        run.publish(policy)
+        stuck._weights.write = lambda *_: release.wait(60)
+        for _ in run.batches(PROMPTS, **SHORT, steps=2):
+            run.publish(policy)
+        assert "hangs" in str(cluster.lives.pop("stuck").exception(30))
+    release.set()
+
+
+def test_episodes_outlast_their_timeout_and_the_ack_wait_while_there_is_no_engine(cluster, policy, monkeypatch):
+    monkeypatch.setattr(roster, "MISSED_BEATS", 2)
+    for module in (bus, agent_pool):
+        monkeypatch.setattr(module, "ACK_WAIT", 2.0)
+    cluster.start(Letters, timeout=5)
+    with cluster.connect() as run:
+        run.publish(policy)
+        cluster.kill("engine-0")
+        threading.Timer(7, cluster.add_engine, ["engine-1"]).start()
+        batch = next(run.batches(PROMPTS, **SHORT, ahead=0))
+    assert metric(cluster.actors["pool"], "episode_seconds_count") == len(batch.episodes) == 8
+
+
+def test_messages_that_are_well_formed_but_wrong_kill_no_service(cluster, policy, monkeypatch):
+    class Wordy(Env):
+        async def step(self, state):
+            return Result(info={"text": "x" * 2**21 * (state["label"] == 0)})
+
+    monkeypatch.setattr(bus, "MAX_MESSAGE_BYTES", 2**21)
+    cluster.start(Wordy)
+    with cluster.connect() as run:
+        run.publish(policy)
+        actor = run._leader.actor
+        with pytest.raises(InstarError, match="does not fit"):
+            actor.call(actor.bus.request("broadcaster", VersionReady(5, [], "127.0.0.1", 1, None, 1), PushPlan))
+        actor.call(actor.bus.append("tasks", Task("x" * 70_000, "train", PROMPTS[0], 1, Sampling(1), 99, 0, 0), "long"))
+        (batch,) = run.batches(iter(PROMPTS[:2]), **SHORT)
+        time.sleep(1.2)
+    assert [group.prompt.label for group in batch.groups] == [1] and cluster.actors["pool"].bus.malformed == 1
+    assert not any(life.done() for life in cluster.lives.values())

@@ -267,3 +267,19 @@ def test_a_users_function_that_would_spoil_the_gradient_is_refused(configure, tm
     stock = learner.Learner(None, configure(f"train.{key}={tmp_path}/mine.py:mine"))
     with pytest.raises(InstarError, match=words):
         stock.learn(batch_of(segment([3, 4], [0, 1]), segment([3, 5], [0, 1])))
+
+
+def test_sigterm_saves_even_if_the_other_services_have_gone(cluster):
+    cluster.start(Letters)
+    policy = Policy.wrap(tiny_model(), tiny_tokenizer())
+    with pytest.raises(SystemExit), cluster.connect() as run:
+        run.resume(policy, optimizer := torch.optim.SGD(policy.parameters(), lr=0.01))
+        run.publish(policy)
+        for batch in run.batches(PROMPTS, **SHORT):
+            learn(policy, batch, optimizer)
+            if batch.step == 2:
+                for name in list(cluster.actors):
+                    cluster.kill(name)
+                os.kill(os.getpid(), signal.SIGTERM)
+            run.publish(policy)
+    assert [path.name for path in records.checkpoints(cluster.folder)] == ["step-2"]

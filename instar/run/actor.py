@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import fcntl
 import logging
 import time
 from collections.abc import Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from threading import Thread
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from instar.engines.dispatch import Dispatcher, GenerationError, ServerLost
 from instar.run import records
@@ -46,6 +47,8 @@ class TrainerActor(Actor):
         self._folder = folder
         self._timeout = timeout
         self._retention = retention
+        self._hurry = asyncio.Event()
+        self._lock: IO[str] | None = None
         self._outstanding: set[str] = set()
         # Only outstanding tasks enter these, and the loop bounds their number.
         self._finished: dict[Purpose, asyncio.Queue[Group]] = {"train": asyncio.Queue(), "eval": asyncio.Queue()}
@@ -86,6 +89,24 @@ class TrainerActor(Actor):
             self._loop.result().call_soon_threadsafe(self.stop)
             wait([self._ended], timeout=10)
 
+    def hurry(self) -> None:
+        """The run is to save and stop, and the other services may be gone already."""
+        self._loop.result().call_soon_threadsafe(self._hurry.set)
+
+    def call_unless_hurried(self, work: Coroutine[Any, Any, T]) -> T | None:
+        """Like `call`, but once there is a hurry, gives up after a moment."""
+
+        async def race() -> T | None:
+            working, hurry = asyncio.ensure_future(work), asyncio.ensure_future(self._hurry.wait())
+            try:
+                await asyncio.wait([working, hurry], return_when=asyncio.FIRST_COMPLETED)
+                return working.result() if (await asyncio.wait([working], timeout=2))[0] else None
+            finally:
+                working.cancel()
+                hurry.cancel()
+
+        return self.call(race())
+
     def claim_version(self, version: int) -> None:
         """Before its push, which may reach an engine even if no event ever tells of it."""
         records.replace_text(self._folder / records.VERSION, str(version))
@@ -104,7 +125,16 @@ class TrainerActor(Actor):
 
     # On the bus's thread
 
+    async def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
     async def start(self) -> None:
+        self._lock = (self._folder / "trainer.lock").open("w")
+        try:  # a trainer that is only stopped or cut off does not answer on the bus
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InstarError(f"{self._folder} already has a live trainer") from None
         # An earlier trainer may have used this run's name: its tasks are void, and its versions are taken.
         await self.bus.purge_tasks()
         if isinstance(event := await self.bus.last("policy"), PolicyEvent):
@@ -180,7 +210,7 @@ class TrainerActor(Actor):
         while time.monotonic() < deadline:
             for broadcaster in self.roster.up("broadcaster"):
                 with contextlib.suppress(ConnectionError):
-                    plan = await self.ask(broadcaster, offer, PushPlan, 3 * offer.timeout + 30)
+                    plan = await self.ask(broadcaster, offer, PushPlan, offer.load_seconds + 30)
                     self._pusher = broadcaster
                     return plan
             await asyncio.sleep(0.05)
@@ -188,7 +218,7 @@ class TrainerActor(Actor):
 
     async def push_outcome(self, plan: PushPlan) -> PolicyEvent:
         """If its event does not come, the engines' heartbeats tell."""
-        version, deadline = plan.offer.version, time.monotonic() + 2 * plan.offer.timeout + 30
+        version, deadline = plan.offer.version, time.monotonic() + plan.offer.load_seconds + 10
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(1), self._pushed:

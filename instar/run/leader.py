@@ -93,6 +93,7 @@ class Leader:
         if not self.publisher.started and ranks.count() == 1:
             raise Stopped
         self._stopping = True
+        self.actor.hurry()
 
     def restore(self, schedule: resume.Schedule) -> int:
         folder, checkpoints = self._settings.folder, records.checkpoints(self._settings.folder)
@@ -226,13 +227,15 @@ class Leader:
             dropped={task_id: reason for task_id, reason in step.dropped.items() if task_id not in trained},
             metrics=records.finite(values | step.values),
         )
-        self.actor.call(self.actor.record_step(event, f"step-{self._tasks.nonce}-{batch.step}"))
+        self.actor.call_unless_hurried(self.actor.record_step(event, f"step-{self._tasks.nonce}-{batch.step}"))
+        self._tasks.finish_step()
         self._steps, self._step_started = batch.step, now
         if self._schedule and self._schedule.every and (last or batch.step % self._schedule.every == 0):
             self._save()
 
     def _stop_if_asked(self) -> None:
-        if self._stopping and self._step is None:
+        """An open step that has forwarded nothing, as during an evaluation, can simply be taken again."""
+        if self._stopping and not (self._step and self._crew.together(_whole_tally).forwarded_tokens):
             self._save()
             raise Stopped
 

@@ -71,7 +71,7 @@ class Publisher:
             self.publish()
 
     def probe(self, requests: list[Generate], engine_ids: list[str]) -> Batch:
-        replies = self._actor.call(self._actor.probe(engine_ids, requests))
+        replies = self._actor.call_unless_hurried(self._actor.probe(engine_ids, requests)) or {}
         return consistency.probe_batch(requests, replies, self.version)
 
     def _decide_replay(self) -> bool:
@@ -99,14 +99,15 @@ class Publisher:
         actor, policy = self._actor, self._crew.policy
         self._sender = self._sender or Sender(actor.placement.host, policy.device)
         offer = self._sender.offer(self.version, policy.backbone.weights.specs(policy.dtype), self._push_timeout)
-        plan = actor.call(actor.plan_push(offer))
-        if not plan.first_ranks:
+        plan = actor.call_unless_hurried(actor.plan_push(offer))
+        if not (plan and plan.first_ranks):
             return
         try:
             self._sender.send(plan, (self._crew.together(_bucket, b) for b in plan_buckets(offer.tensors)))
         except RuntimeError:  # the outcome tells which engine was the cause
             log.info("sending version %d broke off", self.version, exc_info=True)
-        outcome = actor.call(actor.push_outcome(plan))
+        if not (outcome := actor.call_unless_hurried(actor.push_outcome(plan))):
+            return
         self._failures = 0 if outcome.loaded else self._failures + 1
         if problem := "; ".join(outcome.failed.values()):
             if self._failures >= ATTEMPTS:

@@ -52,13 +52,16 @@ class Tasks:
         self._prompts: Iterable[Prompt] | None = None
         self._source: Iterator[Prompt] = iter(())
         self._in_flight: dict[str, Task] = {}  # training tasks that no batch has taken yet
-        self._taken: list[Task] = []  # for the batch that is not yet whole
+        self._taken: list[Task] = []  # for the step that has not yet ended
         self._again: deque[Task] = deque()  # voided ones, whose prompts go out first
         self._restored: tuple[Cursor, list[Task]] | None = None
 
     @property
     def outstanding(self) -> list[Task]:
         return [*self._taken, *self._in_flight.values(), *self._again]
+
+    def finish_step(self) -> None:
+        self._taken = []
 
     def restore(self, cursor: Cursor, outstanding: list[Task]) -> None:
         """Takes effect when the loop comes to the same prompts."""
@@ -110,7 +113,6 @@ class Tasks:
             if filtered >= max(_MIN_FILTERED_GROUPS, 16 * pool_size):
                 scores = [episode.score for episode in group.episodes]
                 raise InstarError(f"the filter dropped {filtered} groups in a row. The last had scores {scores}")
-        self._taken = []
         return taken, dropped
 
     def evaluate(self, prompts: Iterable[Prompt], orders: Orders) -> list[Group]:
@@ -153,7 +155,7 @@ class Tasks:
                 decode(encode(task))  # a pool would set it aside, and we would wait for it in vain
             except (MalformedMessage, TypeError, UnicodeError) as error:
                 raise InstarError(f"a prompt must be an instar.Prompt, with valid settings: {error}") from None
-        self._actor.call(self._actor.submit(tasks))
+        self._actor.call_unless_hurried(self._actor.submit(tasks))
         return {task.task_id: task for task in tasks}
 
     def _next_group(self, purpose: Purpose) -> Group:

@@ -156,7 +156,10 @@ class Bus:
         """Stores a message. An attempt that timed out may have been stored: `key` makes repeats harmless."""
         data = await self._insist(lambda: self._pack(message, _BUCKETS[stream]), "store a large message")
         subject, headers = self.subjects.stream(stream), {"Nats-Msg-Id": key}
-        await self._insist(lambda: self._jetstream.publish(subject, data, headers=headers), "store a message")
+        ack = await self._insist(lambda: self._jetstream.publish(subject, data, headers=headers), "store a message")
+        with contextlib.suppress(*_AWAY):
+            if ack.duplicate and (await self._jetstream.get_msg(ack.stream, ack.seq)).data != data:
+                await self.delete_object(data)  # another writer's was stored, so nothing refers to ours
 
     async def consume(self, stream: Stream, consumer: str) -> AsyncIterator[tuple[Message, Delivery]]:
         """Yields each message with the handle that acknowledges it, and fetches none ahead of need.
@@ -234,7 +237,9 @@ class Bus:
         if len(data) <= room:
             return data
         if len(data) > MAX_MESSAGE_BYTES:
-            raise InstarError(f"a {type(message).__name__} has {len(data)} bytes; the limit is {MAX_MESSAGE_BYTES}")
+            raise MalformedMessage(
+                f"a {type(message).__name__} has {len(data)} bytes; the limit is {MAX_MESSAGE_BYTES}"
+            )
         reference = Reference(self.subjects.store(bucket), uuid.uuid4().hex)
         options = api.ObjectMeta(options=api.ObjectMetaOptions(max_chunk_size=room))
         await (await self._bucket(reference)).put(reference.name, data, options)

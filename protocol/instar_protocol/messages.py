@@ -1,5 +1,6 @@
 """Every type that travels on the bus or is stored in a run's trajectory file."""
 
+import math
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -162,7 +163,7 @@ class Prompt(Struct):
 class Task(Message):
     """One prompt to roll out `samples` times."""
 
-    task_id: str
+    task_id: Name
     purpose: Purpose
     prompt: Prompt
     samples: Annotated[int, Meta(ge=1, le=2**16)]
@@ -236,7 +237,7 @@ class FailedEpisode(Struct):
 class Group(Message):
     """The result of a task."""
 
-    task_id: str
+    task_id: Name
     purpose: Purpose
     prompt: Prompt
     episodes: list[Episode]
@@ -268,7 +269,12 @@ class VersionReady(Message):
     store_host: str  # where the trainer's torch.distributed store listens
     store_port: int
     gpu: str | None
-    timeout: float
+    timeout: float  # for the group to form, and for each bucket
+
+    @property
+    def load_seconds(self) -> float:
+        """For an engine's whole load: two timeouts, and another for each four billion weights."""
+        return self.timeout * (2 + sum(math.prod(tensor.shape) for tensor in self.tensors) / 2**32)
 
 
 class PushPlan(Message):

@@ -30,6 +30,11 @@ class Roster:
         """Whether any is alive, even one that is still starting."""
         return any(beat.role == role for beat in self._beats.values())
 
+    def serving(self, role: Role) -> bool:
+        """Whether one has just been heard that can take a request."""
+        heard = [beat for beat in self.up(role) if self._missed[beat.id] <= 2]
+        return any(not beat.engine or (beat.engine.version is not None and not beat.engine.frozen) for beat in heard)
+
     def alive(self, service: Heartbeat) -> bool:
         latest = self._beats.get(service.id)
         return latest is not None and latest.started == service.started

@@ -18,7 +18,7 @@ from instar.engines.dispatch import Dispatcher
 from instar.tokens.chat import ChatFormat
 from instar_protocol.actor import Actor, Placement
 from instar_protocol.bus import ACK_WAIT, Delivery
-from instar_protocol.errors import InstarError
+from instar_protocol.errors import InstarError, MalformedMessage
 from instar_protocol.messages import Episode, FailedEpisode, Group, Message, Task, Tokens
 from instar_services.config import AgentConfig, Config
 
@@ -27,7 +27,7 @@ log = logging.getLogger("instar.agent_pool")
 
 class AgentPool(Actor):
     role = "agent-pool"
-    watches = ("router",)
+    watches = ("router", "engine")
 
     def __init__(
         self, placement: Placement, start_worker: Callable[[socket.socket], Process], settings: AgentConfig
@@ -77,7 +77,14 @@ class AgentPool(Actor):
             episodes = [result for result in results if isinstance(result, Episode)]
             failed = [result for result in results if isinstance(result, FailedEpisode)]
             group = Group(task.task_id, task.purpose, task.prompt, episodes, failed)
-            await self.bus.append("trajectories", group, task.task_id)
+            try:
+                await self.bus.append("trajectories", group, task.task_id)
+            except MalformedMessage as error:  # too large to send
+                group.episodes, group.failed = (
+                    [],
+                    [FailedEpisode(r.episode_id, "agent_error", str(error)) for r in results],
+                )
+                await self.bus.append("trajectories", group, task.task_id)
             await delivery.ack()
         except asyncio.CancelledError:
             await delivery.give_back()  # another pool can start on it at once

@@ -21,8 +21,6 @@ from instar_services.config import Config
 
 log = logging.getLogger("instar.broadcaster")
 
-_LOAD_TIMEOUTS = 2  # an engine's whole load may take this many of the offer's timeouts
-
 
 class Broadcaster(Actor):
     role = "broadcaster"
@@ -93,7 +91,7 @@ class Broadcaster(Actor):
 
         async def load(engine: Heartbeat) -> None:
             try:
-                await self.ask(engine, LoadWeights(plan), Done, _LOAD_TIMEOUTS * plan.offer.timeout)
+                await self.ask(engine, LoadWeights(plan), Done, plan.offer.load_seconds)
             except (ConnectionError, InstarError) as error:
                 failed[engine.id], self._members = str(error), None
             self._pushes.labels("failed" if engine.id in failed else "loaded").inc()

@@ -4,6 +4,7 @@ import copy
 import importlib
 import itertools
 import json
+import multiprocessing.util
 import os
 import shutil
 import signal
@@ -245,11 +246,15 @@ def main() -> None:
         app()
     except SystemExit as stop:
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except (ConnectionError, TimeoutError):  # these pass, so the launcher should try again
+        traceback.print_exc()
     except (InstarError, OSError) as error:
         print(logs.ERROR_PREFIX + printable(str(error) or repr(error)), file=sys.stderr)
     except Exception:
         traceback.print_exc()
     # A thread that is stuck in an agent or a model load would hold up the usual exit without limit.
+    if "multiprocessing.forkserver" in sys.modules:  # it leaves this to the usual exit
+        shutil.rmtree(multiprocessing.util.get_temp_dir(), ignore_errors=True)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

@@ -22,6 +22,7 @@ from instar_protocol.messages import (
     Message,
     PrepareWeights,
     PushPlan,
+    TensorSpec,
     Tokens,
 )
 from instar_services.backends import engine_backend
@@ -40,6 +41,7 @@ class EngineService(Actor):
         self._job = job
         self._stall_seconds = stall_seconds
         self._loading = asyncio.Lock()
+        self._fits_the_run = False
         self._engine: Engine
         self._responder: Responder
         self._paused = self.histogram("pause_seconds", "Time without sampling, for each push")
@@ -76,17 +78,29 @@ class EngineService(Actor):
 
     async def answer(self, request: Message) -> Message:
         if isinstance(request, PrepareWeights):
-            try:
-                self._engine.check_weights(request.tensors)
-            except InstarError as error:  # it has another model than the run, and can never serve
-                asyncio.get_running_loop().call_later(1, self.fail, error)  # once the answer has left
-                raise
+            async with self._loading:  # so an engine that is stuck in one push is left out of the next
+                self._check_weights(request.tensors)
         elif isinstance(request, LoadWeights):
-            async with self._loading:
-                await self._load_weights(request.plan)
+            # A load cannot be cancelled, so one that hangs must end the process.
+            hung = RuntimeError(f"the push of version {request.plan.offer.version} hangs")
+            alarm = asyncio.get_running_loop().call_later(request.plan.offer.load_seconds + 5, self.fail, hung)
+            try:
+                async with self._loading:
+                    await self._load_weights(request.plan)
+            finally:
+                alarm.cancel()
         else:
             return await super().answer(request)
         return Done()
+
+    def _check_weights(self, tensors: list[TensorSpec]) -> None:
+        try:
+            self._engine.check_weights(tensors)
+            self._fits_the_run = True
+        except InstarError as error:
+            if not self._fits_the_run:  # it has another model than the run, and can never serve
+                asyncio.get_running_loop().call_later(1, self.fail, error)  # once the answer has left
+            raise
 
     async def _load_weights(self, plan: PushPlan) -> None:
         await self._engine.pause()

@@ -25,6 +25,7 @@ log = logging.getLogger("instar.agent_pool")
 LOAD_SECONDS = 600.0
 _SPARE_WORKERS = 8  # at a time, beyond those asked for
 _COHORTS = 4
+_LOAD_TRIES = 12  # in a row, five seconds apart
 _MOVES = 2  # away from a worker that is only held up
 
 
@@ -53,6 +54,7 @@ class _Worker:
     jobs: dict[int, _Job] = field(default_factory=dict)
     retired: bool = False  # it ends with its last job
     link: Link | None = None  # once it is ready
+    load_error: str = "a worker crashed while it loaded the agent"
     pulse: Pulse = field(default_factory=Pulse)
 
 
@@ -73,6 +75,7 @@ class Workers:
         self._room = asyncio.Semaphore(count + _SPARE_WORKERS)
         self._numbers = itertools.count(1)
         self._first_ready = asyncio.Event()
+        self._failed_loads = 0
         self._lost = actor.counter("workers_lost", "Workers that crashed, froze or passed their memory")
         self._moved = actor.counter("episodes_moved", "Episodes started again on another worker")
 
@@ -116,7 +119,10 @@ class Workers:
                 listening.cancel()
                 link.close()
                 self._workers.remove(worker)
-        if cause:
+        if worker.link is None:  # none of its episodes has begun
+            for job in worker.jobs.values():
+                self._give(job, self._choose())
+        elif cause:
             self._lose(worker, cause)
 
     async def _watch(self, worker: _Worker, process: Process, listening: asyncio.Task[None]) -> str | None:
@@ -138,12 +144,19 @@ class Workers:
                     self._evacuate(worker)
                 elif len(worker.jobs) > 1:
                     return "froze"
+            if not (self._actor.roster.serving("router") and self._actor.roster.serving("engine")):
+                for job in worker.jobs.values():  # an outage is no fault of theirs
+                    job.deadline = job.deadline and job.deadline + PULSE_SECONDS
             self._end_overdue(worker)
             idle = idle + 1 if worker.retired and not worker.jobs else 0
             if idle > 4:  # by now a cancelled episode has closed, if it ever will
                 return None
-        if worker.link is None and not self._first_ready.is_set():
-            raise InstarError("a worker crashed while it loaded the agent")
+        if worker.link is None:
+            self._failed_loads += 1
+            if not self._first_ready.is_set() or self._failed_loads == _LOAD_TRIES:
+                raise InstarError(worker.load_error)
+            log.warning("%s\nIt will be tried again.", worker.load_error)
+            await asyncio.sleep(5)
         return "crashed"
 
     def _end_overdue(self, worker: _Worker) -> None:
@@ -182,8 +195,9 @@ class Workers:
             while note := await link.receive():
                 if isinstance(note, Ready):
                     if note.error:
-                        raise InstarError(note.error)
-                    worker.link, worker.pulse = link, Pulse()
+                        worker.load_error = note.error
+                        return
+                    worker.link, worker.pulse, self._failed_loads = link, Pulse(), 0
                     self._first_ready.set()
                     for job in list(worker.jobs.values()):
                         self._give(job, worker)

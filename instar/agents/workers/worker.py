@@ -82,6 +82,7 @@ class _Worker:
         self._io.call_soon_threadsafe(self._link.send, ready)
         self._agents.call_soon(self._turn)
         self._agents.run_forever()
+        self._agents.run_until_complete(_cancel_others())
 
     def _owned_task(self, loop: asyncio.AbstractEventLoop, work: Any, /, **settings: Any) -> asyncio.Task[Any]:
         task = asyncio.Task(work, loop=loop, **settings)
@@ -110,9 +111,10 @@ class _Worker:
                     answer.set_result(tokens)
                 elif on_tokens:
                     on_tokens(tokens)
+        self._on_end()
         pulse.cancel()
         self._agents.call_soon_threadsafe(self._agents.stop)
-        self._on_end()
+        await _cancel_others()
 
     async def _pulse(self) -> None:
         while True:
@@ -175,3 +177,11 @@ class _Worker:
             episodes, failed = ([outcome], []) if isinstance(outcome, Episode) else ([], [outcome])
             group = encode(Group(task.task_id, task.purpose, Prompt(""), episodes, failed))
             self._io.call_soon_threadsafe(self._link.send, Played(order.number, group))
+
+
+async def _cancel_others() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    if others:
+        await asyncio.wait(others, timeout=2)

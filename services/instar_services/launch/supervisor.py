@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from instar.run import records
@@ -24,6 +24,7 @@ from instar_services.launch.plan import Service
 from instar_services.launch.processes import Children
 
 MAX_RESTARTS = 5  # in a row that bring the run no further
+_START_SECONDS = 900.0
 _TICK = 0.2
 _RENDEZVOUS = "ranks.store"
 _QUIET_LIBRARIES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
@@ -46,6 +47,7 @@ class _Life:
     leave_by: float | None = None
     silence: float | None = None  # counted in our own ticks, from its first heartbeat on
     up_at_step: int | None = None
+    first_beat_by: float = field(default_factory=lambda: time.monotonic() + _START_SECONDS)
 
 
 @dataclass
@@ -64,6 +66,7 @@ class Supervisor:
         self._metrics = Follower(self.folder / records.METRICS)
         self._logs: dict[str, Follower] = {}
         self._furthest_step = 0
+        self._deafness: float | None = None  # since any heartbeat at all
 
     async def run(self) -> None:
         """Returns once the trainer has finished."""
@@ -75,7 +78,7 @@ class Supervisor:
             for service in self.plan({}):
                 self._start(service)
                 # A pool tries the agent file before its first heartbeat, so a broken one fails before models load.
-                while service.role == "agent-pool" and self._lives[service.id].silence is None:
+                while service.id == "agent-pool-0" and self._lives[service.id].silence is None:
                     await self._tick(bus)
             while not await self._tick(bus):
                 self._scale()
@@ -96,7 +99,9 @@ class Supervisor:
     async def _hear(self, beat: Message, _: str) -> None:
         if isinstance(beat, Heartbeat) and beat.id in self._lives and beat.pid == self.children.running[beat.id].pid:
             life = self._lives[beat.id]
-            life.silence = 0
+            # A loop may work on for long after it has closed its run.
+            life.silence = None if (beat.role, beat.state) == ("trainer", "draining") else 0
+            self._deafness = 0.0
             if life.up_at_step is None and beat.state == "up":
                 life.up_at_step = self._furthest_step
 
@@ -107,8 +112,7 @@ class Supervisor:
         trainers = [name for name in codes if name.startswith("trainer")]
         if (trainers and all(codes[name] == 0 for name in trainers)) or (self.outside and self.outside.ended.is_set()):
             return True
-        # While nobody is heard, it is the bus that is away.
-        hearing = bus.connected and any(life.silence is not None and life.silence < 3 for life in self._lives.values())
+        hearing = self._watch_bus() and bus.connected
         for name, life in list(self._lives.items()):
             process = self.children.running[name]
             if life.leave_by:
@@ -131,7 +135,19 @@ class Supervisor:
                 if life.silence > self.hang_seconds:
                     self.display.say(f"{name} has hung for {self.hang_seconds:g} seconds", "yellow")
                     process.kill()
+            elif life.silence is None and name not in ("bus", *trainers) and time.monotonic() > life.first_beat_by:
+                process.kill()
         return False
+
+    def _watch_bus(self) -> bool:
+        """Returns whether anyone is heard. If nobody is, it is the bus that is away."""
+        beating = sum(life.silence is not None for life in self._lives.values())
+        if self._deafness is not None and beating > 1:
+            self._deafness += _TICK
+            if self._deafness > self.hang_seconds and "bus" in self.children.running:
+                self._deafness = None
+                self.children.running["bus"].kill()
+        return self._deafness is not None and self._deafness < 3
 
     def _on_death(self, names: list[str]) -> None:
         """Several names are a trainer's ranks, which live and die together."""
@@ -146,7 +162,12 @@ class Supervisor:
         if full or hopeless or not self.restarts or deaths > MAX_RESTARTS:
             times = f" {deaths} times in a row" if deaths > MAX_RESTARTS else ""
             disk = f"\nThe disk of {self.folder} is full." if full else ""
-            raise InstarError(f"{name} {how}{times}{logs.cause(log) if code > 0 else ''}{disk}\nIts log is {log}")
+            problem = f"{name} {how}{times}{logs.cause(log) if code > 0 else ''}{disk}\nIts log is {log}"
+            if full or name.startswith("trainer") or not self.restarts or not self._has_sibling(name):
+                raise InstarError(problem)
+            self.display.say(f"{problem}\nThe run goes on without it.", "yellow")
+            del self._lives[name], self.children.running[name]
+            return
         pause = 0.25 * 2 ** (deaths - 1)
         self.display.say(f"{name} {how}, and starts again in {pause:g} s. Its log is {log}", "yellow")
         self.children.stop(names, grace=0)
@@ -154,6 +175,11 @@ class Supervisor:
             (self.folder / _RENDEZVOUS).unlink(missing_ok=True)
         for each in names:
             self._lives[each] = _Life(deaths, restart_at=time.monotonic() + pause)
+
+    def _has_sibling(self, name: str) -> bool:
+        kind = name.rpartition("-")[0]
+        others = [life for other, life in self._lives.items() if other != name and other.rpartition("-")[0] == kind]
+        return bool(kind) and any(life.up_at_step is not None and not life.leave_by for life in others)
 
     def _scale(self) -> None:
         if any(life.leave_by for life in self._lives.values()):  # a new one could take a leaver's id or GPU

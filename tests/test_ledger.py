@@ -54,6 +54,7 @@ def respace(talk):
         ("a", lambda talk: talk.history[1].update(content="a, and more"), 2),
         (f"a b{END}", lambda talk: talk.history[1].update(content="ab"), 2),
         (f"a{END}", lambda talk: talk.history[0].update(content="summary"), 2),
+        (f"a{END}", lambda talk: talk.history[0].update(content="ho"), 2),  # just as long
         (f"a{END}", lambda talk: setattr(talk, "tools", False), 2),
         (f"<think>secret</think>a{END}", lambda talk: None, 2),
         (CALL + END, respace, 1),

@@ -29,7 +29,7 @@ class AutoModelBackbone(Backbone):
         adapter = getattr(model, "state_dict_adapter", None)
         super().__init__(model, dtype, device, adapter.convert_single_tensor_to_hf if adapter else None)
         self._mesh = mesh
-        self._native = native
+        self.native = native
         self._context_ranks: int = mesh.cp_size if mesh else 1
         sharing = mesh.tp_size * mesh.cp_size if mesh else 1  # neighbours in the mesh, which get the same parts
         self.data_rank, self.data_ranks = ranks.rank() // sharing, ranks.count() // sharing
@@ -40,13 +40,13 @@ class AutoModelBackbone(Backbone):
         config = self.model.config
         if self._context_ranks > 1:  # ring attention is causal and takes no mask
             return None
-        if self._native:
+        if self.native:
             plain = config.model_type in _NATIVE_TREE_MODELS and not getattr(config, "sliding_window", None)
             return {"full_attention": None} if plain else None
         return super().windows()
 
     def forward(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        if self._native and inputs.get("attention_mask") is not None:  # or it would read padding off the mask
+        if self.native and inputs.get("attention_mask") is not None:  # or it would read padding off the mask
             inputs = inputs | {"padding_mask": torch.zeros_like(inputs["input_ids"], dtype=torch.bool)}
         return super().forward(inputs)
 

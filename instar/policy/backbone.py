@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from instar import ranks
 from instar.models import attention_windows, blank_model, load_model
 from instar.policy.lora import Lora, add_adapters, start_adapters
+from instar.policy.tree_masks import BACKEND
 from instar.routing import Routing
 from instar.weights.files import read_weights
 from instar.weights.table import ToCheckpoint, WeightTable, whole
@@ -24,6 +25,8 @@ warnings.filterwarnings("ignore", r".*\(\w+For\w+\) returned a view tensor")
 
 class Backbone:
     """All that differs between loaders. AutoModel's is a subclass; everything above the two is shared."""
+
+    native = False  # whether the model is AutoModel's own implementation
 
     def __init__(
         self, model: Any, dtype: torch.dtype, device: torch.device, to_checkpoint: ToCheckpoint | None = None
@@ -38,7 +41,8 @@ class Backbone:
 
     def windows(self) -> dict[str, int | None] | None:
         """As `attention_windows`: None rules out prefix trees."""
-        return attention_windows(self.model) if self.model.config._attn_implementation == "sdpa" else None
+        takes_masks = self.model.config._attn_implementation in ("sdpa", BACKEND)
+        return attention_windows(self.model) if takes_masks else None
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """FSDP casts the weights as it gathers them. Without it, each operation casts its own."""

@@ -17,7 +17,7 @@ from instar import ranks
 from instar.batch import Batch
 from instar.images import image_inputs
 from instar.models import choose_device, choose_dtype, load_processor, sees_images, shares_images
-from instar.policy import checkpoints
+from instar.policy import checkpoints, tree_masks
 from instar.policy.backbone import Backbone, load_backbone, wrap_backbone
 from instar.policy.logprobs import OutputHead, chosen_logprobs, gather_for_compute
 from instar.policy.lora import Lora, adapter_tensors, save_adapters, without_adapters
@@ -63,6 +63,8 @@ class Policy:
         self.state = (adapter_tensors(self.model) or backbone.weights.tensors) | extra  # all that can change
         self._parameters = [*self.model.parameters(), *extra.values()]
         self._windows = backbone.windows()
+        on_gpu = self._windows is not None and self.device.type == "cuda"
+        self._sparse = on_gpu and not backbone.native and tree_masks.accept_block_masks(self.model)
         self._head = OutputHead(self.model, self.dtype)
         self._check_head()
         log.info("%s trains on %s", type(self.model).__name__, "prefix trees" if self._windows else "padded rows")
@@ -244,16 +246,12 @@ class Policy:
                 return inputs
         return {**inputs, "position_ids": layout.position_ids, "attention_mask": self._mask(layout)}
 
-    def _mask(self, layout: Layout) -> torch.Tensor | dict[str, torch.Tensor] | None:
-        if layout.subtree_ends is None or self._windows is None:
+    def _mask(self, layout: Layout) -> Any:
+        if (ends := layout.subtree_ends) is None or self._windows is None:
             return None
-        nodes, positions = torch.arange(len(layout.subtree_ends), device=self.device), layout.position_ids[0]
-        ancestors = (nodes <= nodes[:, None]) & (nodes[:, None] < layout.subtree_ends)
-        masks = {}
-        for kind, window in self._windows.items():
-            seen = ancestors if window is None else ancestors & (positions > positions[:, None] - window)
-            # Given a boolean mask, each layer would make and keep a float copy of its own.
-            masks[kind] = torch.where(seen, 0.0, -torch.inf).to(self.dtype)[None, None]
+        sparse = self._sparse and len(ends) >= tree_masks.MIN_SPARSE_NODES and not layout.images
+        build = tree_masks.block_mask if sparse else functools.partial(tree_masks.dense_mask, dtype=self.dtype)
+        masks = {kind: build(ends, layout.position_ids[0], window) for kind, window in self._windows.items()}
         return masks if len(masks) > 1 else masks.popitem()[1]
 
     @torch.no_grad()

@@ -1,0 +1,61 @@
+"""The block-sparse form of a tree's mask must be the dense form."""
+
+import numpy as np
+import pytest
+import torch
+
+from instar import Policy
+from instar.policy import tree_masks
+from tiny import batch_of, segment, tiny_model, tiny_tokenizer
+
+
+def forest(seed, length):
+    """Three prompts, each with four replies that part at random places."""
+    rng, segments = np.random.default_rng(seed), []
+    for _ in range(3):
+        trunk = rng.integers(3, 50, length).tolist()
+        for cut in rng.integers(2, length, 4):
+            ids = trunk[:cut] + rng.integers(3, 50, rng.integers(1, length)).tolist()
+            segments.append(segment(ids, np.arange(len(ids)) >= 2))
+    return batch_of(*segments)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_listed_blocks_are_exactly_those_with_an_ancestor(seed):
+    (part,) = Policy.wrap(tiny_model(), tiny_tokenizer()).pack(forest(seed, 200), max_tokens=9999)
+    ends, positions = part.layout.subtree_ends, part.layout.position_ids[0]
+    seen = (tree_masks.dense_mask(ends, positions, None, torch.float32) == 0).float()
+    listed = tree_masks.block_mask(ends, positions, None).to_dense().bool()
+    assert torch.equal(listed, torch.nn.functional.max_pool2d(seen, 128, ceil_mode=True).bool())
+    assert listed.float().mean() < 0.4
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])  # the second has sliding windows
+def test_block_masks_give_the_dense_masks_logprobs(family, monkeypatch):
+    monkeypatch.setattr(tree_masks, "MIN_SPARSE_NODES", 0)
+    policy, batch = Policy.wrap(tiny_model(family), tiny_tokenizer()), forest(0, 50)
+    dense = policy.score(batch).logprobs
+    tree_masks.accept_block_masks(policy.model)
+    policy._sparse = True
+    monkeypatch.delattr(tree_masks, "dense_mask")
+    torch.testing.assert_close(policy.score(batch).logprobs, dense, atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-2), ("bfloat16", 0.1)])
+def test_the_compiled_kernel_gives_the_dense_masks_gradient(dtype, tolerance):
+    model = tiny_model(head_dim=64).cuda()
+    policy = Policy.wrap(model, tiny_tokenizer(), dtype=dtype, activation_checkpointing=True)
+
+    def gradient(batch, sparse):
+        policy._sparse = sparse
+        model.zero_grad()
+        (part,) = policy.pack(batch, max_tokens=99999)
+        assert len(part.layout.subtree_ends) >= tree_masks.MIN_SPARSE_NODES
+        policy.logprobs(part).mean().backward()
+        return torch.cat([parameter.grad.flatten() for parameter in policy.parameters()])
+
+    for batch in (forest(seed, 200 + 150 * seed) for seed in range(3)):
+        sparse, dense = gradient(batch, True), gradient(batch, False)
+        assert (sparse - dense).norm() < tolerance * dense.norm()

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 STACK := .venv-stack
 AUTOMODEL := nemo-automodel==0.7.0
 
-.PHONY: setup setup-gpu demo test test-faults test-stack test-gpu lint bench constraints
+.PHONY: setup setup-gpu demo test test-faults test-deploy test-stack test-gpu lint bench constraints
 
 setup: $(VENV)/.installed
 	@$(BIN)/python -c "from instar_services.launch.nats_server import find_server; find_server(None, print)"
@@ -41,7 +41,16 @@ test: setup $(BIN)/bwrap
 test-faults: setup
 	$(BIN)/pytest -q tests/faults/test_*.py
 
-test-stack: $(STACK)/.installed
+$(STACK)/kube/bin/helm: | $(STACK)/.installed
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(STACK)/kube --channel conda-forge --override-channels \
+		kubernetes-helm=4.2.0 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16
+
+# Needs root, micromamba, and the Debian packages that .ci/run names.
+test-deploy: setup $(BIN)/bwrap $(STACK)/.installed $(STACK)/kube/bin/helm
+	PATH="$(CURDIR)/$(STACK)/bin:$(CURDIR)/$(STACK)/kube/bin:$$PATH:$(CURDIR)/$(BIN)" \
+		tests/deploy/isolated.sh pytest -q --timeout 600 tests/deploy/test_*.py
+
+test-stack: $(STACK)/.installed test-deploy
 	$(STACK)/bin/mypy --cache-dir $(STACK)/mypy
 	$(STACK)/bin/pytest -q tests/stack/test_*.py
 

@@ -9,7 +9,7 @@ import instar
 from instar import InstarError, read_prompts
 from instar_services.config import dump_config, load_config
 from instar_services.config import files as config_module
-from instar_services.launch.plan import plan_services, vllm_memory_share
+from instar_services.launch.plan import Node, plan_services
 
 ROOT = Path(__file__).parents[1]
 MINIMAL = "model.name = 'org/model'\nagent.path = 'agent.py'\ndata.train = 'data/train.jsonl'\n"
@@ -89,9 +89,10 @@ def test_every_shipped_config_loads_and_every_key_is_documented():
         config = load_config(path)
         assert config.train.distills or Path(config.agent.path).is_file()
         if path.name == "gpu.toml":  # each of the 16 GPUs has one job
-            plan = plan_services(config, 64, [str(gpu) for gpu in range(16)])
-            used = [s.environment["CUDA_VISIBLE_DEVICES"] for s in plan if s.role == "engine"]
-            assert config.train.ranks == 8 and sorted(map(int, ",".join(used).split(","))) == [*range(8, 16)]
+            seats = [
+                (s.node, gpu) for s in plan_services(config, [Node(64, 8)] * 2) if s.role == "engine" for gpu in s.gpus
+            ]
+            assert config.train.ranks == 8 and sorted(seats) == [(1, gpu) for gpu in range(8)]
     documented = re.findall(r"^\| `(\w+\.\w+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
     assert documented == list(config_module._FIELDS)
 
@@ -128,25 +129,6 @@ def test_prompts_keep_their_labels_and_rows(tmp_path):
     assert (prompt.content, prompt.label, prompt.row) == ("a\u2028b", "007", {"q": "a\u2028b", "a": "007"})
     with pytest.raises(InstarError, match="no column 'answer'"):
         read_prompts(tmp_path / "data.jsonl", "q", "answer")
-
-
-def test_cores_and_gpus_are_shared_out(path, monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-
-    def shares(variable, *overrides, gpus=()):
-        plan = plan_services(load_config(path, ["engine.replicas=2", *overrides]), 8, list(gpus))
-        return [service.environment[variable] for service in plan if service.role in ("engine", "trainer")]
-
-    assert shares("OMP_NUM_THREADS") == ["2", "2", "4"]
-    assert shares("OMP_NUM_THREADS", "rollout.ahead=0") == ["4", "4", "8"]
-    assert shares("CUDA_VISIBLE_DEVICES", gpus="abc") == ["b", "c", "a"]
-    assert shares("CUDA_VISIBLE_DEVICES", gpus="a") == ["a", "a", "a"]
-    wide = ["train.ranks=2", "engine.tensor_parallel=2"]
-    assert shares("CUDA_VISIBLE_DEVICES", *wide, gpus="abcdef") == ["c,d", "e,f", "a,b", "a,b"]
-    with pytest.raises(InstarError, match="3 GPUs do not fit"):
-        shares("CUDA_VISIBLE_DEVICES", *wide, gpus="abc")
-    config = load_config(path, ["engine.replicas=2"])
-    assert [vllm_memory_share(config, list(gpus)) for gpus in ("", "a", "ab", "abc")] == [None, 0.15, 0.425, None]
 
 
 def test_vllm_arguments_pass_through_from_the_file_and_the_command_line(path):

@@ -62,6 +62,8 @@ class TrainerActor(Actor):
         self._ignored = self.counter("groups_ignored", "Groups that no outstanding task asked for")
         self._steps = self.counter("steps", "Training steps finished")
         self._last_step = self.gauge("last_step", "The last step's line of metrics.jsonl", "name")
+        self._phases = self.counter("trainer_seconds", "The steps' time: waiting, pushing or training", "phase")
+        self.gauge("groups_ready", "Groups that wait for a step").set_function(lambda: self._finished["train"].qsize())
         self.gauge("tasks_outstanding", "Tasks without a result").set_function(lambda: len(self._outstanding))
 
     # For the training loop's thread
@@ -201,6 +203,8 @@ class TrainerActor(Actor):
         records.append_message(self._folder, event)
         records.append_metrics(self._folder, event.metrics)
         self._steps.inc()
+        for phase in ("wait", "push", "train"):
+            self._phases.labels(phase).inc(event.metrics.get(f"{phase}_seconds") or 0)
         for name, value in event.metrics.items():
             self._last_step.labels(name).set(float("nan") if value is None else value)
         await self.bus.append("trajectories", event, key)

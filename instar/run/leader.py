@@ -216,6 +216,7 @@ class Leader:
         batch, tally, now = step.batch, self._crew.together(_whole_tally), time.monotonic()
         values: dict[str, float] = {"step": batch.step, "version": self.publisher.version}
         values |= step.sampled | training_metrics(tally, step.sampled, now - self._step_started, self.publisher.gap)
+        values["train_seconds"] = max(0, values["seconds"] - step.values["wait_seconds"] - step.values["push_seconds"])
         if clash := values.keys() & step.values.keys():
             raise InstarError(f"run.log() cannot replace the run's own {', '.join(sorted(clash))}")
         self._warn_of_lost_signal(batch, values["gated_fraction"], tally)

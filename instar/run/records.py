@@ -12,6 +12,7 @@ from instar_protocol.codec import decode, encode
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Group, Message, StepEvent
 
+CONFIG = "config.toml"
 METRICS = "metrics.jsonl"
 VERSION = "version"  # the highest that any trainer of this run has begun to push
 FINDINGS = "check.json"

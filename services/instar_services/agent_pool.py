@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import get_args
 
 from instar.agents import Env, Result, StepEnvRunner
 from instar.agents.runner import load_runner
@@ -19,7 +20,7 @@ from instar.tokens.chat import ChatFormat
 from instar_protocol.actor import Actor, Placement
 from instar_protocol.bus import ACK_WAIT, Delivery
 from instar_protocol.errors import InstarError, MalformedMessage
-from instar_protocol.messages import Episode, FailedEpisode, Group, Message, Task, Tokens
+from instar_protocol.messages import Episode, FailedEpisode, FailReason, Group, Message, StopReason, Task, Tokens
 from instar_services.config import AgentConfig, Config
 
 log = logging.getLogger("instar.agent_pool")
@@ -40,6 +41,8 @@ class AgentPool(Actor):
         )
         self._groups: dict[asyncio.Task[None], int] = {}  # in progress, with their episode counts
         self._episodes = self.counter("episodes", "Episodes ended, by stop reason or failure", "outcome")
+        for outcome in (*get_args(StopReason), *get_args(FailReason)):  # or Prometheus would miss each first one
+            self._episodes.labels(outcome)
         self._seconds = self.histogram("episode_seconds", "Time for one episode")
         self.gauge("open_episodes", "Episodes of the groups in progress").set_function(self._open_episodes)
 

@@ -32,6 +32,7 @@ class Broadcaster(Actor):
         self._members: object = None  # of the process group that still stands
         self._group_id = ""
         self._pushes = self.counter("pushes", "Pushes to one engine, by outcome", "outcome")
+        self._pushes.labels("failed")  # or Prometheus would miss the first
         self._seconds = self.histogram("push_seconds", "Time from a push's plan to its last engine's resume")
         self._version = self.gauge("policy_version", "The last version pushed")
 

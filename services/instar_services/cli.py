@@ -1,7 +1,8 @@
 """The `instar` command. Each subcommand imports what it needs, so that the others stay quick."""
 
+import contextlib
 import copy
-import importlib
+import importlib.util
 import itertools
 import json
 import multiprocessing.util
@@ -22,8 +23,11 @@ from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.errors import InstarError
 from instar_services import logs
 from instar_services.config import Config, load_config, run_arguments
-from instar_services.launch.launcher import launch
-from instar_services.launch.plan import Service
+from instar_services.launch import slurm as slurm_target
+from instar_services.launch.display import print_table, printable
+from instar_services.launch.launcher import launch, plan_for, prepare, stand_in
+from instar_services.launch.machine import Machine
+from instar_services.launch.plan import Node, Service
 from instar_services.launch.supervisor import Outside
 
 app = typer.Typer(
@@ -38,6 +42,9 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")]
 
 
+_UNTRACKED = ("log.tensorboard=false", "log.wandb=")
+
+
 class ServiceRole(StrEnum):
     AGENT_POOL = "agent-pool"
     ROUTER = "router"
@@ -47,21 +54,67 @@ class ServiceRole(StrEnum):
 
 
 @app.command()
-def run(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train on this machine: start a private bus and all five services, and watch over them."""
-    settings = load_config(config, overrides or ())
-    _launch(settings, "train")
+def run(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    ray: Annotated[str, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster: auto, or HOST:PORT.")] = "",
+    slurm: Annotated[bool, typer.Option("--slurm", help="Run on all nodes of the srun around this.")] = False,
+    host: Annotated[str, typer.Option(help="On a cluster: the address at which other nodes reach this one.")] = "",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and start nothing.")] = False,
+    nodes: Annotated[int | None, typer.Option(min=1, max=4096, help="For --dry-run: assume so many nodes.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=0, max=256, help="For --dry-run: assume so many on each.")] = None,
+) -> None:
+    """Train: start a private bus and all five services, and watch over them."""
+    settings, imagined = load_config(config, overrides or ()), nodes is not None or gpus is not None
+    if (ray and slurm) or (host and not (ray or slurm)) or (imagined and (ray or slurm or not dry_run)):
+        raise InstarError(
+            "give at most one of --ray and --slurm, --host with one of them, --nodes and --gpus only "
+            "with --dry-run and neither"
+        )
+    if slurm and (index := slurm_target.node_index()):
+        if not dry_run:
+            slurm_target.serve_node(Path(settings.run.dir), index)
+        return
+    target = slurm_target.Allocation(host) if slurm else _ray_cluster(ray, host) if ray else Machine()
+    if dry_run:
+        _show_plan(settings, target, nodes, gpus)
+        return
+    _launch(settings, "train", target)
     print(f"Finished. The model is in {Path(settings.run.dir, 'final')}")
+
+
+@app.command()
+def join(folder: RunFolder) -> None:
+    """Fill this machine with engines for a live `instar run --slurm`, until that ends."""
+    slurm_target.serve_node(folder.resolve(), None)
+
+
+@app.command("helm-values")
+def helm_values(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpus: Annotated[int, typer.Option(min=0, max=256, help="On each node of the cluster. 0 runs on CPUs.")] = 0,
+    include: Annotated[
+        list[Path] | None, typer.Option(exists=True, dir_okay=False, help="Another text file that the agent reads.")
+    ] = None,
+) -> None:
+    """Print the Helm chart's values for a config: its plan, itself, and its small files."""
+    from instar_services.launch import helm
+
+    settings = load_config(config, overrides or ())
+    values = helm.helm_values(settings, gpus, include or (), lambda note: print(printable(note), file=sys.stderr))
+    print(json.dumps(values, indent=2, ensure_ascii=False))
 
 
 @app.command()
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """Try a model and config before a long run: chat template, log-prob gap, experts and a push."""
     from instar.run.records import FINDINGS
-    from instar_services.launch.display import printable
 
     folder = _scratch_folder("check")
-    _launch(load_config(config, [*(overrides or ()), f"run.dir={folder}", "run.name="]), "check")
+    _launch(
+        load_config(config, [*(overrides or ()), f"run.dir={folder}", "run.name=", *_UNTRACKED]), "check", Machine()
+    )
     findings = json.loads((folder / FINDINGS).read_text())
     for finding in findings:
         print(printable(f"{'ok  ' if finding['passed'] else 'FAIL'}  {finding['topic']}: {finding['detail']}"))
@@ -83,7 +136,9 @@ def evaluate(
     from instar.run.records import METRICS
 
     scratch = _scratch_folder("eval")
-    settings = load_config(config, [*(overrides or ()), f"run.dir={scratch / 'run'}", "run.name="], trains=False)
+    settings = load_config(
+        config, [*(overrides or ()), f"run.dir={scratch / 'run'}", "run.name=", *_UNTRACKED], trains=False
+    )
     if not settings.data.eval:
         raise InstarError("instar eval needs prompts in data.eval")
     if model and Path(model, "instar.json").exists():
@@ -99,7 +154,7 @@ def evaluate(
     settings.model.name = str(Path(model).resolve()) if model and Path(model).is_dir() else model or settings.model.name
     settings.eval.samples_per_prompt = samples or settings.eval.samples_per_prompt
     settings.train = settings.train.for_eval()
-    _launch(settings, "eval")
+    _launch(settings, "eval", Machine())
     figures = json.loads((scratch / "run" / METRICS).read_text())
     print(json.dumps({name.removeprefix("eval_"): v for name, v in figures.items() if name.startswith("eval_")}))
     shutil.rmtree(scratch)
@@ -111,7 +166,7 @@ def host(config: ConfigFile, overrides: Overrides = None) -> None:
     pipe, sys.stdout, ended = sys.stdout, sys.stderr, threading.Event()
 
     def ready(address: BusAddress, trainer: Service) -> None:
-        threads = int(trainer.environment.get("OMP_NUM_THREADS", 0))
+        threads = 0 if "OMP_NUM_THREADS" in os.environ else trainer.threads
         print(json.dumps(run_arguments(settings, address) | {"threads": threads}), file=pipe, flush=True)
 
     def wait_for_parent() -> None:
@@ -123,7 +178,7 @@ def host(config: ConfigFile, overrides: Overrides = None) -> None:
         settings = load_config(config, overrides or ())
         if settings.train.ranks > 1:
             raise InstarError("instar.launch() has one rank; for more, name the loop in train.loop")
-        _launch(settings, "train", Outside(ready, ended))
+        _launch(settings, "train", Machine(), Outside(ready, ended))
     except (InstarError, OSError) as error:
         print(json.dumps({"error": str(error)}), file=pipe, flush=True)
 
@@ -147,7 +202,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address at which other services reach it.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="For metrics and probes. 0 takes a free one.")] = 0,
     frozen: Annotated[bool, typer.Option("--frozen", help="For an engine: serve frozen.model.")] = False,
-    job: Annotated[str, typer.Option(hidden=True)] = "train",
+    job: Annotated[str, typer.Option(hidden=True)] = "",
 ) -> None:
     """Run one service, on the bus in bus.url or INSTAR_BUS_URL, or else in the live run in run.dir."""
     from instar_protocol.actor import Placement
@@ -167,30 +222,23 @@ def serve(
     logs.configure()
     placement = Placement(address, service_id or f"{role}-{os.urandom(3).hex()}", host, port)
     module = importlib.import_module(f"instar_services.{role.replace('-', '_')}")
-    if role == ServiceRole.TRAINER:
-        module.serve(placement, settings, job)
-    else:
-        module.build(placement, settings, "frozen" if frozen else job).main()
+    if role != ServiceRole.TRAINER:
+        module.build(placement, settings, "frozen" if frozen else job or "train").main()
+        return
+    with contextlib.nullcontext() if job or os.environ.get("RANK", "0") != "0" else stand_in(settings, address):
+        module.serve(placement, settings, job or "train")
 
 
 @app.command()
 def status(folder: RunFolder, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """List the services of a live run."""
-    from rich.console import Console
-    from rich.table import Table
-
     from instar_services.launch.status import services
 
     rows = services(folder)
     if as_json:
         print(json.dumps(rows, indent=2))
-        return
-    table = Table(box=None)
-    for name in rows[0]:
-        table.add_column(name, overflow="fold")
-    for row in rows:
-        table.add_row(*(str(value or "") for value in row.values()))
-    Console(markup=False, width=None if sys.stdout.isatty() else 200).print(table)
+    else:
+        print_table(rows)
 
 
 @app.command()
@@ -223,11 +271,35 @@ def _scratch_folder(job: str) -> Path:
     return Path(tempfile.gettempdir(), f"instar-{job}-{os.urandom(6).hex()}")
 
 
-def _launch(config: Config, job: str, outside: Outside | None = None) -> None:
+def _ray_cluster(address: str, host: str) -> Machine:
+    if not importlib.util.find_spec("ray"):
+        raise InstarError("--ray needs Ray on every node: pip install ray")
+    from instar_services.launch.ray_cluster import RayCluster
+
+    return RayCluster(address, host)
+
+
+def _show_plan(config: Config, target: Machine, nodes: int | None, gpus: int | None) -> None:
+    if nodes is None and gpus is None:
+        prepare(config, "train", target)
+    else:  # of another place, whose files and packages cannot be checked from here
+        target.nodes = [Node(target.nodes[0].cores, target.nodes[0].gpus if gpus is None else gpus)] * (nodes or 1)
+    services = plan_for(config, "train", target)
+    print_table(
+        [
+            {"service": s.id, "node": str(s.node), "GPUs": ",".join(map(str, s.gpus)), "threads": s.threads}
+            for s in services
+        ]
+    )
+    if total := sum(node.gpus for node in target.nodes):
+        print(f"{len({(s.node, gpu) for s in services for gpu in s.gpus})} of {total} GPUs are used")
+
+
+def _launch(config: Config, job: str, target: Machine, outside: Outside | None = None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
             signal.signal(number, _interrupt)
-    launch(config, job, outside)
+    launch(config, job, target, outside)
 
 
 def _interrupt(number: int, _: object) -> None:
@@ -239,8 +311,6 @@ def _interrupt(number: int, _: object) -> None:
 
 
 def main() -> None:
-    from instar_services.launch.display import printable
-
     code = 1
     try:
         app()

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import urllib.request
 
 from cluster import wait_until
 from instar.prompts import read_prompts, shuffled_epochs
@@ -58,19 +59,34 @@ if "serve" in sys.orig_argv and {"engine", "trainer"} & set(sys.orig_argv):
     from instar.weights import shards
     shards.BUCKET_BYTES = 20_000  # so that a push has a middle
 """
-PROMPTS = 50_000
 
 
-def write_project(folder, model):
+def write_project(folder, model, prompts=50_000):
     (folder / "agent.py").write_text(AGENT)
     (folder / "sitecustomize.py").write_text(TRIPWIRES)
-    (folder / "data.jsonl").write_text("".join(f'{{"prompt": "is {n}", "label": {n}}}\n' for n in range(PROMPTS)))
+    (folder / "data.jsonl").write_text("".join(f'{{"prompt": "is {n}", "label": {n}}}\n' for n in range(prompts)))
     (folder / "run.toml").write_text(
         f"run = {{dir = 'run', hang_timeout = 20}}\nmodel = {{name = '{model}', device = 'cpu'}}\n"
         "agent.path = 'agent.py'\ndata.train = 'data.jsonl'\nengine = {backend = 'builtin', push_timeout = 10}\n"
         "rollout = {groups_per_step = 2, samples_per_prompt = 4, max_new_tokens = 24}\n"
         "train = {steps = 100000, lr = 1e-4, checkpoint_every = 3}\n"
     )
+
+
+def recorded_steps(folder):
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def beats(folder):
+    return {beat.id: beat for beat in asyncio.run(status.listen(status.find_bus(folder, Credentials())[0], 1.1))}
+
+
+def total(folder, name, metric):
+    """Of a live service's metric."""
+    url = wait_until(lambda: beats(folder).get(name), 120).metrics_url
+    lines = urllib.request.urlopen(url, timeout=10).read().decode().splitlines()
+    return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(f"instar_{metric}"))
 
 
 class LiveRun:
@@ -91,8 +107,7 @@ class LiveRun:
         )
 
     def steps(self):
-        path = self.folder / "metrics.jsonl"
-        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+        return recorded_steps(self.folder)
 
     def advance(self, count=2, timeout=150):
         """Waits until the run has made so many steps that it never made before. Returns the seconds."""
@@ -103,7 +118,7 @@ class LiveRun:
         return time.monotonic() - started
 
     def beats(self):
-        return {b.id: b for b in asyncio.run(status.listen(status.find_bus(self.folder, Credentials())[0], 1.1))}
+        return beats(self.folder)
 
     def pid(self, name):
         if name == "bus":
@@ -120,13 +135,13 @@ class LiveRun:
                 os.kill(self.pid(name), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[how])
         return self.advance(3)
 
-    def finish(self):
+    def finish(self, *overrides):
         """Stops it, and has the same command run it to a near end."""
         self.launcher.terminate()
         assert self.launcher.wait(120) == 128 + signal.SIGTERM
         done = len(self.steps())
         assert records.checkpoints(self.folder)[-1].name == f"step-{done}", "SIGTERM must save first"
-        self.start(f"train.steps={done + 8}")
+        self.start(f"train.steps={done + 8}", *overrides)
         assert self.launcher.wait(200) == 0, self.said
 
     def end(self):

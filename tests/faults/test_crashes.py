@@ -5,13 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import pytest
 
 from cluster import wait_until
-from live import AGENT, INSTAR, LiveRun, audit, write_project
+from live import AGENT, INSTAR, LiveRun, audit, total, write_project
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -44,21 +43,21 @@ def test_services_scale_up_and_down_while_the_run_trains(launch):
     def scale(*changes):
         subprocess.run([*INSTAR, "scale", run.folder, *changes], check=True, timeout=100)
 
-    def total(name, metric):
-        text = urllib.request.urlopen(wait_until(lambda: run.beats().get(name)).metrics_url, timeout=10).read().decode()
-        return sum(float(line.rpartition(" ")[2]) for line in text.splitlines() if line.startswith(f"instar_{metric}"))
-
     run = launch("rollout.ahead=0", "train.ranks=2")  # so a token of any but the latest version shows as lag
     run.advance()
     scale("engine=3", "router=2", "agent-pool=2")
     for name in ("engine-1", "engine-2", "router-1", "agent-pool-1"):
         run.pid(name)
-    wait_until(lambda: total("router-0", 'requests_sent_total{to="engine-1"}'), 200)
+    wait_until(lambda: total(run.folder, "router-0", 'requests_sent_total{to="engine-1"}'), 200)
     run.advance(5)
     scale("engine=1", "router=1", "agent-pool=1")
     wait_until(lambda: len(run.beats()) == 5)
     run.advance()
-    assert total("router-0", "requests_retried_total") == total("agent-pool-0", "requests_retried_total") == 0
+    assert (
+        total(run.folder, "router-0", "requests_retried_total")
+        == total(run.folder, "agent-pool-0", "requests_retried_total")
+        == 0
+    )
     assert "starts again" not in run.said and not any(line["max_lag"] for line in run.steps())
 
     os.kill(run.pid("trainer"), signal.SIGKILL)  # and the other rank must follow

@@ -5,7 +5,7 @@ import hashlib
 import math
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -72,6 +72,15 @@ def load_config(path: Path, overrides: Sequence[str] = (), trains: bool = True) 
 def dump_config(config: Config) -> str:
     sections = msgspec.to_builtins(config)
     return tomli_w.dumps({name: {k: v for k, v in keys.items() if v is not None} for name, keys in sections.items()})
+
+
+def map_paths(config: Config, change: Callable[[str], str]) -> None:
+    """Replaces each path of a file or folder that the run reads."""
+    for key in (*_PATHS, *_MODELS, *FUNCTIONS):
+        section, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
+        if isinstance(value := getattr(section, name), str) and value.startswith("/") and key != "run.dir":
+            path, colon, function = value.rpartition(":") if key in FUNCTIONS else (value, "", "")
+            setattr(section, name, change(path) + colon + function)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -82,6 +82,7 @@ class EngineConfig(Struct):
     max_batch: Positive = 256
     cache_tokens: Positive = 65536
     keep_kv: bool = False
+    share_gpus: bool = False
     push_timeout: AboveZero = 60.0
     stall_timeout: AboveZero = 300.0
     tensor_parallel: Positive = 1
@@ -186,6 +187,11 @@ class EvalConfig(Struct):
     temperature: NotNegative | None = None
 
 
+class LogConfig(Struct):
+    tensorboard: bool = False
+    wandb: str | None = None
+
+
 class BusConfig(Struct):
     url: str | None = None
     server: str | None = None
@@ -205,6 +211,7 @@ class Config(Struct, kw_only=True):
     sft: SftConfig = field(default_factory=SftConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    log: LogConfig = field(default_factory=LogConfig)
     bus: BusConfig = field(default_factory=BusConfig)
 
     @property

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+import sys
 from collections import deque
 from datetime import timedelta
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNSAID = ("step", "version", "eval_reward", "eval_episodes", "eval_failed_episodes")
@@ -17,6 +19,15 @@ _UNSAID = ("step", "version", "eval_reward", "eval_episodes", "eval_failed_episo
 def printable(text: str) -> str:
     """Errors quote users' and models' text, which must not steer the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    table = Table(box=None)
+    for name in rows[0]:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*(printable(str(value or "")) for value in row.values()))
+    Console(markup=False, width=None if sys.stdout.isatty() else 200).print(table)
 
 
 class Follower:

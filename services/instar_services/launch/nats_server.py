@@ -71,12 +71,12 @@ def fetch_program(package: str, program: str, cache: Path) -> Path:
     raise FileNotFoundError(f"the package holds no {program}")
 
 
-def start_server(binary: Path, folder: Path, run: str, children: Children) -> BusAddress:
-    """On a free loopback port, with its store in `folder` and a token that no process list shows."""
+def start_server(binary: Path, folder: Path, run: str, children: Children, host: str = "127.0.0.1") -> BusAddress:
+    """On a free port, with its store in `folder` and a token that no process list shows."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     token = secrets.token_hex(24)
     settings = folder / "server.conf"
-    settings.write_text(f'listen: "127.0.0.1:-1"\nauthorization {{ token: "{token}" }}\n')
+    settings.write_text(f'listen: "{host}:-1"\nauthorization {{ token: "{token}" }}\n')
     command = [str(binary), "-c", str(settings), "-js", "-sd", str(folder), "--ports_file_dir", str(folder)]
     command += ["--pid", str(folder / "pid")]
     server = children.start("bus", command, {})

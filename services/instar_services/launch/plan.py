@@ -1,90 +1,163 @@
-"""Which services a config needs on this machine, and the cores and GPUs that each gets."""
+"""Which services a config needs, and the node, GPUs and cores of each. Every target renders this one plan."""
 
+import bisect
 import itertools
 import math
 import os
 import shutil
 import subprocess
-import sys
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Role
 from instar_services.config import Config
 
-# glibc would hand each large tensor back to the kernel, and pay for its pages again at the next step.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+@dataclass(frozen=True)
+class Node:
+    cores: int
+    gpus: int
 
 
 @dataclass(frozen=True)
 class Service:
     role: Role
     id: str
-    environment: dict[str, str]
     job: str = "train"
+    node: int = 0
+    gpus: tuple[int, ...] = ()  # places among those that its node shows
+    threads: int = 0  # for each of its ranks; 0 where it runs no model
+    rank: int = 0  # of a trainer, like `ranks`
+    ranks: int = 1
 
 
-def plan_services(config: Config, cores: int, gpus: list[str], job: str = "train") -> list[Service]:
-    """The pool comes first and the trainer last. Refuses a layout that does not fit the GPUs."""
-    ranks, engines = config.train.ranks, _engines(config, job)
-    engine_ranks = sum(size for _, size in engines.values())
+def plan_services(config: Config, nodes: list[Node], job: str = "train") -> list[Service]:
+    """The pools come first and the trainer last. Refuses a layout that does not fit the GPUs."""
+    ranks, sizes = config.train.ranks, _engine_sizes(config, job)
+    trainers = [Service("trainer", f"trainer-{r}" if r else "trainer", job, rank=r, ranks=ranks) for r in range(ranks)]
+    engines = [Service("engine", name, "frozen" if name.startswith("frozen") else job) for name in sizes]
+    if any(node.gpus for node in nodes):
+        trainers, engines = _seat_on_gpus(config, nodes, trainers, engines, sizes)
+    else:
+        half = math.ceil(len(nodes) / 2)
+        trainers = [replace(service, node=service.rank * half // ranks) for service in trainers]
+        places = itertools.cycle(range(trainers[-1].node + 1, len(nodes)) or [0])
+        engines = [replace(service, node=next(places)) for service in engines]
+
+    helpers = [
+        *(Service("agent-pool", f"agent-pool-{n}", node=n % len(nodes)) for n in range(config.agent.replicas)),
+        *(Service("router", f"router-{n}") for n in range(config.router.replicas)),
+        Service("broadcaster", "broadcaster"),
+    ]
     by_turns = config.rollout.ahead == 0 or job == "eval"
-    engine_threads = max(1, (cores if by_turns else cores // 2) // max(engine_ranks, 1))
-    trainer_cores = cores if by_turns else cores - engine_ranks * engine_threads
-    trainer_gpus = [] if job == "eval" else gpus[:ranks]
-    spare = gpus[len(trainer_gpus) :] or gpus
-    widest = max((size for _, size in engines.values()), default=0)
-    if gpus and (ranks > len(gpus) or widest > len(spare)):
-        raise InstarError(f"{len(gpus)} GPUs do not fit train.ranks={ranks} and engines of {widest} ranks")
-
-    def compute(threads: int, devices: list[str]) -> dict[str, str]:
-        defaults = {"OMP_NUM_THREADS": str(max(1, threads)), "GLOO_SOCKET_IFNAME": _LOOPBACK, **KEEP_FREED_MEMORY}
-        environment = {name: value for name, value in defaults.items() if name not in os.environ}
-        return environment | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
-
-    helpers: dict[Role, int] = {"agent-pool": config.agent.replicas, "router": config.router.replicas}
-    services = [Service(role, f"{role}-{index}", {}) for role, count in helpers.items() for index in range(count)]
-    services = [*services, Service("broadcaster", "broadcaster", {})] if job != "train" or config.needs_engines else []
-    places = itertools.cycle(spare)
-    for name, (engine_job, size) in engines.items():
-        services.append(Service("engine", name, compute(engine_threads, [*itertools.islice(places, size)]), engine_job))
-    for rank in range(ranks):
-        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks} if ranks > 1 else {}
-        environment = compute(trainer_cores // ranks, trainer_gpus) | {key: str(n) for key, n in place.items()}
-        services.append(Service("trainer", f"trainer-{rank}" if rank else "trainer", environment, job))
-    return services
+    computing = _share_cores(nodes, trainers, engines, sizes, by_turns)
+    return [*(helpers if job != "train" or config.needs_engines else []), *computing]
 
 
-def _engines(config: Config, job: str) -> dict[str, tuple[str, int]]:
-    """By id, each engine's job and ranks."""
+def most_engines(config: Config, nodes: list[Node]) -> int:
+    """The engine.replicas that leaves no GPUs idle on which another would fit."""
+
+    def too_many(replicas: int) -> bool:
+        engine = msgspec.structs.replace(config.engine, replicas=replicas)
+        try:
+            services = plan_services(msgspec.structs.replace(config, engine=engine), nodes)
+        except InstarError:
+            return True
+        seats = [(service.node, gpu) for service in services for gpu in service.gpus]
+        return len(set(seats)) < len(seats)
+
+    total = sum(node.gpus for node in nodes) if config.needs_engines else 0
+    return max(config.engine.replicas, bisect.bisect_left(range(1, total + 1), True, key=too_many))
+
+
+def lent_engines(config: Config, node: Node, index: int) -> list[Service]:
+    """As many as fit a node that has joined a live run."""
+    size = config.engine.ranks
+    count = node.gpus // size if node.gpus else 1
+    threads = max(1, node.cores // max(count * size, 1))
+    seats = [tuple(range(node.gpus)[n * size : (n + 1) * size]) for n in range(count)]
+    return [Service("engine", f"engine-node{index}-{n}", "train", index, seats[n], threads) for n in range(count)]
+
+
+def vllm_memory_share(services: list[Service]) -> float | None:
+    """vLLM takes nearly all of a GPU unless it is told that it has company."""
+    engines = Counter((s.node, gpu) for s in services if s.role == "engine" for gpu in s.gpus)
+    beside_trainer = any((s.node, gpu) in engines for s in services if s.role == "trainer" for gpu in s.gpus)
+    neighbours = max(engines.values(), default=1)
+    return round((0.3 if beside_trainer else 0.85) / neighbours, 3) if beside_trainer or neighbours > 1 else None
+
+
+def _engine_sizes(config: Config, job: str) -> dict[str, int]:
+    """By id, each engine's ranks."""
     engine, frozen = config.engine, config.frozen
     if job == "train" and not config.needs_engines:
         return {}
     # The frozen come first, so that they keep their GPUs when the others scale.
     count = frozen.replicas if frozen.model and job != "check" else 0
-    engines = {f"frozen-{index}": ("frozen", frozen.tensor_parallel) for index in range(count)}
-    return engines | {f"engine-{index}": (job, engine.ranks) for index in range(engine.replicas)}
+    sizes = {f"frozen-{index}": frozen.tensor_parallel for index in range(count)}
+    return sizes | {f"engine-{index}": engine.ranks for index in range(engine.replicas)}
 
 
-def vllm_memory_share(config: Config, gpus: list[str], job: str = "train") -> float | None:
-    """vLLM takes nearly all of a GPU unless it is told that it has company."""
-    spare = len(gpus) - (0 if job == "eval" else config.train.ranks)
-    engine_ranks = sum(size for _, size in _engines(config, job).values())
-    neighbours = math.ceil(max(engine_ranks, 1) / (spare or len(gpus))) if gpus else 0
-    if not gpus or (spare and neighbours == 1):
-        return None
-    return round((0.85 if spare else 0.3) / neighbours, 3)
+def _seat_on_gpus(
+    config: Config, nodes: list[Node], trainers: list[Service], engines: list[Service], sizes: dict[str, int]
+) -> tuple[list[Service], list[Service]]:
+    free = [list(range(node.gpus)) for node in nodes]
+    total, need = sum(map(len, free)), sum(sizes.values()) + sum(s.job != "eval" for s in trainers)
+    may_share = len(nodes) == 1 and (total == 1 or config.engine.share_gpus)
+    frozen = " and the frozen ones" if "frozen-0" in sizes else ""
+    misfit = InstarError(
+        f"the layout does not fit {total} GPUs{f' on {len(nodes)} nodes' if len(nodes) > 1 else ''}: "
+        f"train.ranks={config.train.ranks}, and {config.engine.replicas} engines of {config.engine.ranks}{frozen}, "
+        f"need {need}{', with each engine on one node' if need <= total else ''}"
+        f"{'. With engine.share_gpus=true, engines may share' if len(nodes) == 1 and not may_share else ''}"
+    )
+
+    def seat(service: Service, size: int) -> Service:
+        for node, gpus in enumerate(free):
+            if len(gpus) >= size:
+                free[node] = gpus[size:]
+                return replace(service, node=node, gpus=tuple(gpus[:size]))
+        raise misfit
+
+    trainers = [seat(service, 0 if service.job == "eval" else 1) for service in trainers]
+    if not may_share:
+        return trainers, [seat(service, sizes[service.id]) for service in engines]
+    spare = free[0] or list(range(total))
+    if max(sizes.values(), default=0) > len(spare):
+        raise misfit
+    turns = itertools.cycle(spare)
+    return trainers, [replace(s, gpus=tuple(itertools.islice(turns, sizes[s.id]))) for s in engines]
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _share_cores(
+    nodes: list[Node], trainers: list[Service], engines: list[Service], sizes: dict[str, int], by_turns: bool
+) -> list[Service]:
+    """Thread pools that overlap spin against each other, unless they work by turns."""
+    training = Counter(service.node for service in trainers)
+    sampling = Counter(service.node for service in engines for _ in range(sizes[service.id]))
+
+    def threads(service: Service) -> int:
+        node, cores = service.node, nodes[service.node].cores
+        for_engine = max(1, (cores if by_turns or not training[node] else cores // 2) // max(sampling[node], 1))
+        if service.role == "engine":
+            return for_engine
+        return max(1, (cores if by_turns else cores - sampling[node] * for_engine) // training[node])
+
+    return [replace(service, threads=threads(service)) for service in (*engines, *trainers)]
+
+
+def this_node() -> Node:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Node(cores, len(visible_gpus()))
 
 
 def visible_gpus() -> list[str]:
     """Asks the driver's tool, since torch takes seconds to import."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [gpu for gpu in chosen.split(",") if gpu and gpu != "-1"]
+        return [gpu for gpu in chosen.split(",") if gpu not in ("", "-1", "NoDevFiles")]
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]

@@ -23,7 +23,7 @@ def check_files(config: Config) -> None:
         read_prompts(path, config.data.prompt_key, config.data.label_key)
 
 
-def check_trainer(config: Config, gpus: list[str]) -> None:
+def check_trainer(config: Config, gpus: bool) -> None:
     if config.model.device == "cuda" and not gpus:
         raise InstarError("model.device is 'cuda', but no GPU is visible")
     if config.train.needs_automodel and not (gpus and importlib.util.find_spec("nemo_automodel")):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from instar.run.records import replace_text
 from instar_protocol.access import BusAddress, Credentials
@@ -17,7 +18,7 @@ from instar_protocol.messages import Heartbeat, Message
 from instar_protocol.roster import HEARTBEAT_SECONDS
 
 SCALABLE = {"engine": "engine", "frozen": "frozen", "agent-pool": "agent", "router": "router"}  # to their sections
-_BUS_FILE, _SCALE_FILE = "bus.json", "scale.json"
+_BUS_FILE, _SCALE_FILE, _TARGETS_FILE = "bus.json", "scale.json", "targets.json"
 _SCALE_SECONDS = 60.0
 
 
@@ -41,6 +42,16 @@ def find_bus(folder: Path, credentials: Credentials) -> tuple[BusAddress, dict[s
     return BusAddress(
         entry["url"], entry["run"], Credentials(entry["token"]) if "token" in entry else credentials
     ), entry
+
+
+def write_targets(folder: Path, run: str, beats: list[Heartbeat]) -> None:
+    """For Prometheus's file-based discovery."""
+    targets = [
+        {"targets": [urlsplit(beat.metrics_url).netloc], "labels": {"run": run, "role": beat.role, "instance": beat.id}}
+        for beat in sorted(beats, key=lambda beat: beat.id)
+    ]
+    with contextlib.suppress(OSError):  # a full disk is for the trainer to report
+        replace_text(folder / _TARGETS_FILE, json.dumps(targets))
 
 
 def scale(folder: Path, counts: dict[str, int]) -> None:

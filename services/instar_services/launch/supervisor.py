@@ -2,9 +2,9 @@
 
 import asyncio
 import json
+import secrets
 import shutil
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -20,14 +20,14 @@ from instar_protocol.messages import Heartbeat, Message
 from instar_services import logs
 from instar_services.launch import status
 from instar_services.launch.display import Display, Follower
+from instar_services.launch.machine import Machine
 from instar_services.launch.plan import Service
 from instar_services.launch.processes import Children
 
 MAX_RESTARTS = 5  # in a row that bring the run no further
 _START_SECONDS = 900.0
 _TICK = 0.2
-_RENDEZVOUS = "ranks.store"
-_QUIET_LIBRARIES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
+_ANNOUNCE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Supervisor:
     folder: Path
     address: BusAddress
     children: Children
+    target: Machine
     display: Display
     plan: Callable[[dict[str, int]], list[Service]]  # for these changes to the replicas
     hang_seconds: float
@@ -64,7 +65,11 @@ class Supervisor:
     def __post_init__(self) -> None:
         self._lives = {name: _Life() for name in self.children.running}
         self._metrics = Follower(self.folder / records.METRICS)
+        self._services: dict[str, Service] = {}
+        self._guests: set[str] = set()
         self._logs: dict[str, Follower] = {}
+        self._beats: dict[str, Heartbeat] = {}
+        self._announce_at = 0.0
         self._furthest_step = 0
         self._deafness: float | None = None  # since any heartbeat at all
 
@@ -74,7 +79,7 @@ class Supervisor:
         try:
             await bus.connect()
             await bus.subscribe(bus.subjects.heartbeats("*"), self._hear)
-            (self.folder / _RENDEZVOUS).unlink(missing_ok=True)
+            self._new_meeting()
             for service in self.plan({}):
                 self._start(service)
                 # A pool tries the agent file before its first heartbeat, so a broken one fails before models load.
@@ -82,22 +87,41 @@ class Supervisor:
                     await self._tick(bus)
             while not await self._tick(bus):
                 self._scale()
+                self._follow_guests()
         finally:
+            status.write_targets(self.folder, self.address.run, [])
             await bus.close()
 
-    def _start(self, service: Service) -> None:
+    def _start(self, service: Service, deaths: int = 0) -> None:
         if self.outside and service.role == "trainer":
             self.outside.ready(self.address, service)
             return
-        command = [sys.executable, "-P", "-m", "instar_services", "serve", service.role]
-        command += [str(self.folder / "config.toml"), "--id", service.id, "--job", service.job]
+        self._logs.setdefault(service.id, Follower(self.children.log(service.id)))
         bus = {"INSTAR_BUS_URL": self.address.url, **self.address.credentials.environment()}
-        meeting = {"INSTAR_RENDEZVOUS": f"file://{self.folder / _RENDEZVOUS}"}  # a store would listen publicly
-        self._lives[service.id], self._logs[service.id] = _Life(), Follower(self.children.log(service.id))
-        self.children.start(service.id, command, _QUIET_LIBRARIES | service.environment | bus | meeting)
+        self.children.running[service.id] = self.target.start(service, bus | {"INSTAR_RENDEZVOUS": self._meeting})
+        self._services[service.id], self._lives[service.id] = service, _Life(deaths)
+
+    def _restart(self, name: str, deaths: int) -> None:
+        if name == "bus":
+            self._lives[name] = _Life(deaths, up_at_step=self._furthest_step)
+            self.children.restart(name)
+            return
+        try:
+            self._start(self._services[name], deaths)
+        except InstarError as error:
+            self._give_up(name, str(error))
+
+    def _new_meeting(self) -> None:
+        """Ranks meet in a file, since a store would listen publicly. A new name gets past NFS's caches."""
+        for old in self.folder.glob("ranks-*.store"):
+            old.unlink(missing_ok=True)
+        self._meeting = f"file://{self.folder}/ranks-{secrets.token_hex(4)}.store"
 
     async def _hear(self, beat: Message, _: str) -> None:
-        if isinstance(beat, Heartbeat) and beat.id in self._lives and beat.pid == self.children.running[beat.id].pid:
+        if not isinstance(beat, Heartbeat):
+            return
+        self._beats[beat.id] = beat
+        if beat.id in self._lives and beat.pid == self.children.running[beat.id].pid:
             life = self._lives[beat.id]
             # A loop may work on for long after it has closed its run.
             life.silence = None if (beat.role, beat.state) == ("trainer", "draining") else 0
@@ -109,6 +133,7 @@ class Supervisor:
         await asyncio.sleep(_TICK)
         codes = {name: process.poll() for name, process in self.children.running.items()}
         self._show_news()
+        self._announce_targets()
         trainers = [name for name in codes if name.startswith("trainer")]
         if (trainers and all(codes[name] == 0 for name in trainers)) or (self.outside and self.outside.ended.is_set()):
             return True
@@ -117,13 +142,12 @@ class Supervisor:
             process = self.children.running[name]
             if life.leave_by:
                 if process.poll() is not None:
-                    del self._lives[name], self.children.running[name]
+                    self._forget(name)
                 elif time.monotonic() > life.leave_by:
                     process.kill()
             elif life.restart_at:
                 if time.monotonic() > life.restart_at:
-                    self._lives[name] = _Life(life.deaths, up_at_step=self._furthest_step if name == "bus" else None)
-                    self.children.restart(name)
+                    self._restart(name, life.deaths)
             elif codes[name] and name in trainers:
                 await asyncio.sleep(0.5)  # one rank's death brings on others', and may not be the first to be seen
                 self._on_death(trainers)
@@ -163,23 +187,45 @@ class Supervisor:
             times = f" {deaths} times in a row" if deaths > MAX_RESTARTS else ""
             disk = f"\nThe disk of {self.folder} is full." if full else ""
             problem = f"{name} {how}{times}{logs.cause(log) if code > 0 else ''}{disk}\nIts log is {log}"
-            if full or name.startswith("trainer") or not self.restarts or not self._has_sibling(name):
+            if full:
                 raise InstarError(problem)
-            self.display.say(f"{problem}\nThe run goes on without it.", "yellow")
-            del self._lives[name], self.children.running[name]
+            self._give_up(name, problem)
             return
         pause = 0.25 * 2 ** (deaths - 1)
         self.display.say(f"{name} {how}, and starts again in {pause:g} s. Its log is {log}", "yellow")
         self.children.stop(names, grace=0)
         if name.startswith("trainer"):
-            (self.folder / _RENDEZVOUS).unlink(missing_ok=True)
+            self._new_meeting()
         for each in names:
             self._lives[each] = _Life(deaths, restart_at=time.monotonic() + pause)
 
-    def _has_sibling(self, name: str) -> bool:
-        kind = name.rpartition("-")[0]
-        others = [life for other, life in self._lives.items() if other != name and other.rpartition("-")[0] == kind]
-        return bool(kind) and any(life.up_at_step is not None and not life.leave_by for life in others)
+    def _give_up(self, name: str, problem: str) -> None:
+        """The run ends, unless another replica does the same job."""
+        kinds = {other: (service.role, service.job) for other, service in self._services.items()}
+        siblings = [self._lives[other] for other in kinds if other != name and kinds[other] == kinds.get(name)]
+        covered = any(life.up_at_step is not None and not life.leave_by for life in siblings)
+        if name.startswith("trainer") or not self.restarts or not (covered or name in self._guests):
+            raise InstarError(problem)
+        self.display.say(f"{problem}\nThe run goes on without it.", "yellow")
+        self._forget(name)
+
+    def _forget(self, name: str) -> None:
+        self.target.free(self._services.pop(name))
+        del self._lives[name], self.children.running[name], self._logs[name]
+
+    def _dismiss(self, name: str) -> None:
+        self._lives[name].leave_by = time.monotonic() + DRAIN_SECONDS + 5
+        self.children.running[name].terminate()
+
+    def _follow_guests(self) -> None:
+        present = {service.id: service for service in self.target.guests()}
+        for name in sorted(present.keys() - self._guests):
+            self.display.say(f"{name} joins")
+            self._start(present[name])
+        for name in sorted((self._guests - present.keys()) & self._lives.keys()):
+            self.display.say(f"{name} leaves")
+            self._dismiss(name)
+        self._guests = set(present)
 
     def _scale(self) -> None:
         if any(life.leave_by for life in self._lives.values()):  # a new one could take a leaver's id or GPU
@@ -188,12 +234,18 @@ class Supervisor:
             if counts is None:
                 return
             wanted = {service.id: service for service in self.plan(counts) if service.role != "trainer"}
-            for name in self._lives.keys() - wanted.keys():
+            for name in self._lives.keys() - wanted.keys() - self._guests:
                 if name != "bus" and not name.startswith("trainer"):
-                    self._lives[name].leave_by = time.monotonic() + DRAIN_SECONDS + 5
-                    self.children.running[name].terminate()
+                    self._dismiss(name)
             for name in wanted.keys() - self._lives.keys():
                 self._start(wanted[name])
+
+    def _announce_targets(self) -> None:
+        """Every few seconds, for those that were heard in them: also services that we did not start."""
+        if time.monotonic() > self._announce_at:
+            if self._beats:
+                status.write_targets(self.folder, self.address.run, list(self._beats.values()))
+            self._beats, self._announce_at = {}, time.monotonic() + _ANNOUNCE_SECONDS
 
     def _show_news(self) -> None:
         for text in self._metrics.read():

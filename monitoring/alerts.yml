@@ -1,0 +1,52 @@
+groups:
+  - name: instar
+    rules:
+      - alert: InstarNoProgress
+        expr: increase(instar_steps_total[30m]) == 0 and time() - process_start_time_seconds > 1800
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.run }} has made no step in 30 minutes." }
+      - alert: InstarNoEngine
+        expr: max by (run) (instar_engines) == 0
+        for: 15m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.run }} has no engine, so its requests wait." }
+      - alert: InstarRestarts
+        expr: changes(process_start_time_seconds{run!="", role!=""}[30m]) > 2
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} of {{ $labels.run }} keeps restarting. Read its log." }
+      - alert: InstarEpisodesFail
+        expr: |
+          sum by (run, outcome) (rate(instar_episodes_total{outcome!~"done|truncated|max_turns|max_length"}[10m]))
+            / on (run) group_left sum by (run) (rate(instar_episodes_total[10m])) > 0.1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "Over a tenth of the episodes of {{ $labels.run }} fail with {{ $labels.outcome }}." }
+      - alert: InstarPushesFail
+        expr: increase(instar_pushes_total{outcome="failed"}[15m]) > 2
+        labels: { severity: warning }
+        annotations: { summary: "Pushes to the engines of {{ $labels.run }} keep failing." }
+      - alert: InstarGateRejects
+        expr: instar_last_step{name="gated_fraction"} > 0.3
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "The gate drops much of {{ $labels.run }}'s data. Lower train.lr or rollout.ahead." }
+      - alert: InstarLogprobGap
+        expr: instar_last_step{name="logprob_gap"} > 0.3
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.run }} trains far from the policy that sampled." }
+      - alert: InstarStaleTokens
+        expr: instar_last_step{name="stale_tokens"} / ignoring (name) instar_last_step{name="sampled_tokens"} > 0.2
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "Over a fifth of the tokens of {{ $labels.run }} are older than train.max_lag." }
+      - alert: InstarEnginesIdle
+        expr: avg by (run) (rate(instar_busy_seconds_total[30m])) < 0.3
+        for: 30m
+        labels: { severity: info }
+        annotations: { summary: "The engines of {{ $labels.run }} mostly wait. Use fewer, or raise rollout.ahead." }
+      - alert: InstarMailboxFills
+        expr: instar_mailbox_depth > 2000
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} of {{ $labels.run }} cannot keep up. Add a replica." }

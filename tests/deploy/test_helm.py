@@ -1,0 +1,127 @@
+"""The chart, against a real API server."""
+
+import json
+import subprocess
+import tomllib
+import urllib.request
+
+import pytest
+import yaml
+
+from cluster import wait_until
+from daemons import Daemons, run
+from instar_services.config import load_config
+from instar_services.launch.helm import helm_values
+from kubernetes import ROOT, Kubelet, get, start_api_server
+from live import INSTAR, audit, write_project
+
+CHART = ROOT / "helm"
+EXTRAS = (
+    "autoscaler.enabled=true,serviceMonitor.enabled=true,storage.modelCache.existingClaim=models,plan.frozen.replicas=1"
+)
+VALUES = {
+    "default": [],
+    "gpu": ["--values", CHART / "values-gpu.yaml", "--set", EXTRAS, "--set", "engine.nodeSelector.pool=h100"],
+    "own-bus": ["--set", "bus.url=tls://bus:4222,bus.existingSecret=access,storage.run.existingClaim=runs"],
+}
+
+
+@pytest.fixture(scope="module")
+def authority(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kubernetes")
+    with Daemons(folder) as daemons, pytest.MonkeyPatch.context() as patch:
+        for name in ("KUBECONFIG", "KUBECACHEDIR", "HELM_CACHE_HOME"):
+            patch.setenv(name, str(folder / name))
+        start_api_server(daemons, folder)
+        yield folder / "apiserver.crt"
+
+
+def parts(release, kinds):
+    found = get(kinds, f"--selector=app.kubernetes.io/instance={release}")["items"]
+    return {item["spec"]["template"]["metadata"]["labels"]["app.kubernetes.io/component"]: item for item in found}
+
+
+def replicas(release):
+    return {name: item["spec"]["replicas"] for name, item in parts(release, "deployments").items()}
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_an_install_a_scale_and_upgrades_are_accepted(authority, name):
+    values = VALUES[name]
+    run("helm", "lint", "--strict", CHART, *values)
+    manifests = run("helm", "template", name, CHART, *values)
+    run("kubectl", "apply", "--dry-run=server", "--warnings-as-errors", "--filename=-", input=manifests)
+    run("helm", "install", name, CHART, *values)
+    planned, job, secrets = (
+        replicas(name),
+        parts(name, "jobs")["trainer"],
+        get("secrets", "--field-selector=type=Opaque"),
+    )
+    assert planned["engine"] == (8 if name == "gpu" else 1)
+    if name == "gpu":
+        (container,) = job["spec"]["template"]["spec"]["containers"]
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": "8"} and container["command"][0] == "torchrun"
+
+    run("kubectl", "scale", f"deployment/{name}-engine", "--replicas=5")
+    run("helm", "upgrade", name, CHART, *values, "--set", "router.resources.requests.cpu=1")
+    assert replicas(name) == planned | {"engine": 5} and parts(name, "jobs")["trainer"] == job
+    run("helm", "upgrade", name, CHART, *values, "--set", "image.tag=next")
+    assert replicas(name)["engine"] == 5 and parts(name, "jobs")["trainer"]["metadata"]["uid"] != job["metadata"]["uid"]
+    assert [s["data"] for s in get("secrets", "--field-selector=type=Opaque")["items"]] == [
+        s["data"] for s in secrets["items"]
+    ]
+
+
+def test_the_schema_names_a_mistake():
+    result = subprocess.run(["helm", "template", CHART, "--set", "engine.replicas=2"], capture_output=True, text=True)
+    assert result.returncode and "replicas" in result.stderr
+
+
+@pytest.mark.parametrize(("file", "gpus"), [("values.yaml", 0), ("values-gpu.yaml", 8)])
+def test_shipped_values_hold_the_plan_of_their_config(file, gpus, tmp_path):
+    defaults, values = (yaml.safe_load((CHART / name).read_text()) for name in ("values.yaml", file))
+    (tmp_path / "run.toml").write_text(values["config"])
+    assert helm_values(load_config(tmp_path / "run.toml"), gpus, [], print)["plan"] == defaults["plan"] | values["plan"]
+    assert (ROOT / tomllib.loads(values["config"])["agent"]["path"].removeprefix("/opt/instar/")).is_file()
+
+
+def test_the_rendered_containers_train_and_then_release_their_gpus(authority, tmp_path, model_folder):
+    write_project(tmp_path, model_folder, prompts=100)
+    values = json.loads(run(*INSTAR, "helm-values", tmp_path / "run.toml", "train.steps=4", "train.ranks=2"))
+    values["plan"]["trainer"] |= {"replicas": 2, "ranks": 1}  # two nodes
+    values["volumes"] = [{"name": "model", "hostPath": {"path": model_folder}}]
+    values["volumeMounts"] = [{"name": "model", "mountPath": model_folder, "readOnly": True}]
+    install = ["helm", "upgrade", "--install", "run", CHART, "--values=-"]
+    run(*install, input=json.dumps(values))
+
+    with Daemons(tmp_path) as daemons:
+        kubelet, workloads = Kubelet(daemons, tmp_path, authority), parts("run", "statefulsets,deployments,jobs")
+        pods = {name: kubelet.start(workload) for name, workload in workloads.items()}
+        trainers, job = (
+            [pods["trainer"], kubelet.start(workloads["trainer"], 1)],
+            workloads["trainer"]["metadata"]["name"],
+        )
+        assert [process.wait(200) for process in trainers] == [0, 0], daemons.log(f"{job}-0")
+        assert "step 4/4" in daemons.log(f"{job}-0")
+        (tmp_path / "run").symlink_to(tmp_path / "run-runs" / "run")
+        assert audit(tmp_path) == 4 and (tmp_path / "run" / "final" / "config.json").exists()
+
+        for name in workloads.keys() - {"trainer", "release"}:
+            (container,) = workloads[name]["spec"]["template"]["spec"]["containers"]
+            ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+            for probe in (container[kind]["httpGet"] for kind in ("readinessProbe", "livenessProbe")):
+                url = f"http://{kubelet.addresses[f'run-{name}-0']}:{ports[probe['port']]}{probe['path']}"
+                assert urllib.request.urlopen(url, timeout=10).status == 200
+
+        assert pods["release"].poll() is None and all(replicas("run").values())
+        ended = [{"type": kind, "status": "True"} for kind in ("SuccessCriteriaMet", "Complete")]
+        times = dict.fromkeys(("startTime", "completionTime"), "2030-01-01T00:00:00Z")
+        status = json.dumps({"status": {"conditions": ended, **times}})  # as the Job controller would
+        run("kubectl", "patch", "job", job, "--subresource=status", "--type=merge", "--patch", status)
+        assert wait_until(lambda: pods["release"].poll() is not None) and pods["release"].returncode == 0
+
+    run(*install, input=json.dumps(values))
+    assert not any(replicas("run").values()) and parts("run", "jobs")["trainer"]["status"]["conditions"]
+    values["config"] = values["config"].replace("steps = 4", "steps = 8")
+    run(*install, "--force-conflicts", input=json.dumps(values))
+    assert all(replicas("run").values()) and not parts("run", "jobs")["trainer"]["status"]

@@ -1,0 +1,66 @@
+"""A real Ray cluster of two nodes. Their GPUs exist only in Ray's books, which is enough to see them assigned."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from cluster import wait_until
+from daemons import Daemons, run
+from live import INSTAR, LiveRun, audit, total, write_project
+
+ADDRESS = "127.0.0.1:6379"
+
+
+@pytest.fixture(scope="module")
+def ray_cluster(tmp_path_factory):
+    home = tmp_path_factory.mktemp("ray")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    with Daemons(home) as daemons, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("XDG_CACHE_HOME", os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
+        patch.setenv("HOME", str(home))
+        node = ["ray", "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=3", "--num-gpus=2"]
+        node += ['--resources={"TPU": 0}', "--object-store-memory=100000000"]
+        daemons.start("head", *node, "--head", "--include-dashboard=false", env=os.environ | {"NODE": "head"})
+        wait_until(lambda: "--block" in daemons.log("head"))
+        daemons.start("second", *node, f"--address={ADDRESS}", env=os.environ | {"NODE": "second"})
+        wait_until(lambda: "--block" in daemons.log("second"))
+        yield
+
+
+def test_a_run_on_two_nodes_survives_a_killed_actor_and_scales(ray_cluster, tmp_path, model_folder):
+    write_project(tmp_path, model_folder)
+    live = LiveRun(tmp_path, "--ray", ADDRESS, "model.device=auto", "train.loader=transformers", "engine.replicas=2")
+    try:
+        live.advance(3)
+        places = {name: psutil.Process(live.pid(name)).environ() for name in ("trainer", "engine-0", "engine-1")}
+        assert {place["NODE"] for place in places.values()} == {"head", "second"}
+        seats = {(place["NODE"], place["CUDA_VISIBLE_DEVICES"]) for place in places.values()}
+        assert len(seats) == 3 and {gpu for _, gpu in seats} <= {"0", "1"}
+
+        engine = psutil.Process(live.pid("engine-0"))
+        assert engine.parent().name().startswith("ray::")
+        os.kill(engine.ppid(), signal.SIGKILL)
+        wait_until(lambda: "engine-0 was killed" in live.said)
+        wait_until(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
+        wait_until(lambda: live.pid("engine-0") != engine.pid, 120)
+        wait_until(lambda: total(live.folder, "engine-0", "generated_tokens_total") > 1000, 120)
+
+        refused = subprocess.run([*INSTAR, "scale", live.folder, "engine=4"], capture_output=True, text=True)
+        assert "does not fit 4 GPUs" in refused.stderr
+        run(*INSTAR, "scale", live.folder, "engine=1", "router=2")
+        wait_until(lambda: {"engine-1", "router-1"} & live.beats().keys() == {"router-1"}, 120)
+        assert len(json.loads(run(*INSTAR, "status", live.folder, "--json"))) == 7
+        live.finish("engine.replicas=1")
+    finally:
+        live.end()
+    audit(tmp_path)
+    assert "Traceback" not in live.said
+    wait_until(lambda: not [p for p in psutil.process_iter(["cmdline"]) if "serve" in p.info["cmdline"]])

@@ -5,14 +5,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LIMIT = 8600
-# What starts, watches or reads a run, or serves one recipe. No rollout, update or push goes through it.
+# What starts, watches or reads a run, parses its files, or serves one recipe. No rollout, update or push goes through it.
 OFF_PATH = (
     "services/instar_services/cli.py",
     "services/instar_services/config/",
     "services/instar_services/launch/",
     "services/instar_services/logs.py",
+    "services/instar_services/replay.py",
+    "services/instar_services/sources.py",
+    "services/instar_services/tail.py",
+    "instar/data/prompts.py",
+    "instar/data/tables.py",
+    "instar/data/text.py",
+    "instar/reading/",
     "instar/run/check.py",
-    "instar/run/export.py",
     "instar/run/hosting.py",
     "instar/sandbox.py",
 )

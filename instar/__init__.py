@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from instar.prompts import read_prompts
+from instar.data.mix import Mix
+from instar.data.prompts import read_prompts
 from instar.sampling_params import SamplingParams
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Episode, Group, Prompt, Segment, Turn
+from instar_protocol.messages import Episode, Group, Prompt, Segment, StepEvent, Turn
 
 if TYPE_CHECKING:
     from instar.batch import Batch
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from instar.policy.optimizer import OffloadedAdamW
     from instar.policy.packing import Part
     from instar.policy.policy import Policy, Scores
+    from instar.reading.recorded import recorded_batches
+    from instar.reading.subscription import Record, subscribe
     from instar.run.handle import Run, connect, launch
     from instar.supervised import supervised_batches
 
@@ -23,22 +26,27 @@ __all__ = [
     "Group",
     "InstarError",
     "Lora",
+    "Mix",
     "OffloadedAdamW",
     "Part",
     "Policy",
     "Prompt",
+    "Record",
     "Run",
     "SamplingParams",
     "Scores",
     "Segment",
+    "StepEvent",
     "Turn",
     "connect",
     "launch",
     "read_prompts",
+    "recorded_batches",
+    "subscribe",
     "supervised_batches",
 ]
 
-# These need torch, which takes seconds to import, so they load on first use.
+# Most of these need torch, which takes seconds to import, so they load on first use.
 _LAZY = {
     "Batch": "instar.batch",
     "OffloadedAdamW": "instar.policy.optimizer",
@@ -47,6 +55,9 @@ _LAZY = {
     "Run": "instar.run.handle",
     "Lora": "instar.policy.lora",
     "Scores": "instar.policy.policy",
+    "Record": "instar.reading.subscription",
+    "subscribe": "instar.reading.subscription",
+    "recorded_batches": "instar.reading.recorded",
     "connect": "instar.run.handle",
     "launch": "instar.run.handle",
     "supervised_batches": "instar.supervised",

@@ -12,10 +12,16 @@ from typing import Any
 from instar_protocol.errors import InstarError
 
 _LIBRARY = str(Path(__file__).parent) + "/"
+_folders: set[Path] = set()  # of the files loaded so far
 
 
 def load_file(path: Path, name: str) -> ModuleType:
     """The file may import the files beside it."""
+    for sibling in path.parent.glob("*.py"):
+        loaded = Path(getattr(sys.modules.get(sibling.stem), "__file__", None) or sibling)
+        if loaded != sibling and loaded.parent in _folders:  # an import would silently get that one
+            raise InstarError(f"{sibling} and {loaded} cannot both be imported: rename one")
+    _folders.add(path.parent)
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader))
     module.__file__ = str(path)

@@ -137,7 +137,7 @@ def test_vllm_arguments_pass_through_from_the_file_and_the_command_line(path):
 
 
 def test_the_light_parts_load_no_torch():
-    modules = "instar, instar.agents, instar.run.export, instar_services.cli, instar_services.router, "
+    modules = "instar, instar.agents, instar.reading.export, instar_services.cli, instar_services.router, "
     modules += "instar_services.broadcaster, instar_services.launch.launcher"
     code = f"import sys, {modules}; assert not {{'torch', 'transformers'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

@@ -19,7 +19,7 @@ from instar import Policy, Prompt, SamplingParams, supervised_batches
 from instar.agents import ChatAgent, Env, Result
 from instar.algorithms import grpo, policy_loss
 from instar.images import open_image
-from instar.run.export import export
+from instar.reading.export import export
 from instar.tokens.history import parses_calls
 from instar.tokens.replies import Parser, Reader
 from instar_protocol.messages import Tokens

@@ -18,7 +18,7 @@ from instar.algorithms import grpo, policy_loss, token_mean
 from instar.engines import dispatch
 from instar.engines.builtin import engine as builtin
 from instar.engines.builtin.engine import BuiltinEngine
-from instar.run.export import export
+from instar.reading.export import export
 from instar.tokens.conversation import Conversation
 from instar_protocol import bus, roster
 from instar_protocol.messages import PushPlan, Sampling, Task, VersionReady

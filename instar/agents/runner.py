@@ -84,9 +84,9 @@ async def call_user(method: Callable[..., Any], *args: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-def load_runner(path: Path) -> Runner:
+def load_runner(path: Path, name: str = "instar_agent") -> Runner:
     try:
-        exported = getattr(load_file(path, "instar_agent"), "AgentRunner", None)
+        exported = getattr(load_file(path, name), "AgentRunner", None)
         runner = exported() if isinstance(exported, type) else exported
     except (Exception, SystemExit) as error:
         raise InstarError(f"the agent file {path} failed to load:\n{users_traceback(error)}") from None

@@ -151,7 +151,7 @@ class Run:
 
     def batches(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[Any],
         *,
         groups: int,
         samples: int | Callable[[Prompt], int],
@@ -166,8 +166,9 @@ class Run:
 
         Engines work `ahead` batches ahead of the loop; with 0, every token is on-policy. Groups come in the
         order that they finish, and one that `keep` refuses is replaced. A list of prompts is shuffled and
-        repeated, and a later call with the same list goes on where this one stopped. Any other iterable is
-        taken once, in order. A step is recorded when the loop asks for the next batch or closes the run.
+        repeated, and a later call with the same list goes on where this one stopped. Any other iterable, such
+        as a `Mix`, is taken once, in order. Rows, strings and chats also serve as prompts. A step is recorded
+        when the loop asks for the next batch or closes the run.
         """
         orders = Orders(samples, (sampling or SamplingParams()).checked(), max_length, keep)
         if groups < 1 or not 0 <= ahead <= max_lag or orders.sampling.temperature == 0:
@@ -183,7 +184,7 @@ class Run:
 
     def evaluate(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[Any],
         *,
         samples: int = 1,
         sampling: SamplingParams | None = None,

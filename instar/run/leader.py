@@ -14,7 +14,7 @@ from instar.batch import Batch, Tally
 from instar.run import consistency, records, resume
 from instar.run.actor import TrainerActor
 from instar.run.crew import Crew, Stopped
-from instar.run.metrics import batch_metrics, describe_failures, eval_metrics, training_metrics
+from instar.run.metrics import batch_metrics, describe_failures, eval_metrics, training_metrics, whole_tally
 from instar.run.publisher import Publisher
 from instar.run.tasks import Orders, Tasks
 from instar.run.teacher import teacher_logprobs
@@ -126,6 +126,8 @@ class Leader:
             if not self._schedule and (steps := records.trained_steps(self._settings.folder)):
                 problem = f"{self._settings.folder} already holds {steps} steps of a run"
                 raise InstarError(f"{problem}: call run.resume(), or choose another folder")
+            if backend := getattr(self._crew.policy.tokenizer, "backend_tokenizer", None):  # to read the run by
+                records.replace_text(self._settings.folder / records.TOKENIZER, backend.to_str())
         step, started = self._step, time.monotonic()
         if step and step.unchanged and not any(e.keeps_kv for e in self.actor.call(self.actor.engines()).values()):
             consistency.check_fresh_tokens(step.batch, self._crew.together(_whole_tally), self.publisher.tolerance)
@@ -227,6 +229,7 @@ class Leader:
             trained=trained,
             dropped={task_id: reason for task_id, reason in step.dropped.items() if task_id not in trained},
             metrics=records.finite(values | step.values),
+            trained_version=batch.version,
         )
         self.actor.call_unless_hurried(self.actor.record_step(event, f"step-{self._tasks.nonce}-{batch.step}"))
         self._tasks.finish_step()
@@ -273,4 +276,4 @@ class Leader:
 
 
 def _whole_tally(crew: Crew) -> Tally:
-    return Tally.total(crew.policy.backbone.from_each_data_rank(crew.batch.tally))
+    return whole_tally(crew.policy, crew.batch)

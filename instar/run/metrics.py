@@ -7,6 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from instar.batch import Batch, Tally
+from instar.policy.policy import Policy
 from instar_protocol.messages import Group
 
 
@@ -24,7 +25,13 @@ def batch_metrics(batch: Batch, dropped: list[Group]) -> dict[str, float]:
         "dropped_groups": len(dropped),
         "sampled_tokens": len(lags),
         "stale_tokens": int((lags > batch.max_lag).sum()),
+        **_by_source("reward", batch.groups),
     }
+
+
+def whole_tally(policy: Policy, batch: Batch) -> Tally:
+    """Every rank must call."""
+    return Tally.total(policy.backbone.from_each_data_rank(batch.tally))
 
 
 def training_metrics(tally: Tally, sampled: dict[str, float], seconds: float, probe_gap: float) -> dict[str, float]:
@@ -46,7 +53,13 @@ def eval_metrics(groups: list[Group]) -> dict[str, float]:
         "eval_episodes": len(rewards),
         "eval_failed_episodes": sum(len(group.failed) for group in groups),
         **_pass_at_k(groups),
+        **_by_source("eval_reward", groups),
     }
+
+
+def _by_source(name: str, groups: list[Group]) -> dict[str, float]:
+    rewards = [(group.prompt.source, episode.reward) for group in groups for episode in group.episodes]
+    return {f"{name}/{key}": fmean(r for source, r in rewards if source == key) for key in dict(rewards) if key}
 
 
 def _pass_at_k(groups: list[Group]) -> dict[str, float]:

@@ -7,9 +7,9 @@ import re
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from instar_protocol.codec import decode, encode
-from instar_protocol.errors import InstarError
 from instar_protocol.messages import Group, Message, StepEvent
 
 CONFIG = "config.toml"
@@ -17,6 +17,8 @@ METRICS = "metrics.jsonl"
 VERSION = "version"  # the highest that any trainer of this run has begun to push
 FINDINGS = "check.json"
 TRAJECTORIES = "trajectories.msgpack"
+CUTS = "cuts"  # each size to which the trajectories were cut back, for those who follow them
+TOKENIZER = "tokenizer.json"
 _LENGTH = struct.Struct("<Q")
 
 
@@ -36,19 +38,19 @@ def append_message(folder: Path, message: Group | StepEvent) -> None:
         file.write(_LENGTH.pack(len(data)) + data)
 
 
+def record_end(file: BinaryIO, start: int) -> int | None:
+    """Leaves the file at the record's message. None for a record that is still being written."""
+    file.seek(start)
+    header = file.read(_LENGTH.size)
+    end = start + _LENGTH.size + int.from_bytes(header, "little")
+    return end if len(header) == _LENGTH.size and end <= os.fstat(file.fileno()).st_size else None
+
+
 def read_messages(folder: Path, start: int = 0) -> Iterator[Message]:
-    """Stops before a message that is still being written."""
-    try:
-        file = (folder / TRAJECTORIES).open("rb")
-    except (FileNotFoundError, NotADirectoryError):
-        raise InstarError(f"{folder} holds no trajectories: it has no {TRAJECTORIES}") from None
-    with file:
-        file.seek(start)
-        while len(header := file.read(_LENGTH.size)) == _LENGTH.size:
-            (length,) = _LENGTH.unpack(header)
-            if file.tell() + length > (folder / TRAJECTORIES).stat().st_size:
-                return
-            yield decode(file.read(length))
+    with (folder / TRAJECTORIES).open("rb") as file:
+        while end := record_end(file, start):
+            yield decode(file.read(end - file.tell()))
+            start = end
 
 
 def sizes(folder: Path) -> dict[str, int]:
@@ -63,6 +65,9 @@ def cut_back(folder: Path, earlier: Mapping[str, int]) -> None:
     """Drops what a run recorded after the checkpoint that it goes on from."""
     for name, size in sizes(folder).items():
         os.truncate(folder / name, min(size, earlier.get(name, 0)))
+    if (folder / TRAJECTORIES).exists():
+        with (folder / CUTS).open("a") as file:
+            file.write(f"{(folder / TRAJECTORIES).stat().st_size}\n")
 
 
 def replace_text(path: Path, text: str, mode: int = 0o666) -> None:

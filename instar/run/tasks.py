@@ -4,12 +4,14 @@ import itertools
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
-from instar.prompts import shuffled_epochs
+from instar.data.mix import Mix
+from instar.data.prompts import as_prompt
 from instar.run.actor import TrainerActor
 from instar.run.metrics import describe_failures
 from instar.run.publisher import Publisher
@@ -49,8 +51,8 @@ class Tasks:
         self._seed = seed
         self._timeout = timeout
         self._numbers = itertools.count()
-        self._prompts: Iterable[Prompt] | None = None
-        self._source: Iterator[Prompt] = iter(())
+        self._prompts: Iterable[Any] | None = None
+        self._source: Iterator[Any] = iter(())
         self._in_flight: dict[str, Task] = {}  # training tasks that no batch has taken yet
         self._taken: list[Task] = []  # for the step that has not yet ended
         self._again: deque[Task] = deque()  # voided ones, whose prompts go out first
@@ -67,19 +69,15 @@ class Tasks:
         """Takes effect when the loop comes to the same prompts."""
         self._restored, self.cursor.submitted = (cursor, outstanding), cursor.submitted
 
-    def train_on(self, prompts: Iterable[Prompt]) -> None:
+    def train_on(self, prompts: Iterable[Any]) -> None:
         """Voids the tasks of an earlier loop, which may have had other orders."""
         self._actor.call(self._actor.void(list(self._in_flight)))
         self._again, self._in_flight, self._taken = deque(self.outstanding), {}, []
         if prompts is self._prompts or prompts == self._prompts:
             return
         self._prompts, self._again = prompts, deque()
-        if isinstance(prompts, Sequence):
-            self._source, known = shuffled_epochs(prompts, self._seed), prompts
-        else:
-            known = list(itertools.islice(rest := iter(prompts), 1))
-            self._source = itertools.chain(known, rest)
-        self.cursor = Cursor(_identity(known), 0, self.cursor.submitted)
+        identity, self._source = (prompts if isinstance(prompts, Mix) else Mix([prompts], seed=self._seed)).open()
+        self.cursor = Cursor(identity, 0, self.cursor.submitted)
         if self._restored and self._restored[0].source == self.cursor.source:
             (self.cursor, outstanding), self._restored = self._restored, None
             self._again.extend(outstanding)
@@ -115,7 +113,7 @@ class Tasks:
                 raise InstarError(f"the filter dropped {filtered} groups in a row. The last had scores {scores}")
         return taken, dropped
 
-    def evaluate(self, prompts: Iterable[Prompt], orders: Orders) -> list[Group]:
+    def evaluate(self, prompts: Iterable[Any], orders: Orders) -> list[Group]:
         # Every evaluation makes the same random draws, so that differences are the policy's.
         source, numbers = iter(prompts), itertools.count()
         groups: list[Group] = []
@@ -127,14 +125,14 @@ class Tasks:
             groups.append(self._next_group("eval"))
             in_flight -= 1
 
-    def _draw(self, count: int) -> list[Prompt]:
+    def _draw(self, count: int) -> list[Any]:
         again = [self._again.popleft().prompt for _ in range(min(count, len(self._again)))]
         new = list(itertools.islice(self._source, max(0, count - len(again))))
         self.cursor.drawn += len(new)
         return again + new
 
     def _submit(
-        self, purpose: Purpose, prompts: Iterable[Prompt], numbers: Iterator[int], orders: Orders
+        self, purpose: Purpose, prompts: Iterable[Any], numbers: Iterator[int], orders: Orders
     ) -> dict[str, Task]:
         tasks = [
             Task(
@@ -148,13 +146,13 @@ class Tasks:
                 min_version=self._publisher.version,
                 wants_experts=self._publisher.replays and purpose == "train",
             )
-            for prompt in prompts
+            for prompt in map(as_prompt, prompts)
         ]
         for task in tasks:
             try:
                 decode(encode(task))  # a pool would set it aside, and we would wait for it in vain
             except (MalformedMessage, TypeError, UnicodeError) as error:
-                raise InstarError(f"a prompt must be an instar.Prompt, with valid settings: {error}") from None
+                raise InstarError(f"a prompt or its settings cannot be sent: {error}") from None
         self._actor.call_unless_hurried(self._actor.submit(tasks))
         return {task.task_id: task for task in tasks}
 
@@ -168,9 +166,3 @@ class Tasks:
         missing = self._actor.call(self._actor.missing_roles())
         cause = f": no {' and no '.join(missing)} is up" if missing else ""
         raise InstarError(f"no group finished in {self._timeout:g} seconds{cause}")
-
-
-def _identity(prompts: Sequence[Prompt]) -> int:
-    """From its length and a spread of its contents, which is quick for any size."""
-    spread = range(0, len(prompts), 1 + len(prompts) // 64)
-    return derive_seed(len(prompts), [getattr(prompts[index], "content", None) for index in spread])

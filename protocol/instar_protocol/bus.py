@@ -68,7 +68,7 @@ class Bus:
         self.malformed = 0
         self._address = address
         self._client = Client()
-        self._jetstream = self._client.jetstream(timeout=TIMEOUT)
+        self.jetstream = self._client.jetstream(timeout=TIMEOUT)
         self._last_error: Exception | None = None
 
     @property
@@ -102,7 +102,7 @@ class Bus:
 
     async def declare(self) -> None:
         """Creates the run's streams and buckets. Every service does, so that any may start first."""
-        names, add = self.subjects, self._jetstream.add_stream
+        names, add = self.subjects, self.jetstream.add_stream
 
         async def create() -> None:
             await add(
@@ -115,9 +115,9 @@ class Bus:
             await add(name=names.store("trajectories"), subjects=[names.stream("trajectories")])
             await add(name=names.store("policy"), subjects=[names.stream("policy")], max_msgs=_MAX_POLICY_EVENTS)
             for bucket in ("stored", "queued", "transit"):
-                await self._jetstream.create_object_store(names.store(bucket), ttl=_TRANSIT_TTL * (bucket == "transit"))
+                await self.jetstream.create_object_store(names.store(bucket), ttl=_TRANSIT_TTL * (bucket == "transit"))
 
-        await self._insist(create, "set up its streams (does nats-server run with --jetstream?)", 3 * TIMEOUT)
+        await self.insist(create, "set up its streams (does nats-server run with --jetstream?)", 3 * TIMEOUT)
 
     # Direct messages: at most once
 
@@ -143,7 +143,7 @@ class Bus:
         """Calls handle(message, reply subject) for each message, one at a time and in order."""
 
         async def on_message(raw: Msg) -> None:
-            if message := await self._unpack_or_count(raw.data):
+            if message := await self.unpack_or_count(raw.data):
                 await handle(message, raw.reply)
 
         await self._client.subscribe(subject, cb=on_message)
@@ -154,11 +154,11 @@ class Bus:
 
     async def append(self, stream: Stream, message: Message, key: str) -> None:
         """Stores a message. An attempt that timed out may have been stored: `key` makes repeats harmless."""
-        data = await self._insist(lambda: self._pack(message, _BUCKETS[stream]), "store a large message")
+        data = await self.insist(lambda: self._pack(message, _BUCKETS[stream]), "store a large message")
         subject, headers = self.subjects.stream(stream), {"Nats-Msg-Id": key}
-        ack = await self._insist(lambda: self._jetstream.publish(subject, data, headers=headers), "store a message")
+        ack = await self.insist(lambda: self.jetstream.publish(subject, data, headers=headers), "store a message")
         with contextlib.suppress(*_AWAY):
-            if ack.duplicate and (await self._jetstream.get_msg(ack.stream, ack.seq)).data != data:
+            if ack.duplicate and (await self.jetstream.get_msg(ack.stream, ack.seq)).data != data:
                 await self.delete_object(data)  # another writer's was stored, so nothing refers to ours
 
     async def consume(self, stream: Stream, consumer: str) -> AsyncIterator[tuple[Message, Delivery]]:
@@ -168,11 +168,11 @@ class Bus:
         """
         place = self.subjects.stream(stream), consumer, self.subjects.store(stream)
         settings = api.ConsumerConfig(ack_wait=ACK_WAIT, max_ack_pending=MAX_QUEUED_TASKS, max_waiting=65536)
-        subscription = await self._insist(lambda: self._jetstream.pull_subscribe(*place, settings), "be read")
+        subscription = await self.insist(lambda: self.jetstream.pull_subscribe(*place, settings), "be read")
         while True:
             try:
                 (raw,) = await subscription.fetch(1, timeout=2)
-                message = await self._unpack_or_count(raw.data)
+                message = await self.unpack_or_count(raw.data)
             except TimeoutError:
                 continue
             except _AWAY as error:
@@ -187,20 +187,20 @@ class Bus:
     async def last(self, stream: Stream) -> Message | None:
         async def read() -> Message | None:
             try:
-                raw = await self._jetstream.get_last_msg(self.subjects.store(stream), self.subjects.stream(stream))
+                raw = await self.jetstream.get_last_msg(self.subjects.store(stream), self.subjects.stream(stream))
             except nats.js.errors.NotFoundError:
                 return None
-            return await self._unpack_or_count(raw.data or b"")
+            return await self.unpack_or_count(raw.data or b"")
 
-        return await self._insist(read, "be read")
+        return await self.insist(read, "be read")
 
     async def purge_tasks(self) -> None:
         for name in (self.subjects.store("tasks"), f"OBJ_{self.subjects.store('queued')}"):
-            await self._insist(lambda name=name: self._jetstream.purge_stream(name), "drop old tasks")  # type: ignore[misc]
+            await self.insist(lambda name=name: self.jetstream.purge_stream(name), "drop old tasks")  # type: ignore[misc]
 
     async def trim_trajectories(self, limit: float, reader: str) -> None:
         """Drops the oldest until `limit` bytes are left, but none that the consumer `reader` has yet to ack."""
-        name, jetstream = self.subjects.store("trajectories"), self._jetstream
+        name, jetstream = self.subjects.store("trajectories"), self.jetstream
         with contextlib.suppress(*_AWAY):
             floor = (await jetstream.consumer_info(name, reader)).ack_floor
             while True:
@@ -212,7 +212,7 @@ class Bus:
                 await jetstream.purge_stream(name, seq=state.first_seq + 1)
                 await self.delete_object(oldest.data or b"")
 
-    async def _insist(self, attempt: Callable[[], Awaitable[T]], what: str, seconds: float = OUTAGE_SECONDS) -> T:
+    async def insist(self, attempt: Callable[[], Awaitable[T]], what: str, seconds: float = OUTAGE_SECONDS) -> T:
         deadline, refusals = time.monotonic() + seconds, 0
         while True:
             try:
@@ -263,9 +263,9 @@ class Bus:
     async def _bucket(self, reference: Reference) -> ObjectStore:
         if reference.bucket not in map(self.subjects.store, ("stored", "queued", "transit")):
             raise MalformedMessage(f"a reference points outside this run, to {reference.bucket!r}")
-        return await self._jetstream.object_store(reference.bucket)
+        return await self.jetstream.object_store(reference.bucket)
 
-    async def _unpack_or_count(self, data: bytes) -> Message | None:
+    async def unpack_or_count(self, data: bytes) -> Message | None:
         try:
             return await self._unpack(data)
         except MalformedMessage as error:

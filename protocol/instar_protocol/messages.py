@@ -158,6 +158,7 @@ class Prompt(Struct):
     label: Any = None
     tools: list[dict[str, Any]] | None = None
     row: dict[str, Any] = {}
+    source: str = ""  # its name in a mix, which can choose the agent
 
 
 class Task(Message):
@@ -250,6 +251,7 @@ class StepEvent(Message):
     trained: list[str]  # task ids
     dropped: dict[str, str]  # task id to reason
     metrics: dict[str, int | float | None]
+    trained_version: int = 0  # of the weights that the step began with
 
 
 # Weights

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import get_args
 
 from instar.agents import Env, Result, StepEnvRunner
-from instar.agents.runner import load_runner
+from instar.agents.runner import Runner, load_runner
 from instar.agents.workers.pool import LOAD_SECONDS, Process, Workers
 from instar.agents.workers.worker import Kit, work_as_process
 from instar.engines.dispatch import Dispatcher
@@ -119,20 +119,25 @@ class _OneReply(Env):
 
 def load_kit(config: Config) -> Kit:
     agent = config.agent
+    runners = _load_runners(config)
     return Kit(
-        load_runner(Path(agent.path)) if agent.path else StepEnvRunner(_OneReply),
+        runners[agent.path] if agent.path else StepEnvRunner(_OneReply),
         ChatFormat.load(**config.model.chat_settings),
         ChatFormat.load(**config.for_frozen().model.chat_settings) if config.frozen.model else None,
         agent.max_turns,
         agent.raw_replies,
         agent.image_sources,
         agent.concurrency,
+        {name: runners[path] for name, path in config.data.agents().items()},
     )
 
 
+def _load_runners(config: Config) -> dict[str, Runner]:
+    return {path: load_runner(Path(path), f"instar_agent{n or ''}") for n, path in enumerate(config.agent_paths)}
+
+
 def build(placement: Placement, config: Config, job: str = "train") -> AgentPool:
-    if config.agent.path:
-        _try_agent(config.agent.path)
+    _try_agents(config)
     # Workers fork from a process that has made the slow imports, so a new one is there in a moment.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "instar.models"])
@@ -146,11 +151,12 @@ def build(placement: Placement, config: Config, job: str = "train") -> AgentPool
     return AgentPool(placement, start_worker, config.agent)
 
 
-def _try_agent(path: str) -> None:
+def _try_agents(config: Config) -> None:
     """Finds a broken file before any model loads, and keeps the user's code out of this process."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_report_load, args=(path, theirs))
+    process = context.Process(target=_report_load, args=(config, theirs))
+    path = " and ".join(config.agent_paths)
     process.start()
     theirs.close()
     try:
@@ -162,9 +168,9 @@ def _try_agent(path: str) -> None:
         raise InstarError(problem)
 
 
-def _report_load(path: str, pipe: Connection) -> None:
+def _report_load(config: Config, pipe: Connection) -> None:
     try:
-        load_runner(Path(path))
+        _load_runners(config)
         pipe.send(None)
     except InstarError as error:
         pipe.send(str(error))

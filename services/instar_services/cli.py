@@ -190,7 +190,9 @@ def demo(overrides: Overrides = None) -> None:
     example = package / "demo" if (package / "demo").is_dir() else package.parents[1] / "examples" / "addition"
     folders = (Path("runs", f"demo-{number}") for number in itertools.count(1))
     fresh = next(folder for folder in folders if not folder.exists())
-    run(example / "addition.toml", [f"run.dir={fresh}", *(overrides or ())])
+    config, changes = example / "addition.toml", [f"run.dir={fresh}", *(overrides or ())]
+    run(config, changes)
+    report(Path(load_config(config, changes).run.dir))
 
 
 @app.command()
@@ -260,11 +262,55 @@ def scale(
 
 
 @app.command()
-def export(folder: RunFolder, out: Annotated[Path, typer.Option(help="The .jsonl file to write.")]) -> None:
+def export(
+    folder: RunFolder,
+    out: Annotated[Path, typer.Option(help="The .parquet or .jsonl file to write.")],
+    text: Annotated[bool, typer.Option("--text", help="Add the decoded text.")] = False,
+) -> None:
     """Write a run's trajectories, a row for each segment, during the run or after it."""
-    from instar.run.export import export
+    from instar.reading.export import export
 
-    print(f"Wrote {export(folder, out)} rows to {out}")
+    print(f"Wrote {export(folder, out, text)} rows to {out}")
+
+
+@app.command()
+def tail(
+    folder: RunFolder,
+    last: Annotated[int, typer.Option("--last", "-n", min=0, help="Start so many groups and steps back.")] = 10,
+    follow: Annotated[bool, typer.Option(help="Go on until the run ends.")] = True,
+    whole: Annotated[bool, typer.Option("--whole", help="Show each episode whole, with its context.")] = False,
+) -> None:
+    """Show a run's groups as they come."""
+    from instar_services.tail import tail
+
+    tail(folder, last, follow, None if whole else shutil.get_terminal_size((160, 24)).columns)
+
+
+@app.command()
+def report(
+    folder: RunFolder, out: Annotated[Path | None, typer.Option(help="By default report.html in the folder.")] = None
+) -> None:
+    """Write one HTML file with a run's curves and a browser for its episodes."""
+    from instar.reading.report import write_report
+
+    out = out or folder / "report.html"
+    if out.suffix not in (".html", ".htm"):
+        raise InstarError(f"cannot write {out}: its name must end in .html")
+    write_report(folder, out)
+    print(f"The report is in {out.resolve()}")
+
+
+@app.command()
+def replay(
+    folder: RunFolder,
+    out: Annotated[Path, typer.Option(help="A new folder, for the metrics and the model.")],
+    overrides: Overrides = None,
+) -> None:
+    """Train again on a recorded run's batches, with no engine."""
+    from instar_services.replay import replay
+
+    replay(folder, out, overrides or ())
+    print(f"Finished. The model is in {out / 'final'}")
 
 
 def _scratch_folder(job: str) -> Path:

@@ -21,13 +21,14 @@ from instar.userfiles import load_function
 from instar_protocol.actor import Placement
 from instar_services.config import Config, run_arguments
 from instar_services.learner import Learner, load_policy, make_optimizer
+from instar_services.sources import evaluation_prompts, training_prompts
 
 log = logging.getLogger("instar.trainer")
 
 
 def train(run: instar.Run, config: Config) -> None:
-    data, rollout, settings = config.data, config.rollout, config.train
-    prompts = instar.read_prompts(data.train, data.prompt_key, data.label_key) if data.train else []
+    rollout, settings = config.rollout, config.train
+    prompts = training_prompts(config) if ranks.rank() == 0 else []
     keep = {"none": None, "varied_scores": algorithms.has_varied_scores}.get(rollout.filter)
     keep = load_function(rollout.filter) if ":" in rollout.filter else keep
     learner = Learner(run, config)
@@ -88,7 +89,7 @@ def warm_start(run: instar.Run, policy: instar.Policy, config: Config) -> None:
 def evaluate(run: instar.Run, config: Config) -> None:
     if config.data.eval:
         run.evaluate(
-            instar.read_prompts(config.data.eval, config.data.prompt_key, config.data.label_key),
+            evaluation_prompts(config),
             samples=config.eval.samples_per_prompt,
             sampling=config.rollout.sampling(config.eval.temperature),
             max_length=config.rollout.max_length,

@@ -12,10 +12,10 @@ import time
 import urllib.request
 
 from cluster import wait_until
-from instar.prompts import read_prompts, shuffled_epochs
+from instar import Mix, read_prompts
+from instar.reading.export import export
 from instar.run import records
 from instar.run.consistency import check_token_identity
-from instar.run.export import export
 from instar_protocol.access import Credentials
 from instar_protocol.messages import Group, StepEvent
 from instar_services.launch import status
@@ -168,7 +168,7 @@ def audit(project):
         if row["trained_step"]:
             episodes[row["label"]].add(row["episode_id"])
             assert set(row["versions"]) <= surviving, "a token of rolled-back weights trained"
-    order = shuffled_epochs(read_prompts(project / "data.jsonl"), 0)
+    order = iter(Mix([read_prompts(project / "data.jsonl")]))
     assert episodes.keys() == {next(order).label for _ in tasks}, "a prompt was skipped"
     assert {len(ids) for ids in episodes.values()} == {4}, "a prompt trained twice"
     return len(lines)

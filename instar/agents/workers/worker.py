@@ -44,6 +44,7 @@ class Kit:
     raw_replies: bool
     image_sources: list[str]
     threads: int
+    runners: dict[str, Runner] = dataclasses.field(default_factory=dict)  # of the sources that have their own
 
 
 def work_as_process(end: socket.socket, load: Callable[[], Kit]) -> None:
@@ -172,7 +173,7 @@ class _Worker:
             )
         outcome: Episode | FailedEpisode = FailedEpisode(episode_id, "agent_error", "the agent was cancelled")
         try:
-            outcome = await play(kit.runner, rollout)
+            outcome = await play(kit.runners.get(task.prompt.source, kit.runner), rollout)
         finally:
             episodes, failed = ([outcome], []) if isinstance(outcome, Episode) else ([], [outcome])
             group = encode(Group(task.task_id, task.purpose, Prompt(""), episodes, failed))

@@ -40,6 +40,7 @@ def check_together(config: Config) -> None:
     rollout.sampling().checked()
     _check_algorithm(config)
     _check_idle_keys(config)
+    _check_sources(config)
     if train.max_lag < rollout.ahead:
         raise InstarError(f"train.max_lag={train.max_lag} would mask most tokens of rollout.ahead={rollout.ahead}")
     if rollout.max_length > config.engine.cache_tokens and config.engine.backend != "vllm":
@@ -54,6 +55,18 @@ def check_together(config: Config) -> None:
         raise InstarError("eval.every needs data.eval")
     if config.bus.url and "@" in config.bus.url:
         raise InstarError("bus.url is saved with the run, so it must hold no secret: set INSTAR_BUS_TOKEN")
+
+
+def _check_sources(config: Config) -> None:
+    data, agents = config.data, config.data.agents()
+    for key, sources in {"data.train": data.sources("train"), "data.eval": data.sources("eval")}.items():
+        for source in sources:
+            if [other.name for other in sources].count(source.name) > 1:
+                raise InstarError(f"two sources in {key} are called {source.name!r}: give each a name")
+            if source.agent and source.agent != agents[source.name]:
+                raise InstarError(f"the sources called {source.name!r} name different agents")
+            if key == "data.eval" and source.weight != 1:
+                raise InstarError("a source in data.eval takes no weight: each of its prompts is scored once")
 
 
 def _check_parallel_sizes(engine: EngineConfig, train: TrainConfig) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from instar.sampling_params import SamplingParams
 from instar_protocol.access import BusAddress
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Count, Positive
+from instar_protocol.messages import Count, Positive, Purpose
 
 AboveZero = Annotated[float, Meta(gt=0)]
 NotNegative = Annotated[float, Meta(ge=0)]
@@ -49,11 +49,48 @@ class AgentConfig(Struct):
     image_sources: list[Text] = []
 
 
+class SourceConfig(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    path: Text
+    name: str = ""
+    weight: AboveZero = 1.0
+    agent: Text | None = None
+    prompt_key: str | None = None
+    label_key: str | None = None
+
+    @property
+    def is_function(self) -> bool:
+        return ".py:" in self.path
+
+
 class DataConfig(Struct):
-    train: Text | None = None
-    eval: str | None = None
+    train: Text | list[SourceConfig] | None = None
+    eval: str | list[SourceConfig] | None = None
     prompt_key: str = "prompt"
     label_key: str = "label"
+    shuffle: bool = True
+    epochs: Positive | None = None
+
+    def sources(self, purpose: Purpose) -> list[SourceConfig]:
+        """With their defaults filled in. One that is given as a plain path has no name."""
+        given = getattr(self, purpose) or []
+        return [
+            replace(
+                source,
+                name="" if isinstance(given, str) else source.name or _name_of(source),
+                prompt_key=source.prompt_key or self.prompt_key,
+                label_key=source.label_key or self.label_key,
+            )
+            for source in ([SourceConfig(given)] if isinstance(given, str) else given)
+        ]
+
+    def agents(self) -> dict[str, str]:
+        """By the name of each source that has its own."""
+        return {source.name: source.agent for source in self.sources("train") + self.sources("eval") if source.agent}
+
+
+def _name_of(source: SourceConfig) -> str:
+    last = source.path.partition("?")[0].rpartition("/")[2]
+    return last.rpartition(":")[2].partition(".")[0]
 
 
 class RolloutConfig(Struct):
@@ -217,6 +254,10 @@ class Config(Struct, kw_only=True):
     @property
     def needs_engines(self) -> bool:
         return bool(self.train.steps or self.train.loop or self.data.eval)
+
+    @property
+    def agent_paths(self) -> list[str]:
+        return [*dict.fromkeys(filter(None, [self.agent.path, *self.data.agents().values()]))]
 
     def for_frozen(self) -> "Config":
         """The config as the frozen model's engines see it."""

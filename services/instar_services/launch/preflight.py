@@ -4,23 +4,28 @@ import importlib.util
 import operator
 from pathlib import Path
 
-from instar.prompts import read_prompts
+from instar import read_prompts
 from instar_protocol.errors import InstarError, describe
 from instar_services.config import Config
 from instar_services.config.checks import FUNCTIONS
+from instar_services.sources import read_source
 
 
 def check_files(config: Config) -> None:
     files = {"agent.path": config.agent.path, "train.loop": config.train.loop}
     for key in FUNCTIONS:
         files[key] = operator.attrgetter(key)(config).rpartition(":")[0]
+    sources = config.data.sources("train") + config.data.sources("eval")
+    files |= {f"the agent of {name}": path for name, path in config.data.agents().items()}
+    files |= {source.path: source.path.rpartition(":")[0] for source in sources if source.is_function}
     for key, path in files.items():
         if path and not Path(path).is_file():
             raise InstarError(f"{key}: there is no file {path}")
     if config.sft.data:
         read_prompts(config.sft.data, config.sft.messages_key)
-    for path in filter(None, (config.data.train, config.data.eval)):
-        read_prompts(path, config.data.prompt_key, config.data.label_key)
+    for source in sources:
+        if not source.is_function:  # users' code runs in the services
+            read_source(source)
 
 
 def check_trainer(config: Config, gpus: bool) -> None:

@@ -1,0 +1,1 @@
+"""Prompts: from files and data sets to the order in which a run takes them."""

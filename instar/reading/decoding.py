@@ -1,0 +1,30 @@
+"""Token ids as text, with the tokenizer that a run has left in its folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from instar.run.records import TOKENIZER
+from instar_protocol.errors import InstarError
+
+
+class Decoder:
+    """Special tokens are kept."""
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / TOKENIZER).exists():
+            raise InstarError(f"{folder} has no {TOKENIZER}, which a run writes when it first publishes weights")
+        self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+
+    def text(self, token_ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(token_ids, skip_special_tokens=False)
+
+    def pieces(self, token_ids: Sequence[int]) -> list[str]:
+        """One for each token. A character that spans several goes to the last."""
+        stream = DecodeStream(skip_special_tokens=False)
+        try:
+            return [stream.step(self._tokenizer, token) or "" for token in token_ids]
+        except Exception:  # a tokenizer that rewrites what it has decoded raises no narrower kind
+            return [self.text([token]) for token in token_ids]

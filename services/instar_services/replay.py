@@ -1,0 +1,79 @@
+"""The stock trainer on a recorded run's batches, with no bus and no engine."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import instar
+from instar import ranks
+from instar.run import records
+from instar.run.metrics import batch_metrics, training_metrics, whole_tally
+from instar_services.config import Config, dump_config, load_config
+from instar_services.launch.display import Display
+from instar_services.learner import Learner
+from instar_services.trainer import warm_start
+
+_CHANGEABLE = ("train.", "lora.", "sft.", "model.", "run.seed")
+
+
+class _Recorder:
+    """What the learner needs of a run."""
+
+    def __init__(self, folder: Path, steps: int) -> None:
+        self.folder, self.display = folder, Display(steps, plain=True)
+        self.line: dict[str, float] = {"step": 0}
+
+    def log(self, **values: float) -> None:
+        self.line |= values
+        if "sft_step" in values:
+            self.write()
+
+    def write(self) -> None:
+        if ranks.rank() == 0:
+            records.append_metrics(self.folder, self.line)
+            self.display.show_metrics(self.line)
+
+
+def replay(source: Path, out: Path, overrides: Sequence[str]) -> None:
+    config = _config(source, out, overrides)
+    if ranks.rank() == 0:
+        out.mkdir(parents=True, exist_ok=True)
+        records.replace_text(out / records.CONFIG, dump_config(config))
+    torch.manual_seed(config.run.seed)
+    run: Any = _Recorder(out, min(config.train.steps, records.trained_steps(source)))
+    learner = Learner(run, config)
+    if config.sft.data:
+        warm_start(run, learner.policy, config)
+    for batch in itertools.islice(instar.recorded_batches(source, max_lag=config.train.max_lag), config.train.steps):
+        started, sampled = time.monotonic(), batch_metrics(batch, [])
+        run.line = {"step": batch.step, **sampled}
+        learner.learn(batch)
+        run.log(**training_metrics(whole_tally(learner.policy, batch), sampled, time.monotonic() - started, 0.0))
+        del run.line["consistency_gap"]
+        run.write()
+    learner.policy.save(out / "final")
+
+
+def _config(source: Path, out: Path, overrides: Sequence[str]) -> Config:
+    if (
+        not (source / records.CONFIG).exists()
+        or not records.trained_steps(source)
+        or not (source / records.TRAJECTORIES).exists()
+    ):
+        raise instar.InstarError(f"{source} is not the folder of an `instar run` that has made a step")
+    if fixed := [text for text in overrides if not text.startswith(_CHANGEABLE)]:
+        raise instar.InstarError(f"{fixed[0]} has no effect on recorded data; change [train], [lora], [sft] or [model]")
+    config = load_config(source / records.CONFIG, [*overrides, f"run.dir={out}"])
+    if config.train.loop or config.train.distills:
+        raise instar.InstarError("replay is for the stock loop with no teacher; else use instar.recorded_batches()")
+    ranks.join()
+    if any(ranks.gather(out.exists() and (not out.is_dir() or any(out.iterdir())))):
+        raise instar.InstarError(f"{out} is not empty; choose another --out")
+    if ranks.count() == 1:  # the gradient does not depend on the split
+        train = config.train
+        train.ranks = train.tensor_parallel = train.expert_parallel = train.context_parallel = 1
+    return config

@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LIMIT = 8600
-# What starts, watches or reads a run, parses its files, or serves one recipe. No rollout, update or push goes through it.
+# What starts, watches or reads a run, parses its files, or serves one recipe: no rollout, update or push.
 OFF_PATH = (
     "services/instar_services/cli.py",
     "services/instar_services/config/",

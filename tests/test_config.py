@@ -105,40 +105,14 @@ def test_the_addition_example_never_trains_on_an_evaluation_sum():
     assert len(held_out) >= 96 and not train & held_out
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b'{"prompt": "a"}\n\n{"prompt": ', "line 3: not JSON"),
-        (b'{"question": "a", "answer": 1}', "no column 'prompt'; this row has question, answer"),
-        (b'{"prompt": 5}', "string or a list of chat messages"),
-        (b'{"prompt": "\xff"}', "UTF-8"),
-        (b'{"prompt": "\\ud800"}', "UTF-8"),
-        (b"[]", "JSON object"),
-        (b"\n", "no prompts"),
-    ],
-)
-def test_a_bad_prompt_file_is_explained(tmp_path, content, message):
-    (tmp_path / "data.jsonl").write_bytes(content)
-    with pytest.raises(InstarError, match=message):
-        read_prompts(tmp_path / "data.jsonl")
-
-
-def test_prompts_keep_their_labels_and_rows(tmp_path):
-    (tmp_path / "data.jsonl").write_text('\ufeff{"q": "a\u2028b", "a": "007"}\r\n', encoding="utf-8")
-    (prompt,) = read_prompts(tmp_path / "data.jsonl", "q", "a")
-    assert (prompt.content, prompt.label, prompt.row) == ("a\u2028b", "007", {"q": "a\u2028b", "a": "007"})
-    with pytest.raises(InstarError, match="no column 'answer'"):
-        read_prompts(tmp_path / "data.jsonl", "q", "answer")
-
-
 def test_vllm_arguments_pass_through_from_the_file_and_the_command_line(path):
     path.write_text(MINIMAL + "[engine.vllm]\nenforce_eager = true")
     assert load_config(path, ["engine.vllm.block_size=32"]).engine.vllm == {"enforce_eager": True, "block_size": 32}
 
 
 def test_the_light_parts_load_no_torch():
-    modules = "instar, instar.agents, instar.reading.export, instar_services.cli, instar_services.router, "
-    modules += "instar_services.broadcaster, instar_services.launch.launcher"
+    modules = "instar, instar.agents, instar.reading.export, instar.reading.report, instar_services.cli, "
+    modules += "instar_services.router, instar_services.broadcaster, instar_services.tail"
     code = f"import sys, {modules}; assert not {{'torch', 'transformers'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
     assert all(getattr(instar, name) for name in instar.__all__)

@@ -308,10 +308,10 @@ def test_a_second_loop_goes_on_with_the_prompts_and_gets_none_of_the_firsts_task
             next(first)
 
 
-@pytest.mark.parametrize("mistake", [{"prompts": [Prompt({"role": "user"})]}, {"prompts": ["a"]}, {"max_length": 4e3}])
+@pytest.mark.parametrize("mistake", [{"prompts": [Prompt({"role": "user"})]}, {"prompts": [5]}, {"max_length": 4e3}])
 def test_a_task_that_no_pool_could_read_is_refused_at_once(cluster, policy, mistake):
     cluster.start(Letters)
-    with cluster.connect() as run, pytest.raises(InstarError, match=r"instar\.Prompt, with valid settings"):
+    with cluster.connect() as run, pytest.raises(InstarError, match=r"cannot be sent|a row must be"):
         run.publish(policy)
         next(run.batches(**{"prompts": PROMPTS, **SHORT} | mistake))
 

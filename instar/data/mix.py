@@ -48,7 +48,7 @@ class Mix:
                 items = itertools.chain(known, rest)
             # Its length and a spread of its contents, which is quick for any size.
             marks += [len(known), *(as_prompt(known[n]).content for n in range(0, len(known), 1 + len(known) // 64))]
-            streams.append(zip(itertools.count(0.5 / weights[index], 1 / weights[index]), items, strict=False))
+            streams.append(zip(map(weights[index].__rtruediv__, itertools.count(0.5)), items, strict=False))  # n / w
         return derive_seed(*marks), (item for _, item in heapq.merge(*streams, key=lambda pair: pair[0]))
 
     def _epochs(self, prompts: Sequence[Any], index: int) -> Iterator[Any]:

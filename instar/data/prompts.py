@@ -128,7 +128,7 @@ class _Maker:
 
     def _respell(self, row: dict[Any, Any]) -> dict[str, str]:
         """The columns that we read, where the row spells them another way."""
-        spellings = {}
+        spellings: dict[str, str] = {}
         for key in (self._prompt_key, self._label_key, "tools", "images", "image"):
             found = [] if key in row else [name for name in row if same_name(name, key)]
             if len(found) > 1:

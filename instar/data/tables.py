@@ -169,5 +169,5 @@ def _data_set(source: str) -> Any:
         return found
     split = choices.get("split", next(iter(found)) if len(found) == 1 else None)
     if split not in found:
-        raise InstarError(f"{name} has the splits {', '.join(found)}: name one, as in hf:{name}?split={[*found][0]}")
+        raise InstarError(f"{name} has the splits {', '.join(found)}: name one, as in hf:{name}?split=NAME")
     return found[split]

@@ -17,10 +17,9 @@ _BLOCK = 128
 
 def dense_mask(ends: torch.Tensor, positions: torch.Tensor, window: int | None, dtype: torch.dtype) -> torch.Tensor:
     nodes = torch.arange(len(ends), device=ends.device)
+    visible = _sees(ends, positions, window)(0, 0, nodes[:, None], nodes)
     # Given a boolean mask, each layer would make and keep a float copy of its own.
-    return torch.where(_sees(ends, positions, window)(0, 0, nodes[:, None], nodes), 0.0, -torch.inf).to(dtype)[
-        None, None
-    ]
+    return torch.where(visible, 0.0, -torch.inf).to(dtype)[None, None]
 
 
 def block_mask(ends: torch.Tensor, positions: torch.Tensor, window: int | None) -> BlockMask:

@@ -56,14 +56,10 @@ class FolderLog:
             raise InstarError(f"{folder} is not a run's folder: it has no {records.TRAJECTORIES}")
 
     def read(self, position: int) -> tuple[Message | None, int] | None:
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb", buffering=0) as file:
-            if (
-                (end := records.record_end(file, position))
-                and len(data := file.read(end - file.tell()))
-                and file.tell() == end
-            ):
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            if end := records.record_end(file, position):
                 try:
-                    return decode(data), end
+                    return decode(file.read(end - file.tell())), end
                 except MalformedMessage as error:
                     raise MalformedMessage(f"{self._path}, byte {position}: {error}") from None
         return None

@@ -283,6 +283,7 @@ def tail(
     """Show a run's groups as they come."""
     from instar_services.tail import tail
 
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
     tail(folder, last, follow, None if whole else shutil.get_terminal_size((160, 24)).columns)
 
 

@@ -28,7 +28,7 @@ log = logging.getLogger("instar.trainer")
 
 def train(run: instar.Run, config: Config) -> None:
     rollout, settings = config.rollout, config.train
-    prompts = training_prompts(config) if ranks.rank() == 0 else []
+    prompts = training_prompts(config) if ranks.rank() == 0 else instar.Mix([])
     keep = {"none": None, "varied_scores": algorithms.has_varied_scores}.get(rollout.filter)
     keep = load_function(rollout.filter) if ":" in rollout.filter else keep
     learner = Learner(run, config)

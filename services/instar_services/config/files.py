@@ -147,9 +147,8 @@ def _parse_override(text: str) -> tuple[str, Any]:
         raise InstarError(f"{text!r} is not of the form section.key=value")
     key = key if key.rpartition(".")[0] in _TABLES else _known(key)
     kind = _FIELDS[key].type if key in _FIELDS else Any
-    if kind in (str, str | None, Text, Text | None) or (
-        key in _SOURCES and not value.startswith("[")
-    ):  # "run.dir=2024" names a folder
+    one_source = key in _SOURCES and not value.startswith("[")
+    if one_source or kind in (str, str | None, Text, Text | None):  # "run.dir=2024" names a folder
         return key, value[1:-1] if re.fullmatch(r"\".*\"|'.*'", value) else value
     try:
         return key, tomllib.loads(f"value = {value}")["value"]

@@ -48,23 +48,20 @@ __all__ = [
 
 # Most of these need torch, which takes seconds to import, so they load on first use.
 _LAZY = {
-    "Batch": "instar.batch",
-    "OffloadedAdamW": "instar.policy.optimizer",
-    "Part": "instar.policy.packing",
-    "Policy": "instar.policy.policy",
-    "Run": "instar.run.handle",
-    "Lora": "instar.policy.lora",
-    "Scores": "instar.policy.policy",
-    "Record": "instar.reading.subscription",
-    "subscribe": "instar.reading.subscription",
-    "recorded_batches": "instar.reading.recorded",
-    "connect": "instar.run.handle",
-    "launch": "instar.run.handle",
-    "supervised_batches": "instar.supervised",
+    "batch": ["Batch"],
+    "policy.lora": ["Lora"],
+    "policy.optimizer": ["OffloadedAdamW"],
+    "policy.packing": ["Part"],
+    "policy.policy": ["Policy", "Scores"],
+    "reading.recorded": ["recorded_batches"],
+    "reading.subscription": ["Record", "subscribe"],
+    "run.handle": ["Run", "connect", "launch"],
+    "supervised": ["supervised_batches"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'instar' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"instar.{module}"), name)
+    raise AttributeError(f"module 'instar' has no attribute {name!r}")

@@ -132,7 +132,7 @@ def test_an_iterable_may_hold_strings_chats_and_numpy_values():
         ("a.jsonl", b"\n", "no prompts"),
         ("a.json", b'[{"prompt": "a"},\n {"prompt": "b"}', "line 2: not JSON"),
         ("a.json", b"[]", "no prompts"),
-        ("a.csv", "prompt\nждущий".encode("cp1251"), "line 2: not valid UTF-8"),
+        ("a.csv", "prompt\nжизнь".encode("cp1251"), "line 2: not valid UTF-8"),
         ("a.csv", b"Sums\nq;answer\n1;2", "line 2: no column 'prompt'; the header has q, answer"),
         ("a.csv", b'prompt,label\n"a\nb",1\nc, d,2', "line 4: 3 cells, but the header has 2"),
         ("a.csv", b'prompt,label\n"a,1\nb,2', "line 2: a cell that starts with a double quote"),

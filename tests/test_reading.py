@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import instar
 from instar.reading import export as export_module
 from instar.reading.export import export
-from instar.run import records
+from instar.run import actor, records
 from instar_services.config import dump_config, load_config
 from instar_services.replay import replay
 from instar_services.tail import tail
@@ -205,10 +205,11 @@ def test_a_run_ends_with_its_epochs(cluster, configure):
 def test_a_stuck_subscriber_holds_nothing_back_and_the_folder_keeps_what_is_evicted(
     cluster, configure, address, token, caplog, monkeypatch
 ):
-    monkeypatch.setattr(cluster, "connect", lambda connect=cluster.connect: connect(retention_gb=1e-5))
     cluster.train(configure("train.steps=1"))
     stuck = iter(instar.subscribe(address.url, run=address.run, name="stuck", follow=False))
     seen = fates(stuck, 1)
+    monkeypatch.setattr(actor, "_TRIM_SECONDS", 0.01)
+    monkeypatch.setattr(cluster, "connect", lambda connect=cluster.connect: connect(retention_gb=1e-5))
     cluster.train(configure("train.steps=8"))
     seen += fates(stuck)
     assert len(seen) < 32 and "has evicted" in caplog.text

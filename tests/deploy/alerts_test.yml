@@ -1,6 +1,7 @@
 rule_files: [../../monitoring/alerts.yml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'instar_episodes_total{run="bad", outcome="done"}', values: 0+7x60 }
       - { series: 'instar_episodes_total{run="bad", outcome="timeout"}', values: 0+3x60 }
       - { series: 'instar_episodes_total{run="good", outcome="max_turns"}', values: 0+9x60 }

@@ -16,10 +16,14 @@ def succeeds(*command):
     return subprocess.run([*map(str, command)], capture_output=True, timeout=200).returncode == 0
 
 
+def require_isolation():
+    if [name for _, name in socket.if_nameindex() if _is_up(name)] != ["lo"]:
+        pytest.fail("these tests must run inside tests/deploy/isolated.sh")
+
+
 class Daemons:
     def __init__(self, logs):
-        if [name for _, name in socket.if_nameindex() if _is_up(name)] != ["lo"]:
-            pytest.fail("these tests must run inside tests/deploy/isolated.sh")
+        require_isolation()
         self.logs, self.processes = logs, []
 
     def start(self, name, *command, **settings):

@@ -8,36 +8,45 @@ from pathlib import Path
 
 import psutil
 import pytest
+from ray.cluster_utils import Cluster
 
 from cluster import wait_until
-from daemons import Daemons, run
+from daemons import require_isolation, run
 from live import INSTAR, LiveRun, audit, total, write_project
-
-ADDRESS = "127.0.0.1:6379"
 
 
 @pytest.fixture(scope="module")
 def ray_cluster(tmp_path_factory):
     home = tmp_path_factory.mktemp("ray")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    with Daemons(home) as daemons, pytest.MonkeyPatch.context() as patch:
+    require_isolation()
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("XDG_CACHE_HOME", os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
         patch.setenv("HOME", str(home))
-        node = ["ray", "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=3", "--num-gpus=2"]
-        node += ['--resources={"TPU": 0}', "--object-store-memory=100000000"]
-        daemons.start("head", *node, "--head", "--include-dashboard=false", env=os.environ | {"NODE": "head"})
-        wait_until(lambda: "--block" in daemons.log("head"))
-        daemons.start("second", *node, f"--address={ADDRESS}", env=os.environ | {"NODE": "second"})
-        wait_until(lambda: "--block" in daemons.log("second"))
-        yield
+        cluster = Cluster()  # `ray start` refuses a second node on loopback
+        for name in ("head", "second"):
+            patch.setenv("NODE", name)
+            cluster.add_node(
+                num_cpus=3,
+                num_gpus=2,
+                resources={"TPU": 0},
+                object_store_memory=10**8,
+                include_dashboard=False,
+                node_ip_address="127.0.0.1",
+            )
+        patch.delenv("NODE")
+        yield cluster.address
+        cluster.shutdown()
 
 
 def test_a_run_on_two_nodes_survives_a_killed_actor_and_scales(ray_cluster, tmp_path, model_folder):
     write_project(tmp_path, model_folder)
-    live = LiveRun(tmp_path, "--ray", ADDRESS, "model.device=auto", "train.loader=transformers", "engine.replicas=2")
+    live = LiveRun(
+        tmp_path, "--ray", ray_cluster, "model.device=auto", "train.loader=transformers", "engine.replicas=2"
+    )
     try:
         live.advance(3)
         places = {name: psutil.Process(live.pid(name)).environ() for name in ("trainer", "engine-0", "engine-1")}

@@ -17,8 +17,9 @@ from instar.batch import Batch
 from instar.policy.policy import Policy
 from instar.run.crew import Crew
 from instar.run.hosting import Host
-from instar.run.leader import Leader, RunSettings
+from instar.run.leader import Leader
 from instar.run.resume import Schedule
+from instar.run.settings import RunSettings
 from instar.run.tasks import Orders
 from instar.sampling_params import SamplingParams
 from instar_protocol.access import BusAddress, Credentials

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,28 +15,18 @@ from instar.run.actor import TrainerActor
 from instar.run.crew import Crew, Stopped
 from instar.run.metrics import batch_metrics, describe_failures, eval_metrics, training_metrics, whole_tally
 from instar.run.publisher import Publisher
+from instar.run.settings import RunSettings
 from instar.run.tasks import Orders, Tasks
 from instar.run.teacher import teacher_logprobs
 from instar.tokens.chat import vocabulary_digest
 from instar_protocol.actor import Placement
+from instar_protocol.codec import encode
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Group, Prompt, StepEvent
 
 log = logging.getLogger("instar.run")
 
 _FLAT_STEPS = 3  # in a row, before a warning
-
-
-@dataclass(frozen=True)
-class RunSettings:
-    folder: Path
-    seed: int = 0
-    engines: int = 1
-    timeout: float = 1800.0
-    consistency_tolerance: float | None = None
-    routing_replay: bool | None = None
-    push_timeout: float = 60.0
-    retention_gb: float = 1.0
 
 
 @dataclass
@@ -67,14 +56,7 @@ class Leader:
         self._loop: object = None  # stands for the latest call of batches
         self.actor = TrainerActor(placement, folder, settings.timeout, settings.retention_gb * 2**30)
         self.actor.open()
-        self.publisher = Publisher(
-            self.actor,
-            crew,
-            settings.engines,
-            settings.consistency_tolerance,
-            settings.routing_replay,
-            settings.push_timeout,
-        )
+        self.publisher = Publisher(self.actor, crew, settings)
         self._tasks = Tasks(self.actor, self.publisher, settings.seed, settings.timeout)
         self._tasks.on_wait = self._stop_if_asked
         self._stopping = False
@@ -246,7 +228,8 @@ class Leader:
     def _save(self) -> None:
         if self._schedule and self._schedule.every and self._steps > self._saved_step:
             sizes, tasks = self.actor.call(self.actor.record_sizes()), self._tasks
-            progress = resume.Progress.of(self._steps, self.publisher.version, sizes, tasks.cursor, tasks.outstanding)
+            outstanding = [*map(encode, tasks.outstanding)]
+            progress = resume.Progress(self._steps, self.publisher.version, sizes, tasks.cursor, outstanding)
             self._crew.together(resume.save, self._settings.folder, progress, self._schedule.keep)
             self._saved_step = self._steps
 

@@ -10,6 +10,7 @@ from instar.batch import Batch
 from instar.run import consistency
 from instar.run.actor import TrainerActor
 from instar.run.crew import Crew
+from instar.run.settings import RunSettings
 from instar.weights.shards import Piece, plan_buckets
 from instar.weights.table import local_shard
 from instar.weights.transfer import Sender
@@ -24,25 +25,14 @@ ATTEMPTS = 10  # in a row in which no engine takes the weights
 class Publisher:
     """Lives on rank 0, and calls on the other ranks for their shards."""
 
-    def __init__(
-        self,
-        actor: TrainerActor,
-        crew: Crew,
-        engines: int,
-        tolerance: float | None,
-        routing_replay: bool | None,
-        push_timeout: float,
-    ) -> None:
+    def __init__(self, actor: TrainerActor, crew: Crew, settings: RunSettings) -> None:
         self.version = actor.first_version - 1
         self.started = False
         self.gap = 0.0  # what the last check measured
         self.replays = False
         self._actor = actor
         self._crew = crew
-        self._engines = engines
-        self._tolerance = tolerance
-        self._routing_replay = routing_replay
-        self._push_timeout = push_timeout  # for one bucket, or for the group to form
+        self._settings = settings
         self._failures = 0
         self._sender: Sender | None = None
         self._fingerprint: list[list[float]] = []
@@ -50,11 +40,11 @@ class Publisher:
 
     @property
     def tolerance(self) -> float:
-        return self._tolerance or consistency.TOLERANCE[self._crew.policy.dtype]
+        return self._settings.consistency_tolerance or consistency.TOLERANCE[self._crew.policy.dtype]
 
     def publish(self, check: bool = True) -> None:
         if not self.started:
-            self._actor.call(self._actor.wait_for_engines(self._engines))
+            self._actor.call(self._actor.wait_for_engines(self._settings.engines))
             self.replays = self._decide_replay()
         self._fingerprint = self._take_fingerprint()
         self.version, self.started = self.version + 1, True
@@ -75,14 +65,15 @@ class Publisher:
         return consistency.probe_batch(requests, replies, self.version)
 
     def _decide_replay(self) -> bool:
-        if self._routing_replay is False or not (self._routing_replay or self._crew.policy.routing):
+        asked = self._settings.routing_replay
+        if asked is False or not (asked or self._crew.policy.routing):
             return False
         engines = self._actor.call(self._actor.engines())
         unable = [name for name, engine in engines.items() if not engine.has_experts]
         if not unable:
             return True
         cause = f"{unable[0]} cannot report experts" if self._crew.policy.routing else "the model has no experts"
-        if self._routing_replay:
+        if asked:
             raise InstarError(f"routing replay was asked for, but {cause}")
         log.warning("routing replay is off, since %s. The trainer may route tokens to other experts.", cause)
         return False
@@ -98,7 +89,8 @@ class Publisher:
         """An engine that misses it serves no newer task, and gets it later through `catch_up`."""
         actor, policy = self._actor, self._crew.policy
         self._sender = self._sender or Sender(actor.placement.host, policy.device)
-        offer = self._sender.offer(self.version, policy.backbone.weights.specs(policy.dtype), self._push_timeout)
+        specs = policy.backbone.weights.specs(policy.dtype)
+        offer = self._sender.offer(self.version, specs, self._settings.push_timeout)
         plan = actor.call_unless_hurried(actor.plan_push(offer))
         if not (plan and plan.first_ranks):
             return

@@ -15,7 +15,7 @@ from instar import ranks
 from instar.run import records
 from instar.run.crew import Crew
 from instar.run.tasks import Cursor
-from instar_protocol.codec import decode, encode
+from instar_protocol.codec import decode
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Task
 
@@ -37,10 +37,6 @@ class Progress(msgspec.Struct):
 
     def tasks(self) -> list[Task]:
         return [task for task in map(decode, self.outstanding) if isinstance(task, Task)]
-
-    @classmethod
-    def of(cls, step: int, version: int, sizes: dict[str, int], cursor: Cursor, tasks: list[Task]) -> "Progress":
-        return cls(step, version, sizes, cursor, [*map(encode, tasks)])
 
 
 def save(crew: Crew, folder: Path, progress: Progress, keep: int) -> None:

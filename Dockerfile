@@ -2,8 +2,9 @@
 FROM vllm/vllm-openai:v0.32.0
 
 # nats-server for `instar run`, and bubblewrap for the code sandbox.
+COPY --from=nats:2.10-alpine /usr/local/bin/nats-server /usr/local/bin/
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends bubblewrap nats-server \
+    && apt-get install --yes --no-install-recommends bubblewrap \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /opt/instar

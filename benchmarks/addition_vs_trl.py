@@ -19,7 +19,8 @@ from typing import Any
 
 from instar import read_prompts
 from instar_services.config import load_config
-from instar_services.launch.plan import KEEP_FREED_MEMORY, usable_cores
+from instar_services.launch.machine import KEEP_FREED_MEMORY
+from instar_services.launch.plan import this_node
 
 CONFIG = Path(__file__).parents[1] / "examples" / "addition" / "addition.toml"
 TRL_CANDIDATES = [
@@ -101,7 +102,7 @@ def measure(name: str, command: list[str], environment: dict[str, str]) -> float
 
 def measure_trl(name: str, settings: dict[str, Any], steps: int) -> float:
     command = [__file__, "--trl", json.dumps(settings | {"max_steps": steps}), "--folder="]
-    environment = KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": str(usable_cores()), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": str(this_node().cores), "HF_HUB_DISABLE_TELEMETRY": "1"}
     return measure(f"{name} {settings}", command, environment)
 
 
@@ -115,7 +116,7 @@ def main() -> None:
         train_with_trl(arguments.trl, arguments.folder)
         return
 
-    print(f"{usable_cores()} cores", flush=True)
+    print(f"{this_node().cores} cores", flush=True)
     best = min(TRL_CANDIDATES, key=lambda settings: measure_trl("TRL trial", settings, TRIAL_STEPS))
     trl = measure_trl("TRL", best, arguments.steps)
     overrides = ["model.device=cpu", "data.eval=", f"train.steps={arguments.steps}", "run.dir="]

@@ -5,6 +5,9 @@ from collections import Counter
 
 import instar
 
+if len(sys.argv) != 2:
+    sys.exit(__doc__)
+
 tries, solved = Counter(), set()
 for record in instar.subscribe(sys.argv[1], follow=False):
     prompt = repr(record.group.prompt.content)[:100], hash(repr(record.group.prompt.content))

@@ -1,12 +1,12 @@
-# For nodes of 8 GPUs. As it stands it runs examples/maths/gpu.toml on two of them, with its data on the claim
-# `instar-data`. For a config of yours, add the output of `instar helm-values CONFIG.toml --gpus 8` after this file.
+# For nodes of 8 GPUs. As it stands it tries a cluster out, with the demo on two such nodes. For a config of yours, add
+# the output of `instar helm-values CONFIG.toml --gpus 8` after this file. The trainer's requests are for 8 ranks.
 config: |
-  model.name = "Qwen/Qwen3-4B"
-  agent = { path = "/opt/instar/examples/maths/agent.py", timeout = 1800, concurrency = 2048 }
-  data = { train = "/data/train.jsonl", eval = "/data/eval.jsonl" }
-  rollout = { groups_per_step = 64, max_new_tokens = 8192, max_length = 10240, filter = "varied_scores" }
+  model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+  agent.path = "/opt/instar/examples/addition/agent.py"
+  data.train = "/opt/instar/examples/addition/train.jsonl"
+  rollout = { groups_per_step = 64, max_new_tokens = 16 }
   engine = { backend = "vllm", replicas = 8 }
-  train = { steps = 300, ranks = 8, micro_batch_tokens = 16384, activation_checkpointing = true, clip_high = 0.28, minibatches = 4 }
+  train = { steps = 40, lr = 1e-5, ranks = 8 }
 plan:
   engine: { replicas: 8, gpus: 1 }
   trainer: { replicas: 1, ranks: 8, gpus: 8 }
@@ -23,9 +23,5 @@ trainer:
   sharedMemory: 64Gi
   tolerations: *gpu
 
-volumes:
-  - { name: data, persistentVolumeClaim: { claimName: instar-data, readOnly: true } }
-volumeMounts:
-  - { name: data, mountPath: /data, readOnly: true }
 storage:
   run: { size: 500Gi }

@@ -46,7 +46,8 @@ volumeMounts: []
 user: 1000
 
 storage:
-  run: # several trainer pods need ReadWriteMany, which the chart then asks for
+  run:
+    shared: false # asks for ReadWriteMany even with one trainer pod, so that an upgrade can add more
     existingClaim: ""
     storageClass: ""
     size: 50Gi
@@ -65,7 +66,7 @@ bus:
 autoscaler:
   enabled: false
   minReplicas: 1
-  maxReplicas: 8
+  maxReplicas: 16
   requestsPerEngine: 128
 
 networkPolicy:

@@ -5,6 +5,11 @@ groups:
         expr: increase(instar_steps_total[30m]) == 0 and time() - process_start_time_seconds > 1800
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.run }} has made no step in 30 minutes." }
+      - alert: InstarNoTrainer
+        expr: count by (run) (up{role="router"} == 1) unless count by (run) (up{role="trainer"} == 1)
+        for: 15m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.run }} has services, but no trainer." }
       - alert: InstarNoEngine
         expr: max by (run) (instar_engines) == 0
         for: 15m

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import instar
 from instar.agents import ChatAgent, ChatAgentRunner, StepEnvRunner
-from instar.agents.workers.worker import Kit, work_as_thread
+from instar.agents.workers.worker import Kit, Worker
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.tokens.chat import ChatFormat
 from instar_protocol.actor import Placement
@@ -38,7 +38,7 @@ def in_thread(load):
     """Workers that share the test's memory. They end when their link closes."""
 
     def start(end):
-        threading.Thread(target=work_as_thread, args=(end, load), daemon=True).start()
+        threading.Thread(target=lambda: Worker(end, load, lambda: None).run(), daemon=True).start()
         return SimpleNamespace(pid=None, kill=lambda: None)
 
     return start

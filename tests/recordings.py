@@ -25,7 +25,7 @@ def episode(name, reward, *conversations):
 
 def group(task, prompt="what is", replies=("wrong", "right"), purpose="train", label=None):
     episodes = [episode(f"{task}-{n}", float(n), conversation(prompt, reply)) for n, reply in enumerate(replies)]
-    return Group(task, purpose, Prompt(prompt, label), episodes)
+    return Group(task, purpose, Prompt(prompt, label), episodes, [], 0 if purpose == "eval" else None)
 
 
 def step(number, *trained, **dropped):

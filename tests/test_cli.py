@@ -81,7 +81,7 @@ def lines(path):
 def family_of(launcher, steps):
     wait_until(lambda: launcher.poll() is not None or len(lines("run/metrics.jsonl")) > steps, 200)
     assert launcher.poll() is None, launcher.stdout.read()
-    return psutil.Process(launcher.pid).children(recursive=True)
+    return [p for p in psutil.Process(launcher.pid).children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
 
 
 def all_end(processes):

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instar import InstarError, Mix, Prompt, read_prompts
-from instar_services.config import dump_config, load_config
+from instar_services.config import check_resume, dump_config, load_config
 from instar_services.sources import evaluation_prompts, training_prompts
 
 ROWS = [
@@ -50,7 +50,8 @@ FORMS = {
     "quoted.CSV": table(quoting=csv.QUOTE_ALL),
     "semicolons.csv": table(delimiter=";"),
     "hint.csv": "sep=;\n" + table(delimiter=";"),
-    "titled.csv": "My prompts,\nprompt\n\n" + table().replace("prompt,label", "Prompt,Label ") + ",\n\n",
+    "titled.csv": "My prompts,\nExported,today\n\n" + table().replace("prompt,label", "Prompt,Label ") + ",\n\n",
+    "joined.csv": table(ROWS[:1]) + table(ROWS[1:]).replace("prompt", "Prompt"),
     "indexed.csv": pd.DataFrame(ROWS).to_csv(),
     "a.tsv": table(delimiter="\t"),
     "unicode-text.txt": table(delimiter="\t"),
@@ -74,13 +75,37 @@ def test_every_way_to_save_a_file_gives_the_same_rows(tmp_path, name):
         assert read_prompts(path) == [Prompt(row["prompt"], row["label"], None, row) for row in ROWS], saving
 
 
-cells = st.text(st.sampled_from('ab0 ,;|\t"\n\\é\u2028'), max_size=8)
+cells = st.text(st.sampled_from('ab0 ,;|"\n\\é\u2028'), max_size=8)
 
 
 @given(st.lists(st.tuples(cells.filter(str.strip), cells), min_size=1, max_size=4), st.sampled_from(",;\t"))
 def test_any_cell_arrives_as_written(tmp_path, pairs, delimiter):
     (tmp_path / "a.csv").write_text(table([{"prompt": p, "label": label} for p, label in pairs], delimiter))
     assert [(prompt.content, prompt.label) for prompt in read_prompts(tmp_path / "a.csv")] == pairs
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "contents"),
+    [
+        (
+            "a.csv",
+            "prompt\none\nUse: quick, prompt, late\nred, green",
+            ["one", "Use: quick, prompt, late", "red, green"],
+        ),
+        ("a.csv", 'prompt,label\n"x\ny\nid,prompt,answer",1', ["x\ny\nid,prompt,answer"]),
+        ("a.csv", "prompt,label\na,1\n\ufeffprompt,label\nb,2", ["a", "b"]),
+        (
+            "a.csv",
+            """prompt\n[{'name': 'x', 'role': 'user', 'content': 'a'}]""",
+            [[{"name": "x", "role": "user", "content": "a"}]],
+        ),
+        ("a.tsv", 'prompt\tlabel\n"Hello" is what?\ten', ['"Hello" is what?']),
+        ("a.jsonl", json_lines([CHAT, CHAT]), [CHAT, CHAT]),
+    ],
+)
+def test_text_that_looks_like_structure_is_told_from_it(tmp_path, name, text, contents):
+    (tmp_path / name).write_text(text)
+    assert [prompt.content for prompt in read_prompts(tmp_path / name)] == contents
 
 
 def test_nested_values_arrive_unchanged(tmp_path):
@@ -138,6 +163,10 @@ def test_an_iterable_may_hold_strings_chats_and_numpy_values():
         ("a.csv", b'prompt,label\n"a,1\nb,2', "line 2: a cell that starts with a double quote"),
         ("a.csv", b"prompt,label,label\na,1,2", "line 1: the column 'label' comes twice"),
         ("a.csv", b"prompt,label\n,1", "line 2: .*non-empty"),
+        ("a.csv", b"q,answer\na,1\nb,prompt\nc,3", "line 1: no column 'prompt'; the header has q, answer"),
+        ("a.csv", b"prompt\n\nprompt,label\na,1", "line 1: this line or the next"),
+        ("a.tsv", b'prompt\tlabel\n"To be\t1\nnot to be"\t2', "line 2: a quote may or may not"),
+        ("a.json", b'{"prompt": "Solve these", "data": [{"prompt": "a"}]}', "in 'data' and elsewhere"),
         ("a.csv.gz", gzip.compress(b"prompt\na")[:-9], "ended before"),
         ("a.xlsx", b"PK\x03\x04", "save its table as CSV"),
         ("a.parquet", b"prompt\na", "as Parquet"),
@@ -165,6 +194,7 @@ def test_each_epoch_has_every_prompt_once_in_an_order_that_the_seed_gives():
     order = first(99, Mix([letters], epochs=2))
     assert sorted(order[:8]) == sorted(order[8:]) == letters != order[:8] != order[8:]
     assert order == first(16, Mix([letters])) != first(16, Mix([letters], seed=1))
+    assert order == first(99, Mix([datasets.Dataset.from_dict({"prompt": letters})], epochs=2))
     assert first(16, Mix([letters], shuffle=False)) == letters * 2
 
 
@@ -187,6 +217,10 @@ def test_a_config_mixes_files_and_functions(tmp_path):
     assert [prompt.source for prompt in evaluation_prompts(config)] == ["held"]
     (tmp_path / "saved.toml").write_text(dump_config(config))
     assert load_config(tmp_path / "saved.toml") == config
+    with pytest.raises(InstarError, match="no column 'anwser'"):
+        next(iter(training_prompts(load_config(tmp_path / "run.toml", ["data.label_key=anwser"]))))
+    with pytest.raises(InstarError, match=r"it ran with data\.epochs=None"):
+        check_resume(load_config(tmp_path / "run.toml", ["data.epochs=2"]), config, 1)
     with pytest.raises(InstarError, match="give each a name"):
         load_config(tmp_path / "run.toml", ["data.train=['a/x.csv', 'b/x.csv']"])
 

@@ -17,9 +17,13 @@ from safetensors.torch import load_file
 
 import instar
 from instar.reading import export as export_module
+from instar.reading import logs
 from instar.reading.export import export
 from instar.run import actor, records
+from instar_protocol import bus as bus_module
 from instar_services.config import dump_config, load_config
+from instar_services.launch.nats_server import find_server, start_server
+from instar_services.launch.processes import Children
 from instar_services.replay import replay
 from instar_services.tail import tail
 from recordings import conversation, episode, group, record, step
@@ -64,7 +68,7 @@ async def test_groups_come_joined_to_their_steps_in_both_kinds_of_loop(subscribe
     assert fates(subscribe(trained=True)) == [fate for fate in FATES if fate[1]]
     assert fates(subscribe(purpose="eval")) == FATES[:1]
     assert fates(subscribe(where=lambda r: r.step and r.step.step == 2)) == FATES[3:]
-    assert fates(subscribe(start="now")) == []
+    assert fates(subscribe(start="now")) == [("late", None, None)]
 
 
 @pytest.mark.parametrize("taken", range(1, 6))
@@ -72,6 +76,32 @@ def test_a_named_subscriber_goes_on_with_the_record_that_it_had_in_hand(subscrib
     assert fates(subscribe(name="mine"), taken) == FATES[:taken]
     assert fates(subscribe(name="mine")) == FATES[taken - 1 :]
     assert fates(subscribe(name="mine")) == [] and fates(subscribe(name="other")) == FATES
+
+
+def test_a_subscriber_from_now_gets_the_groups_that_wait_and_keeps_its_place(tmp_path, capsys):
+    record(tmp_path, group("a"), group("b"), step(1, "a"), group("c"))
+    assert fates(instar.subscribe(tmp_path, name="n", start="now")) == []
+    record(tmp_path, group("d", "last"), step(2, *"bcd"))
+    assert fates(instar.subscribe(tmp_path, name="n", start="now")) == [(task, 2, None) for task in "bcd"]
+    tail(tmp_path, 1, False, 80)
+    assert re.findall("step.*", capsys.readouterr().out) == ["step 2: last"]
+
+
+async def test_a_bus_that_goes_before_all_is_read_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "_SILENT_SECONDS", 1)
+    monkeypatch.setattr(bus_module, "TIMEOUT", 1)
+    with Children(tmp_path) as children:
+        address = start_server(find_server(None, print), tmp_path / "bus", "run", children)
+        monkeypatch.setenv("INSTAR_BUS_TOKEN", address.credentials.token)
+        await (writer := bus_module.Bus(address)).connect()
+        await writer.declare()
+        for number, message in enumerate(HISTORY):
+            await writer.append("trajectories", message, str(number))
+        await writer.close()
+        slow = iter(instar.subscribe(address.url, run="run"))
+        assert fates(slow, 1) == FATES[:1]
+    with pytest.raises(instar.InstarError, match="the bus cannot be read"):
+        list(slow)
 
 
 def test_a_follower_outlasts_a_half_written_record_and_a_rollback(tmp_path):
@@ -113,7 +143,7 @@ async def test_the_protocol_page_is_enough_to_read_the_stream(bus, address, toke
 
 def test_pandas_and_duckdb_read_both_exports_with_the_documented_columns(tmp_path, monkeypatch):
     monkeypatch.setattr(export_module, "_ROW_GROUP_TOKENS", 200)
-    odd = group("odd", label={"tests": [1]})
+    odd = group("odd", label={None: [1]})
     odd.episodes = [episode("two", 0.5, conversation("a", "b\u2028", "c", "é"), conversation("d", "e"))]
     folder = record(tmp_path / "run", group("a", label="007"), odd, step(1, "a", odd="filtered"))
     section = (ROOT / "docs" / "reading.md").read_text().partition("## The export")[2].partition("\n## ")[0]
@@ -127,6 +157,13 @@ def test_pandas_and_duckdb_read_both_exports_with_the_documented_columns(tmp_pat
         assert list(frame.token_ids[2]) == odd.episodes[0].segments[0].token_ids.tolist()
         query = f"select trained_step, count(distinct episode_id), max(len(turns)) from '{tmp_path / name}' group by 1"
         assert duckdb.sql(query + " order by 1").fetchall() == [(1, 2, 1), (None, 1, 2)]
+
+
+def test_an_export_says_that_the_trajectories_are_cut_short(tmp_path, caplog):
+    path = record(tmp_path, *HISTORY) / records.TRAJECTORIES
+    path.write_bytes(path.read_bytes()[:-1])
+    export(tmp_path, tmp_path / "rows.jsonl")
+    assert "has made 2 steps, but its trajectories end after step 1" in caplog.text
 
 
 def test_a_failed_export_leaves_the_old_file(tmp_path):
@@ -151,7 +188,7 @@ def test_tail_ends_quietly_when_its_reader_does(tmp_path):
     record(tmp_path, *(group(f"t{n}", purpose="eval") for n in range(2000)))
     command = [sys.executable, "-m", "instar_services", "tail", tmp_path, "-n", "2000", "--whole"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        assert process.stdout.readline().startswith(b"eval: what is")
+        assert process.stdout.readline().startswith(b"eval at step 0: what is")
         process.stdout.close()
         assert process.stderr.read() == b""
 
@@ -186,7 +223,7 @@ def configure(tmp_path, model_folder, cluster):
 
 def test_a_mix_gives_each_source_its_agent_and_resumes_exactly(cluster, configure, tmp_path):
     cluster.train(configure("train.steps=2"))
-    lines = cluster.train(configure("train.steps=5"))
+    lines = cluster.train(configure("train.steps=5", "data.eval=" + str(tmp_path / "low.csv")))
     groups = [r.group for r in instar.subscribe(cluster.folder, follow=False, trained=True)]
     order = instar.Mix([instar.read_prompts(tmp_path / f"{name}.csv") for name in ("low", "high")], [3, 1])
     assert sorted(g.prompt.content for g in groups) == sorted(p.content for p in itertools.islice(order, 20))
@@ -195,6 +232,7 @@ def test_a_mix_gives_each_source_its_agent_and_resumes_exactly(cluster, configur
     assert {"reward/low", "reward/high"} <= {name for line in lines for name in line}
     with pytest.raises(instar.InstarError, match="other prompts"):
         cluster.train(configure("train.steps=6", "data.shuffle=false"))
+    assert [r.step_number for r in instar.subscribe(cluster.folder, purpose="eval")] == [5] * 20
 
 
 def test_a_run_ends_with_its_epochs(cluster, configure):
@@ -217,7 +255,7 @@ def test_a_stuck_subscriber_holds_nothing_back_and_the_folder_keeps_what_is_evic
 
 
 @pytest.mark.parametrize("settings", ["", "train.epochs=2 train.minibatches=2 train.kl_coef=0.1 lora.rank=2"])
-def test_a_replay_reproduces_the_final_weights(cluster, configure, tmp_path, model_folder, settings):
+def test_a_replay_reproduces_the_final_weights(cluster, configure, tmp_path, model_folder, settings, capsys):
     cluster.train(configure("train.steps=2", *settings.split()))
     recorded = cluster.train(configure(*settings.split()))
     assert any(line["lag"] for line in recorded)
@@ -231,5 +269,9 @@ def test_a_replay_reproduces_the_final_weights(cluster, configure, tmp_path, mod
     assert (same - final).abs().max() < 1e-6 and min((start - final).abs().max(), (other - final).abs().max()) > 1e-4
     replayed = [json.loads(line) for line in (tmp_path / "same" / records.METRICS).open()]
     assert [line["grad_norm"] for line in replayed] == pytest.approx([line["grad_norm"] for line in recorded])
+    assert "warning" not in capsys.readouterr().out
+    configure("train.lr=1e-5", *settings.split())
+    replay(cluster.folder, tmp_path / "changed", [])
+    assert "warning: in step 1, lr is 1e-05, where the run had 0.001" in capsys.readouterr().out
     with pytest.raises(instar.InstarError, match="not empty"):
         replay(cluster.folder, tmp_path / "same", [])

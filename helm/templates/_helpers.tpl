@@ -1,6 +1,6 @@
 {{/* Short enough for the trainer's host names, and safe as a run's name. */}}
 {{- define "instar.name" -}}
-{{- if gt (len .Release.Name) 36 }}{{ fail "the release's name may have at most 36 characters" }}{{ end -}}
+{{- if not (regexMatch "^[a-z].{0,35}$" .Release.Name) }}{{ fail "the release's name must start with a letter, and have at most 36 characters" }}{{ end -}}
 {{ .Release.Name | replace "." "-" }}
 {{- end }}
 

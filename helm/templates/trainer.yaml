@@ -45,6 +45,11 @@ spec:
     {{- include "instar.labels" . | nindent 4 }}
     app.kubernetes.io/component: trainer
 {{- if not .Values.storage.run.existingClaim }}
+{{- $wanted := ternary "ReadWriteMany" "ReadWriteOnce" (or (gt $pods 1) .Values.storage.run.shared) }}
+{{- $mode := lookup "v1" "PersistentVolumeClaim" .Release.Namespace (printf "%s-runs" $name) | dig "spec" "accessModes" (list $wanted) | first }}
+{{- if and (ne $mode $wanted) (eq $mode "ReadWriteOnce") }}
+{{- fail (printf "the claim %s-runs serves one pod and cannot change: copy it to a ReadWriteMany claim, and name that in storage.run.existingClaim" $name) }}
+{{- end }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -54,7 +59,7 @@ metadata:
   annotations:
     helm.sh/resource-policy: keep # it holds the trained model
 spec:
-  accessModes: [{{ ternary "ReadWriteMany" "ReadWriteOnce" (gt $pods 1) }}]
+  accessModes: [{{ $mode }}]
   resources: { requests: { storage: {{ quote .Values.storage.run.size }} } }
   {{- with .Values.storage.run.storageClass }}
   storageClassName: {{ quote . }}

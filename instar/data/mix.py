@@ -4,11 +4,11 @@ import heapq
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from instar.data.prompts import as_prompt
+from instar.data.prompts import as_prompt, read_prompts
 from instar.seeds import derive_seed
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Prompt
@@ -29,9 +29,9 @@ class Mix:
     epochs: int | None = None
 
     def __iter__(self) -> Iterator[Prompt]:
-        return map(as_prompt, self.open()[1])
+        return map(as_prompt, self._open()[1])
 
-    def open(self) -> tuple[int, Iterator[Any]]:
+    def _open(self) -> tuple[int, Iterator[Any]]:
         """A number that tells this mix from another, and its items."""
         weights = [1.0] * len(self.sources) if self.weights is None else [*map(float, self.weights)]
         if len(weights) != len(self.sources) or not all(0 < weight < math.inf for weight in weights):
@@ -39,10 +39,11 @@ class Mix:
         marks: list[object] = [self.seed, self.shuffle, *([weights, self.epochs] if len(weights) > 1 else [])]
         streams = []
         for index, source in enumerate(self.sources):
-            if isinstance(source, str | dict | Prompt):
+            if isinstance(source, str | dict) or not isinstance(source, Iterable):
                 raise InstarError(f"a source must be a list or an iterator of prompts, not {source!r:.60}")
-            if isinstance(source, Sequence):
-                known, items = source, self._epochs(source, index)
+            if isinstance(source, Sized) and hasattr(source, "__getitem__"):  # also a data set or an array
+                known = source if isinstance(source, Sequence) else read_prompts(source)
+                items = self._epochs(known, index)
             else:
                 known = list(itertools.islice(rest := iter(source), 1))
                 items = itertools.chain(known, rest)

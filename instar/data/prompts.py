@@ -18,7 +18,7 @@ from instar.images import image_bytes, place_images
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Prompt
 
-_MESSAGES_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+_MESSAGES_CELL = re.compile(r"""(?s)\s*\[\s*\{(\s*["'](role|content)["']|(?=.*["']role["']\s*:).*\]\s*\Z)""")
 
 
 def read_prompts(
@@ -58,10 +58,14 @@ def read_prompts(
             gc.enable()
     if not prompts:
         raise InstarError(f"{name} holds no prompts")
-    # Labels are optional, but a label_key that was given and matches nothing is a typo.
+    check_labels(prompts, label_key, name)
+    return prompts
+
+
+def check_labels(prompts: list[Prompt], label_key: str, name: str) -> None:
+    """Labels are optional, but a label_key that was given and matches nothing is a typo."""
     if label_key != "label" and not any(label_key in prompt.row for prompt in prompts):
         raise InstarError(f"{name} has no column {label_key!r}; it has {', '.join(prompts[0].row)}")
-    return prompts
 
 
 def as_prompt(item: Any, prompt_key: str = "prompt", label_key: str = "label", source: str = "") -> Prompt:
@@ -110,7 +114,8 @@ class _Maker:
         if self._table.padded:
             content, tools = _unpadded(content), _unpadded(tools)
         if not (isinstance(content, str) and content and not content.isspace()) and not is_messages(content):
-            raise InstarError(f"{self._prompt_key!r} must be a non-empty string or a list of chat messages with roles")
+            hint = '; from pandas, save with orient="records"' * (isinstance(content, dict) and "0" in content)
+            raise InstarError(f"{self._prompt_key!r} must be a non-empty string or a list of chat messages{hint}")
         if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
             raise InstarError("'tools' must be a list of tool schemas")
         if images or not isinstance(content, str):

@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,9 @@ from instar_protocol.errors import InstarError, describe
 
 HUB_PREFIX = "hf:"
 _TITLE_LINES = 50  # above a header, at most
-_NO_DELIMITER = "\x1f"
+_DELIMITERS = ("\x1f", ",", "\t", ";", "|")  # the first stands for none
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # files that were joined keep their marks
+_ARRAY_LINES = re.compile(r"\s*\[.*\][ \t]*\n\s*\[")  # a chat on each
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -49,12 +50,17 @@ def same_name(name: object, other: str) -> bool:
 
 
 def _json(text: str, source: str, column: str) -> Table:
+    def has_column(value: Any) -> bool:
+        return isinstance(value, dict) and any(same_name(key, column) for key in value)
+
     rows = _json_values(text, source)
     match first := list(itertools.islice(rows, 2)):
-        case [(_, dict(whole))] if not any(same_name(key, column) for key in whole):  # such as {"data": [...]}
-            lists = [v for v in whole.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-            if len(found := [v for v in lists if any(same_name(key, column) for key in v[0])]) == 1:
-                return Table(enumerate(found[0], 1), "row")
+        case [(_, dict(whole))]:  # such as {"data": [...]}
+            inner = [key for key, value in whole.items() if isinstance(value, list) and value and has_column(value[0])]
+            if len(inner) + has_column(whole) > 1:
+                raise InstarError(f"{source} has {column!r} in {inner[0]!r} and elsewhere: keep only the rows")
+            if inner:
+                return Table(enumerate(whole[inner[0]], 1), "row")
     return Table(itertools.chain(first, rows), "line")
 
 
@@ -65,7 +71,7 @@ def _json_values(text: str, source: str) -> Iterator[tuple[int, Any]]:
         return _SPACE.match(text, start).end()  # type: ignore[union-attr]
 
     decode, place, line, counted = json.JSONDecoder().raw_decode, skip(0), 1, 0
-    in_array, risky = text.startswith("[", place), bool(_SURROGATE.search(text))
+    in_array, risky = text.startswith("[", place) and not _ARRAY_LINES.match(text), bool(_SURROGATE.search(text))
     place = skip(place + 1) if in_array else place
     try:
         while not text.startswith("]", place) if in_array else place < len(text):
@@ -101,13 +107,13 @@ def _delimited(text: str, source: str, column: str) -> Iterator[tuple[int, dict[
         raise InstarError(f"{source}, line {number}: the column {twice[0]!r} comes twice")
     width = max(index for index, name in enumerate(names, 1) if name)
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:width])
-    reader = csv.reader(
-        itertools.chain(titles[number:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
-    )
+    body: Iterable[str] = itertools.chain(titles[number:], lines)
+    quoting: Any = _tab_quoting(body := list(body), width, source, number) if delimiter == "\t" else csv.QUOTE_MINIMAL
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True, quoting=quoting)
     line = number + 1
     try:
         for cells in reader:
-            if "".join(cells).strip("\x1a \t\xa0") and cells != header:
+            if "".join(cells).strip("\x1a \t\xa0") and not _repeats(cells, header):
                 if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
                     hint = f"; put a cell that holds {delimiter!r} in double quotes" if len(cells) > width else ""
                     raise InstarError(f"{source}, line {line}: {len(cells)} cells, but the header has {width}{hint}")
@@ -120,22 +126,54 @@ def _delimited(text: str, source: str, column: str) -> Iterator[tuple[int, dict[
         raise InstarError(f"{source}, line {line}: {cause} ({error})") from None
 
 
+def _tab_quoting(lines: list[str], width: int, source: str, above: int) -> int:
+    """Spreadsheets quote the cells of such a file, and other tools take a quote for a character like any other."""
+    if width == 1 or not all(line.count("\t") == width - 1 for line in lines if line.strip()):
+        return csv.QUOTE_MINIMAL
+    reader = csv.reader(lines, delimiter="\t", strict=True)
+    try:
+        joined = next((row for row, _ in enumerate(reader, 1) if reader.line_num != row), None)
+    except csv.Error:
+        return csv.QUOTE_NONE
+    if joined:
+        raise InstarError(f"{source}, line {above + joined}: a quote may or may not join rows; save the file as CSV")
+    return csv.QUOTE_MINIMAL
+
+
+def _repeats(cells: list[str], header: list[str]) -> bool:
+    """As in files that were joined."""
+    return len(cells) == len(header) and all(
+        same_name(cell.lstrip("\ufeff").strip('"'), name) for cell, name in zip(cells, header, strict=True)
+    )
+
+
 def _find_header(lines: list[str], source: str, column: str) -> tuple[int, str, list[str]]:
-    """The first line with the most names, of those that name the column."""
-    readings = [
-        (number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
-        for number, line in enumerate(lines, 1)
-        for delimiter in (_NO_DELIMITER, ",", "\t", ";", "|")
-    ]
+    """The first line that names the column, unless it looks like a row of a table that began above it."""
 
-    def names(reading: tuple[int, str, list[str]]) -> list[str]:
-        return [cell.strip().strip('"') for cell in reading[2] if cell.strip()]
+    def cells(line: str, delimiter: str) -> list[str]:  # quotes after a space are left in by the reader
+        return [cell.replace('"', "") for cell in next(csv.reader([line], delimiter=delimiter), [])]
 
-    headers = [reading for reading in readings if any(same_name(name, column) for name in names(reading))]
-    number, delimiter, cells = best = max(headers or readings, key=lambda reading: len(names(reading)))
-    if not headers:
-        raise InstarError(f"{source}, line {number}: no column {column!r}; the header has {', '.join(names(best))}")
-    return number, delimiter, [cell.replace('"', "") for cell in cells]  # quotes after a space are left in
+    def names(line: str, delimiter: str) -> list[str]:
+        return [cell.strip() for cell in cells(line, delimiter) if cell.strip()]
+
+    def delimiter_of(line: str) -> str | None:
+        fitting = [d for d in _DELIMITERS if any(same_name(name, column) for name in names(line, d))]
+        return max(fitting, key=lambda d: len(names(line, d)), default=None)
+
+    hint = ""
+    for index, line in enumerate(lines):
+        if delimiter := delimiter_of(line):
+            width, below = len(names(line, delimiter)), next(filter(str.strip, lines[index + 1 :]), "")
+            if (other := delimiter_of(below)) and len(names(below, other)) > width:
+                raise InstarError(f"{source}, line {index + 1}: this line or the next could be the header")
+            depth = 2 if width == 1 else 1  # a title is as wide as a single column
+            if index < depth or any(len(names(lines[index - n - 1], delimiter)) != width for n in range(depth)):
+                return index + 1, delimiter, cells(line, delimiter)
+            hint = f". If line {index + 1} is the header, put a blank line above it"
+            break
+    readings = ((number, names(line, d)) for number, line in enumerate(lines, 1) for d in _DELIMITERS)
+    number, found = max(readings, key=lambda reading: len(reading[1]))
+    raise InstarError(f"{source}, line {number}: no column {column!r}; the header has {', '.join(found):.500}{hint}")
 
 
 def _parquet(path: Path) -> Iterator[dict[str, Any]]:

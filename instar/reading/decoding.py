@@ -1,13 +1,18 @@
-"""Token ids as text, with the tokenizer that a run has left in its folder."""
+"""A run's data as text: token ids, with the tokenizer that it has left in its folder, and users' values."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import msgspec
+import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from instar.run.records import TOKENIZER
 from instar_protocol.errors import InstarError
+
+_ENCODER = msgspec.json.Encoder(enc_hook=np.ndarray.tolist)
 
 
 class Decoder:
@@ -28,3 +33,17 @@ class Decoder:
             return [stream.step(self._tokenizer, token) or "" for token in token_ids]
         except Exception:  # a tokenizer that rewrites what it has decoded raises no narrower kind
             return [self.text([token]) for token in token_ids]
+
+
+def to_json(value: Any) -> bytes:
+    """With null for NaN, and bytes as base64."""
+    try:
+        return _ENCODER.encode(value)
+    except TypeError:  # users' maps may have keys that JSON cannot
+        return _ENCODER.encode(_with_text_keys(value))
+
+
+def _with_text_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _with_text_keys(item) for key, item in value.items()}
+    return [*map(_with_text_keys, value)] if isinstance(value, list) else value

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import fcntl
 import logging
+import math
 import os
 import time
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from threading import Thread
 from typing import Any, Protocol, TypeVar
@@ -32,8 +33,8 @@ class Log(Protocol):
     def read(self, position: int) -> tuple[Message | None, int] | None:
         """The message there, if it is readable, and the next position. None at the end."""
 
-    def near_end(self, back: int) -> int:
-        """The position with so many messages after it."""
+    def last_positions(self, count: int) -> Sequence[int]:
+        """Those of the last so many messages, and then that of the end."""
 
     def cuts(self) -> list[int]:
         """Each position to which a resuming run has cut it back."""
@@ -64,12 +65,12 @@ class FolderLog:
                     raise MalformedMessage(f"{self._path}, byte {position}: {error}") from None
         return None
 
-    def near_end(self, back: int) -> int:
-        positions = deque([0], back + 1)
+    def last_positions(self, count: int) -> Sequence[int]:
+        positions = deque([0], count + 1)
         with contextlib.suppress(FileNotFoundError), self._path.open("rb", buffering=0) as file:
             while end := records.record_end(file, positions[-1]):
                 positions.append(end)
-        return positions[0]
+        return list(positions)
 
     def cuts(self) -> list[int]:
         try:
@@ -92,7 +93,7 @@ class FolderLog:
 
     def save(self, name: str, value: bytes) -> None:
         os.makedirs(self._folder / "subscribers", exist_ok=True)
-        records.replace_text(self._folder / "subscribers" / f"{name}.json", value.decode())
+        records.replace_file(self._folder / "subscribers" / f"{name}.json", value)
 
     def close(self) -> None:
         pass
@@ -108,6 +109,7 @@ class BusLog:
         self._bus, self._over_at = Bus(address), time.monotonic() + _SILENT_SECONDS
         self._stream, self._bucket = (self._bus.subjects.store(name) for name in ("trajectories", "subscribers"))
         self._store: Any = None
+        self._last = math.inf  # the position of the last message, once the trainer has left
         try:
             self._call(self._open())
         except BaseException:
@@ -116,6 +118,10 @@ class BusLog:
 
     def read(self, position: int) -> tuple[Message | None, int] | None:
         async def fetch() -> tuple[Message | None, int] | None:
+            if not self._bus.connected:
+                if position > self._last:
+                    return None
+                raise ConnectionError("it has gone before all was read. The run's folder has the rest")
             try:
                 stored = await self._bus.jetstream.get_msg(self._stream, max(position, 1))
                 return await self._bus.unpack_or_count(stored.data or b""), max(position, 1) + 1
@@ -126,11 +132,11 @@ class BusLog:
             log.warning("the stream has evicted messages that were not read here; the run's folder has them all")
             return None, state.first_seq
 
-        return self._call(self._bus.insist(fetch, "be read", _SILENT_SECONDS)) if self._bus.connected else None
+        return self._call(self._bus.insist(fetch, "be read", _SILENT_SECONDS))
 
-    def near_end(self, back: int) -> int:
+    def last_positions(self, count: int) -> Sequence[int]:
         state = self._call(self._bus.jetstream.stream_info(self._stream)).state
-        return max(state.first_seq, state.last_seq + 1 - back)
+        return range(max(state.first_seq, state.last_seq + 1 - count), state.last_seq + 2)
 
     def cuts(self) -> list[int]:
         return []
@@ -168,7 +174,11 @@ class BusLog:
 
     async def _hear(self, beat: Message, _: str) -> None:
         if isinstance(beat, Heartbeat):
-            self._over_at = time.monotonic() + (0 if beat.state == "draining" else _SILENT_SECONDS)
+            self._last, left = math.inf, beat.state == "draining"
+            if left:  # a private bus ends soon after
+                with contextlib.suppress(TimeoutError, nats.errors.Error):
+                    self._last = (await self._bus.jetstream.stream_info(self._stream)).state.last_seq
+            self._over_at = time.monotonic() + (0 if left else _SILENT_SECONDS)
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
         """Each of these has a timeout of its own."""

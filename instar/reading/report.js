@@ -15,7 +15,7 @@ const CHARTS = [
 ];
 const KINDS = {
   all: () => true,
-  trained: (group) => group.step !== null && !group.dropped,
+  trained: (group) => group.purpose === "train" && group.step !== null && !group.dropped,
   dropped: (group) => group.dropped,
   eval: (group) => group.purpose === "eval",
   mixed: (group) => new Set(group.rewards).size > 1,
@@ -58,7 +58,7 @@ function chart(title, curves) {
     { viewBox: "0 0 320 116", role: "img", "aria-label": title },
     [...new Set([low, (low + high) / 2, high])].flatMap((value) => [
       svg("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
-      svg("text", { x: left - 5, y: y(value) + 3, "text-anchor": "end" }, value && Math.abs(value) < 1e-3 ? value.toExponential(0) : number(value)),
+      svg("text", { x: left - 5, y: y(value) + 3, "text-anchor": "end" }, value && Math.abs(value) < 0.01 ? value.toExponential(1) : number(value)),
     ]),
     svg("text", { x: left, y: 113 }, `step ${first}`),
     svg("text", { x: right, y: 113, "text-anchor": "end" }, `${last}`),
@@ -156,7 +156,9 @@ function showGroup(group) {
   const [colour, legend] = colouring(group);
   const hidden = group.rewards.length - group.episodes.length;
   const facts = [
-    group.dropped ? `dropped in step ${group.step}: ${group.dropped}` : group.step ? `trained in step ${group.step}` : group.purpose === "eval" ? "evaluation" : "not trained",
+    group.purpose === "eval" ? `evaluated at step ${group.step}`
+      : group.dropped ? `dropped in step ${group.step}: ${group.dropped}`
+      : group.step ? `trained in step ${group.step}` : "not trained",
     group.label !== null && `label ${group.label}`,
     group.rewards.length && `mean reward ${number(mean(group.rewards))}`,
     group.source,
@@ -172,10 +174,10 @@ function showGroup(group) {
 }
 
 function listGroups(run) {
-  const [words, step] = [$("search").value.toLowerCase(), Number($("step").value)];
+  const [words, step] = [$("search").value.toLowerCase(), $("step").value];
   const text = (group) =>
     (group.text ??= [group.id, group.source, group.prompt, group.label, ...group.episodes.flatMap((e) => e.segments.map((s) => s.pieces.join("")))].join("\n").toLowerCase());
-  const groups = run.groups.filter((g) => KINDS[$("kind").value](g) && (!step || g.step === step) && (!words || text(g).includes(words)));
+  const groups = run.groups.filter((g) => KINDS[$("kind").value](g) && (!step || g.step === Number(step)) && (!words || text(g).includes(words)));
   const [low, high] = span([0, ...run.groups.flatMap((group) => group.rewards)]);
   const buttons = groups.map((group) => {
     const dots = group.rewards.slice(0, 16).map((r) => html("i", { style: `background: ${tint("#14a37f", (r - low) / (high - low || 1))}` }));

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from instar.images import open_image
-from instar.reading.decoding import Decoder
+from instar.reading.decoding import Decoder, to_json
 from instar.reading.subscription import Record, subscribe
 from instar.run import records
 from instar_protocol.errors import InstarError
@@ -46,7 +46,7 @@ def write_report(folder: Path, out: Path) -> None:
         "DATA": base64.b64encode(gzip.compress(msgspec.json.encode(data), 6)).decode(),
     }
     out.parent.mkdir(parents=True, exist_ok=True)
-    records.replace_text(out, re.sub(r"@([A-Z]+)@", lambda match: parts[match[1]], page))
+    records.replace_file(out, re.sub(r"@([A-Z]+)@", lambda match: parts[match[1]], page))
 
 
 def _curves(folder: Path) -> dict[str, list[tuple[float, float]]]:
@@ -102,7 +102,7 @@ def _group(record: Record, decoder: Decoder) -> dict[str, Any]:
         "id": group.task_id,
         "purpose": group.purpose,
         "source": group.prompt.source,
-        "step": record.step.step if record.step else None,
+        "step": record.step_number,
         "dropped": record.dropped,
         "prompt": prompt_line(group.prompt)[:500],
         "label": _brief(group.prompt.label),
@@ -168,4 +168,4 @@ def _thumbnail(data: bytes) -> str:
 
 
 def _brief(value: Any) -> str | None:
-    return None if value is None else (value if isinstance(value, str) else msgspec.json.encode(value).decode())[:1000]
+    return None if value is None else (value if isinstance(value, str) else to_json(value).decode())[:1000]

@@ -18,6 +18,7 @@ from instar_protocol.messages import Group, Purpose, StepEvent
 from instar_protocol.subjects import check_name
 
 _POLL_SECONDS = 0.2
+_MAX_WAITING = 65536  # messages back to the first group that waits for its step
 _PATIENCE_STEPS = 256  # after which a group that no step has named counts as one that none will
 
 
@@ -25,6 +26,11 @@ _PATIENCE_STEPS = 256  # after which a group that no step has named counts as on
 class Record:
     group: Group
     step: StepEvent | None  # the one that trained or dropped it. An evaluation's group has none
+
+    @property
+    def step_number(self) -> int | None:
+        """Of that step, or of the one after which it was evaluated."""
+        return self.step.step if self.step else self.group.eval_step
 
     @property
     def trained_step(self) -> int | None:
@@ -41,6 +47,7 @@ class _Cursor(msgspec.Struct):
     position: int = 0  # of the first message whose records are not all done
     done: int = 0  # how many of those are
     cuts: int = 0  # how many of the log's it has taken into account
+    format: Literal[1] = 1
 
 
 def subscribe(
@@ -81,7 +88,7 @@ def subscribe(
 class Subscription:
     connect: Callable[[], Log]
     name: str | None = None
-    back: int | None = None  # how many stored messages to start with; None is all
+    back: int | None = None  # how many stored records to start with; None is all
     follow: bool = True
     wanted: Callable[[Record], bool] = lambda _: True
 
@@ -101,14 +108,21 @@ class Subscription:
             else:
                 await asyncio.sleep(_POLL_SECONDS)
 
+    def _start(self, log: Log) -> _Cursor:
+        if self.name and (saved := log.load(self.name)):
+            try:
+                return msgspec.json.decode(saved, type=_Cursor)
+            except msgspec.DecodeError as error:
+                raise InstarError(f"the place of the subscriber {self.name!r} cannot be read: {error}") from None
+        cursor = _Cursor(cuts=len(log.cuts())) if self.back is None else _near_end(log, self.back)
+        if self.name:
+            log.save(self.name, msgspec.json.encode(cursor))
+        return cursor
+
     def _poll(self) -> Generator[Record | None, None, None]:
         """Yields None while there is nothing to read."""
         with contextlib.closing(self.connect()) as log:
-            if self.name and (saved := log.load(self.name)):
-                cursor = msgspec.json.decode(saved, type=_Cursor)
-            else:
-                first = 0 if self.back is None else log.near_end(self.back)
-                cursor = _Cursor(first, first, 0, len(log.cuts()))
+            cursor = self._start(log)
             join, position, over = _Join(), cursor.floor, not self.follow
 
             def save(done: int) -> None:
@@ -145,6 +159,24 @@ class Subscription:
             save(0)
             if not self.name:  # a named one keeps them for the step that may yet come
                 yield from filter(self.wanted, join.rest())
+
+
+def _near_end(log: Log, back: int) -> _Cursor:
+    """With so many records after it, and a floor below the groups that wait there."""
+    cuts, (*places, end) = len(log.cuts()), log.last_positions(back + _MAX_WAITING)
+    cursor, used = _Cursor(end, end, 0, cuts), set[str]()
+    for place in reversed(places):
+        message, _ = log.read(place) or (None, 0)
+        named = [*message.trained, *message.dropped] if isinstance(message, StepEvent) else []
+        if back > 0:
+            back -= len(named) + (isinstance(message, Group) and message.purpose != "train")
+            cursor.position, cursor.done = place, max(0, -back)
+        elif isinstance(message, Group) and message.task_id in used:  # steps take groups in order, so none waits below
+            break
+        else:
+            used.update(named)
+        cursor.floor = place
+    return cursor
 
 
 class _Join:

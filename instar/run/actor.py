@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import logging
 import time
 from collections.abc import Coroutine
@@ -111,7 +110,7 @@ class TrainerActor(Actor):
 
     def claim_version(self, version: int) -> None:
         """Before its push, which may reach an engine even if no event ever tells of it."""
-        records.replace_text(self._folder / records.VERSION, str(version))
+        records.replace_file(self._folder / records.VERSION, str(version))
 
     def abort(self, error: Exception) -> None:
         """From any thread: the loop's current or next call raises this."""
@@ -132,11 +131,8 @@ class TrainerActor(Actor):
             self._lock.close()
 
     async def start(self) -> None:
-        self._lock = (self._folder / "trainer.lock").open("w")
-        try:  # a trainer that is only stopped or cut off does not answer on the bus
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InstarError(f"{self._folder} already has a live trainer") from None
+        # A trainer that is only stopped or cut off does not answer on the bus.
+        self._lock = records.lock(self._folder / "trainer.lock", f"{self._folder} already has a live trainer")
         # An earlier trainer may have used this run's name: its tasks are void, and its versions are taken.
         await self.bus.purge_tasks()
         if isinstance(event := await self.bus.last("policy"), PolicyEvent):

@@ -30,6 +30,7 @@ class Crew:
         self.policy: Policy  # set by the first publish
         self.optimizer: Any  # these two by `resume`
         self.stateful: tuple[Any, ...] = ()
+        self.signalled = False  # whether this rank has had SIGTERM
         self.batch: Batch  # this rank's copy of the current one
 
     def lead(self, work: Callable[[], T]) -> T:

@@ -205,7 +205,8 @@ class Run:
             self._leader.log(values)
 
     def _on_sigterm(self, *_: object) -> None:
-        if ranks.rank() == 0:  # the others hear of it from us
+        self._crew.signalled = True
+        if ranks.rank() == 0:  # it hears of the others' at the step's end
             self._leader.stop_soon()
 
     def _adopt(self, policy: Policy) -> None:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -67,6 +67,8 @@ class Leader:
         try:
             self._finish_step()
             self._save()
+            if self._saved_step == self._steps > 0:  # or a resume would cut off the last evaluation
+                resume.keep_records(self._settings.folder, self._steps, self.actor.call(self.actor.record_sizes()))
         finally:
             self.actor.shut_down()
 
@@ -109,7 +111,7 @@ class Leader:
                 problem = f"{self._settings.folder} already holds {steps} steps of a run"
                 raise InstarError(f"{problem}: call run.resume(), or choose another folder")
             if backend := getattr(self._crew.policy.tokenizer, "backend_tokenizer", None):  # to read the run by
-                records.replace_text(self._settings.folder / records.TOKENIZER, backend.to_str())
+                records.replace_file(self._settings.folder / records.TOKENIZER, backend.to_str())
         step, started = self._step, time.monotonic()
         if step and step.unchanged and not any(e.keeps_kv for e in self.actor.call(self.actor.engines()).values()):
             consistency.check_fresh_tokens(step.batch, self._crew.together(_whole_tally), self.publisher.tolerance)
@@ -146,13 +148,8 @@ class Leader:
             values["rolled_back_groups"], self._rolled_back = self._rolled_back, 0
             reasons = {group.task_id: "filtered" if group.episodes else group.failed[0].reason for group in dropped}
             reasons |= {group.task_id: "removed" for group in taken}
-            self._step = _OpenStep(
-                batch,
-                reasons,
-                batch_metrics(batch, dropped),
-                values,
-                unchanged=batch.version != self._last_batch_version,
-            )
+            unchanged = batch.version != self._last_batch_version
+            self._step = _OpenStep(batch, reasons, batch_metrics(batch, dropped), values, unchanged)
             self._last_batch_version = batch.version
             yield batch
             if self._loop is not loop:
@@ -165,7 +162,8 @@ class Leader:
 
     def evaluate(self, prompts: Iterable[Prompt], orders: Orders, teacher: bool) -> float:
         self._require_weights()
-        groups = self._tasks.evaluate(prompts, orders)
+        step = self._steps + bool(self._step and self._step.batch.version != self.publisher.version)
+        groups = self._tasks.evaluate(prompts, replace(orders, eval_step=step))
         if not groups:
             raise InstarError("there are no prompts to evaluate")
         if not any(group.episodes for group in groups):
@@ -176,7 +174,6 @@ class Leader:
             batch = Batch(0, version, groups, max_lag=0)
             gaps = batch.tokens().behaviour_logprobs - self.teacher_logprobs(batch)
             metrics["eval_reverse_kl"] = float(gaps.mean())
-        step = self._steps + bool(self._step and self._step.batch.version != version)
         records.append_metrics(self._settings.folder, {"step": step, "version": version, **metrics})
         return metrics["eval_reward"]
 
@@ -215,6 +212,7 @@ class Leader:
         )
         self.actor.call_unless_hurried(self.actor.record_step(event, f"step-{self._tasks.nonce}-{batch.step}"))
         self._tasks.finish_step()
+        self._stopping |= self._crew.together(_any_signalled)
         self._steps, self._step_started = batch.step, now
         if self._schedule and self._schedule.every and (last or batch.step % self._schedule.every == 0):
             self._save()
@@ -260,3 +258,7 @@ class Leader:
 
 def _whole_tally(crew: Crew) -> Tally:
     return whole_tally(crew.policy, crew.batch)
+
+
+def _any_signalled(crew: Crew) -> bool:
+    return any(ranks.gather(crew.signalled))

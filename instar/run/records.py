@@ -1,15 +1,19 @@
 """A run's folder holds its metrics and its trajectories, so that reading them needs no bus."""
 
+import contextlib
+import fcntl
 import json
 import math
 import os
 import re
 import struct
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from instar_protocol.codec import decode, encode
+from instar_protocol.errors import InstarError
 from instar_protocol.messages import Group, Message, StepEvent
 
 CONFIG = "config.toml"
@@ -70,12 +74,24 @@ def cut_back(folder: Path, earlier: Mapping[str, int]) -> None:
             file.write(f"{(folder / TRAJECTORIES).stat().st_size}\n")
 
 
-def replace_text(path: Path, text: str, mode: int = 0o666) -> None:
-    """A reader finds the old text or the new, even if we die in between."""
+def replace_file(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+    """A reader finds the old content or the new, even if we die in between."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    with open(partial, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-        file.write(text)
+    with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+    sync(partial)
     partial.replace(path)
+
+
+def lock(path: Path, refusal: str) -> IO[str]:
+    """Held until the file is closed."""
+    file = path.open("w")
+    for _ in range(20):  # a reader takes it for a moment, to see whether the run is live
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        time.sleep(0.02)
+    raise InstarError(refusal)
 
 
 def sync(path: Path) -> None:

@@ -63,6 +63,11 @@ def save(crew: Crew, folder: Path, progress: Progress, keep: int) -> None:
             shutil.rmtree(partial)
 
 
+def keep_records(folder: Path, step: int, sizes: dict[str, int]) -> None:
+    path = folder / "checkpoints" / f"step-{step}" / _PROGRESS
+    records.replace_file(path, msgspec.msgpack.encode(msgspec.msgpack.decode(path.read_bytes()) | {"sizes": sizes}))
+
+
 def load(crew: Crew, checkpoint: Path) -> Progress:
     """Every rank must call."""
     crew.policy.load_checkpoint(checkpoint, crew.optimizer)

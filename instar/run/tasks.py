@@ -33,6 +33,7 @@ class Orders:
     sampling: Sampling
     max_length: int
     keep: Callable[[Group], bool] | None = None
+    eval_step: int | None = None
 
 
 class Cursor(msgspec.Struct):
@@ -76,7 +77,7 @@ class Tasks:
         if prompts is self._prompts or prompts == self._prompts:
             return
         self._prompts, self._again = prompts, deque()
-        identity, self._source = (prompts if isinstance(prompts, Mix) else Mix([prompts], seed=self._seed)).open()
+        identity, self._source = (prompts if isinstance(prompts, Mix) else Mix([prompts], seed=self._seed))._open()
         self.cursor = Cursor(identity, 0, self.cursor.submitted)
         if self._restored and self._restored[0].source == self.cursor.source:
             (self.cursor, outstanding), self._restored = self._restored, None
@@ -145,6 +146,7 @@ class Tasks:
                 seed=derive_seed(self._seed, purpose, next(numbers)),
                 min_version=self._publisher.version,
                 wants_experts=self._publisher.replays and purpose == "train",
+                eval_step=orders.eval_step,
             )
             for prompt in map(as_prompt, prompts)
         ]

@@ -173,6 +173,7 @@ class Task(Message):
     seed: Count
     min_version: int
     wants_experts: bool = False
+    eval_step: int | None = None  # the step after which an evaluation scores the weights
 
 
 class Segment(Struct):
@@ -243,6 +244,7 @@ class Group(Message):
     prompt: Prompt
     episodes: list[Episode]
     failed: list[FailedEpisode] = []
+    eval_step: int | None = None
 
 
 class StepEvent(Message):

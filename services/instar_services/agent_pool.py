@@ -79,14 +79,12 @@ class AgentPool(Actor):
             results = await asyncio.gather(*(self._run_episode(task, index) for index in range(task.samples)))
             episodes = [result for result in results if isinstance(result, Episode)]
             failed = [result for result in results if isinstance(result, FailedEpisode)]
-            group = Group(task.task_id, task.purpose, task.prompt, episodes, failed)
+            group = Group(task.task_id, task.purpose, task.prompt, episodes, failed, task.eval_step)
             try:
                 await self.bus.append("trajectories", group, task.task_id)
             except MalformedMessage as error:  # too large to send
-                group.episodes, group.failed = (
-                    [],
-                    [FailedEpisode(r.episode_id, "agent_error", str(error)) for r in results],
-                )
+                group.failed = [FailedEpisode(r.episode_id, "agent_error", str(error)) for r in results]
+                group.episodes = []
                 await self.bus.append("trajectories", group, task.task_id)
             await delivery.ack()
         except asyncio.CancelledError:

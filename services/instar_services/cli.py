@@ -27,7 +27,7 @@ from instar_services.launch import slurm as slurm_target
 from instar_services.launch.display import print_table, printable
 from instar_services.launch.launcher import launch, plan_for, prepare, stand_in
 from instar_services.launch.machine import Machine
-from instar_services.launch.plan import Node, Service
+from instar_services.launch.plan import Node, Service, most_engines
 from instar_services.launch.supervisor import Outside
 
 app = typer.Typer(
@@ -92,10 +92,10 @@ def join(folder: RunFolder) -> None:
 @app.command("helm-values")
 def helm_values(
     config: ConfigFile,
+    gpus: Annotated[int, typer.Option(min=0, max=256, help="On each node of the cluster. 0 runs on CPUs.")],
     overrides: Overrides = None,
-    gpus: Annotated[int, typer.Option(min=0, max=256, help="On each node of the cluster. 0 runs on CPUs.")] = 0,
     include: Annotated[
-        list[Path] | None, typer.Option(exists=True, dir_okay=False, help="Another text file that the agent reads.")
+        list[Path] | None, typer.Option(exists=True, help="Another text file or folder that the agent needs.")
     ] = None,
 ) -> None:
     """Print the Helm chart's values for a config: its plan, itself, and its small files."""
@@ -103,7 +103,7 @@ def helm_values(
 
     settings = load_config(config, overrides or ())
     values = helm.helm_values(settings, gpus, include or (), lambda note: print(printable(note), file=sys.stderr))
-    print(json.dumps(values, indent=2, ensure_ascii=False))
+    print(helm.as_text(values))
 
 
 @app.command()
@@ -276,7 +276,7 @@ def export(
 @app.command()
 def tail(
     folder: RunFolder,
-    last: Annotated[int, typer.Option("--last", "-n", min=0, help="Start so many groups and steps back.")] = 10,
+    last: Annotated[int, typer.Option("--last", "-n", min=0, help="Start so many groups back.")] = 10,
     follow: Annotated[bool, typer.Option(help="Go on until the run ends.")] = True,
     whole: Annotated[bool, typer.Option("--whole", help="Show each episode whole, with its context.")] = False,
 ) -> None:
@@ -340,6 +340,8 @@ def _show_plan(config: Config, target: Machine, nodes: int | None, gpus: int | N
     )
     if total := sum(node.gpus for node in target.nodes):
         print(f"{len({(s.node, gpu) for s in services for gpu in s.gpus})} of {total} GPUs are used")
+        if nodes and (most := most_engines(config, target.nodes)) > config.engine.replicas:
+            print(f"Under Slurm, engines fill the rest: {most} in all")
 
 
 def _launch(config: Config, job: str, target: Machine, outside: Outside | None = None) -> None:
@@ -350,10 +352,10 @@ def _launch(config: Config, job: str, target: Machine, outside: Outside | None =
 
 
 def _interrupt(number: int, _: object) -> None:
-    print(
-        f"\ninstar: stopping on {signal.Signals(number).name}, once the trainer has saved; another stops at once",
-        file=sys.stderr,
-    )
+    for repeated in (signal.SIGTERM, signal.SIGHUP):  # a container's wrapper passes on the one that it got too
+        signal.signal(repeated, lambda *_: None)
+    name = signal.Signals(number).name
+    print(f"\ninstar: stopping on {name}, once the trainer has saved; Ctrl-C stops at once", file=sys.stderr)
     sys.exit(128 + number)
 
 

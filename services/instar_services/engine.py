@@ -127,14 +127,8 @@ class EngineService(Actor):
     def engine_state(self) -> EngineState | None:
         if self.state == "starting":
             return None
-        return EngineState(
-            self._engine.version,
-            self._engine.gpus,
-            self._engine.keeps_kv,
-            self._engine.has_experts,
-            self._job == "frozen",
-            self._vocabulary,
-        )
+        engine, frozen = self._engine, self._job == "frozen"
+        return EngineState(engine.version, engine.gpus, engine.keeps_kv, engine.has_experts, frozen, self._vocabulary)
 
     def collect(self) -> Iterator[Metric]:
         """The engine's own totals, for Prometheus."""

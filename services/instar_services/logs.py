@@ -41,6 +41,9 @@ def cause(path: Path) -> str:
 
 
 def _tail(path: Path) -> str:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 32768))
-        return file.read().decode(errors="replace").rpartition(NEW_LIFE)[2].rstrip()
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 32768))
+            return file.read().decode(errors="replace").rpartition(NEW_LIFE)[2].rstrip()
+    except OSError:
+        return ""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import instar
-from instar.data.prompts import as_prompt
+from instar.data.prompts import as_prompt, check_labels
 from instar.userfiles import load_function, users_traceback
 from instar_services.config import Config
 from instar_services.config.schema import SourceConfig
@@ -42,7 +42,10 @@ def _one_by_one(rows: Iterable[Any], source: SourceConfig, prompt_key: str, labe
     count = 0
     try:
         for row in rows:
-            yield as_prompt(row, prompt_key, label_key, source.name)
+            prompt = as_prompt(row, prompt_key, label_key, source.name)
+            if not count:
+                check_labels([prompt], label_key, "it")
+            yield prompt
             count += 1
     except Exception as error:
         raise instar.InstarError(f"{source.path}, row {count + 1}: {users_traceback(error)}") from None

@@ -21,7 +21,8 @@ def tail(folder: Path, last: int, follow: bool, width: int | None) -> None:
 
 def _lines(record: Record, decoder: Decoder, whole: bool) -> list[str]:
     group = record.group
-    fate = f"step {record.step.step}" if record.step else "eval" if group.purpose == "eval" else "untrained"
+    fate = "untrained" if record.step_number is None else f"step {record.step_number}"
+    fate = f"eval at {fate}" if group.purpose == "eval" else fate
     fate += f", {record.dropped}" if record.dropped else ""
     label = "" if group.prompt.label is None else f"  (label {group.prompt.label})"
     lines = [f"{fate}: {prompt_line(group.prompt)}{label}"]

@@ -9,7 +9,15 @@ tests:
       - { series: 'instar_steps_total{run="good"}', values: 0+1x60 }
       - { series: 'process_start_time_seconds{run="bad"}', values: 0x60 }
       - { series: 'process_start_time_seconds{run="good"}', values: 0x60 }
+      - { series: 'up{run="bad", role="router"}', values: 1x60 }
+      - { series: 'up{run="good", role="router"}', values: 1x60 }
+      - { series: 'up{run="good", role="trainer"}', values: 1x60 }
     alert_rule_test:
+      - eval_time: 20m
+        alertname: InstarNoTrainer
+        exp_alerts:
+          - exp_labels: { run: bad, severity: critical }
+            exp_annotations: { summary: "bad has services, but no trainer." }
       - eval_time: 20m
         alertname: InstarEpisodesFail
         exp_alerts:

@@ -1,5 +1,6 @@
 """The chart, against a real API server."""
 
+import base64
 import json
 import subprocess
 import tomllib
@@ -11,7 +12,7 @@ import yaml
 from cluster import wait_until
 from daemons import Daemons, run
 from instar_services.config import load_config
-from instar_services.launch.helm import helm_values
+from instar_services.launch.helm import as_text, helm_values
 from kubernetes import ROOT, Kubelet, get, start_api_server
 from live import INSTAR, audit, write_project
 
@@ -72,6 +73,19 @@ def test_an_install_a_scale_and_upgrades_are_accepted(authority, name):
     ]
 
 
+def test_more_trainer_pods_than_the_claim_serves_are_refused_before_anything_changes(authority):
+    run("helm", "install", "grows", CHART)
+    command = ["helm", "upgrade", "grows", CHART, "--set", "plan.trainer.replicas=2"]
+    assert "ReadWriteMany" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert len(get("jobs", "--selector=app.kubernetes.io/instance=grows")["items"]) == 2
+
+
+def test_any_text_reaches_the_pods_unchanged():
+    text = "a\x7f\x85\x92\u2028 \ufeff\U0001f600{{ x }}\r\n"
+    manifests = run("helm", "template", CHART, "--values=-", input=as_text({"files": {"a": text}}))
+    assert base64.b64encode(text.encode()).decode() in manifests
+
+
 def test_the_schema_names_a_mistake():
     result = subprocess.run(["helm", "template", CHART, "--set", "engine.replicas=2"], capture_output=True, text=True)
     assert result.returncode and "replicas" in result.stderr
@@ -87,7 +101,9 @@ def test_shipped_values_hold_the_plan_of_their_config(file, gpus, tmp_path):
 
 def test_the_rendered_containers_train_and_then_release_their_gpus(authority, tmp_path, model_folder):
     write_project(tmp_path, model_folder, prompts=100)
-    values = json.loads(run(*INSTAR, "helm-values", tmp_path / "run.toml", "train.steps=4", "train.ranks=2"))
+    values = json.loads(
+        run(*INSTAR, "helm-values", tmp_path / "run.toml", "--gpus=0", "train.steps=4", "train.ranks=2")
+    )
     values["plan"]["trainer"] |= {"replicas": 2, "ranks": 1}  # two nodes
     values["volumes"] = [{"name": "model", "hostPath": {"path": model_folder}}]
     values["volumeMounts"] = [{"name": "model", "mountPath": model_folder, "readOnly": True}]

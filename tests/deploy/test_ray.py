@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -13,6 +14,8 @@ from ray.cluster_utils import Cluster
 from cluster import wait_until
 from daemons import require_isolation, run
 from live import INSTAR, LiveRun, audit, total, write_project
+
+LAYOUT = ["engine.replicas=2", "train.ranks=2", "train.checkpoint_every=1000"]
 
 
 @pytest.fixture(scope="module")
@@ -44,15 +47,12 @@ def ray_cluster(tmp_path_factory):
 
 def test_a_run_on_two_nodes_survives_a_killed_actor_and_scales(ray_cluster, tmp_path, model_folder):
     write_project(tmp_path, model_folder)
-    live = LiveRun(
-        tmp_path, "--ray", ray_cluster, "model.device=auto", "train.loader=transformers", "engine.replicas=2"
-    )
+    live = LiveRun(tmp_path, "--ray", ray_cluster, "model.device=auto", "train.loader=transformers", *LAYOUT)
     try:
         live.advance(3)
         places = {name: psutil.Process(live.pid(name)).environ() for name in ("trainer", "engine-0", "engine-1")}
-        assert {place["NODE"] for place in places.values()} == {"head", "second"}
-        seats = {(place["NODE"], place["CUDA_VISIBLE_DEVICES"]) for place in places.values()}
-        assert len(seats) == 3 and {gpu for _, gpu in seats} <= {"0", "1"}
+        assert places["trainer"]["NODE"] != places["engine-0"]["NODE"] == places["engine-1"]["NODE"]
+        assert {places[name]["CUDA_VISIBLE_DEVICES"] for name in ("engine-0", "engine-1")} == {"0", "1"}
 
         engine = psutil.Process(live.pid("engine-0"))
         assert engine.parent().name().startswith("ray::")
@@ -62,12 +62,18 @@ def test_a_run_on_two_nodes_survives_a_killed_actor_and_scales(ray_cluster, tmp_
         wait_until(lambda: live.pid("engine-0") != engine.pid, 120)
         wait_until(lambda: total(live.folder, "engine-0", "generated_tokens_total") > 1000, 120)
 
-        refused = subprocess.run([*INSTAR, "scale", live.folder, "engine=4"], capture_output=True, text=True)
+        refused = subprocess.run([*INSTAR, "scale", live.folder, "engine=3"], capture_output=True, text=True)
         assert "does not fit 4 GPUs" in refused.stderr
         run(*INSTAR, "scale", live.folder, "engine=1", "router=2")
         wait_until(lambda: {"engine-1", "router-1"} & live.beats().keys() == {"router-1"}, 120)
         assert len(json.loads(run(*INSTAR, "status", live.folder, "--json"))) == 7
-        live.finish("engine.replicas=1")
+
+        (rank,) = [p for p in psutil.process_iter(["cmdline"]) if "trainer-1" in p.info["cmdline"]]
+        rank.terminate()  # as the eviction of its pod would
+        wait_until(lambda: "going on from" in live.said, 120)
+        assert re.search(r"going on from step (\d+) of \1;", live.said)
+        live.advance(1)
+        live.finish("engine.replicas=1", "train.ranks=1")
     finally:
         live.end()
     audit(tmp_path)

@@ -33,6 +33,13 @@ CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 NodeName=n[1-3] NodeHostname=localhost Port=[17001-17003] CPUs=2 RealMemory=4000
 PartitionName=all Nodes=ALL Default=YES
 """
+# In place of a container, which passes on a signal that Slurm has already sent to all.
+WRAPPER = """
+import signal, subprocess, sys, time
+child = subprocess.Popen(sys.argv[1:])
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.02), child.terminate()))
+sys.exit(child.wait())
+"""
 
 
 @pytest.fixture
@@ -42,7 +49,6 @@ def slurm(tmp_path_factory, monkeypatch):
     (folder / "key").touch(0o600)
     (folder / "key").write_bytes(os.urandom(64))
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     with Daemons(folder) as daemons:
         files = [f"--{name}-file={folder / name}" for name in ("key", "pid", "seed")]
@@ -68,7 +74,8 @@ def field(job, name):
 
 def test_a_job_takes_in_an_engine_and_resumes_after_its_requeue(slurm, tmp_path, model_folder, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("INSTAR_WRAPPER", "env WRAPPED=yes")  # in place of a container
+    Path("wrapper.py").write_text(WRAPPER)
+    monkeypatch.setenv("INSTAR_WRAPPER", "env WRAPPED=yes python wrapper.py")
     write_project(tmp_path, model_folder)
     job, folder = submit("train.sbatch", "run.toml", "train.checkpoint_every=1000"), tmp_path / "run"
 

@@ -131,15 +131,8 @@ async def _route(request: web.Request, route: str, episode: _Open) -> web.Stream
     }
     if request.method == "GET" and route == "models":
         listing = [_model(name, session) for name in session.models]
-        return _json(
-            {
-                "object": "list",
-                "data": listing,
-                "has_more": False,
-                "first_id": session.models[0],
-                "last_id": session.models[-1],
-            }
-        )
+        ends = {"first_id": session.models[0], "last_id": session.models[-1]}
+        return _json({"object": "list", "data": listing, "has_more": False, **ends})
     if request.method == "GET" and route.startswith("models/"):
         return _json(_model(route.removeprefix("models/"), session))
     if request.method != "POST" or route not in wires:

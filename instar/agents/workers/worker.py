@@ -51,14 +51,10 @@ def work_as_process(end: socket.socket, load: Callable[[], Kit]) -> None:
     with contextlib.suppress(OSError):  # when memory runs out, the kernel should take us and not the trainer
         Path("/proc/self/oom_score_adj").write_text("1000")
     end.set_inheritable(False)
-    _Worker(end, load, lambda: os._exit(0)).run()
+    Worker(end, load, lambda: os._exit(0)).run()
 
 
-def work_as_thread(end: socket.socket, load: Callable[[], Kit]) -> None:
-    _Worker(end, load, lambda: None).run()
-
-
-class _Worker:
+class Worker:
     def __init__(self, end: socket.socket, load: Callable[[], Kit], on_end: Callable[[], None]) -> None:
         self._end, self._load, self._on_end = end, load, on_end
         self._agents, self._io = asyncio.new_event_loop(), asyncio.new_event_loop()

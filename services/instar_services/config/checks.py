@@ -144,8 +144,17 @@ def _check_idle_keys(config: Config) -> None:
 def check_resume(config: Config, earlier: Config, step: int) -> None:
     if config.train.steps < step and not config.train.loop:
         raise InstarError(f"{config.run.dir} has had {step} steps, which is more than train.steps")
-    for key in _FIXED_ON_RESUME:
-        if (was := operator.attrgetter(key)(earlier)) != operator.attrgetter(key)(config):
+    was, now = _fixed_settings(earlier), _fixed_settings(config)
+    for key in was:
+        if was[key] != now.get(key):
             raise InstarError(
-                f"{config.run.dir} cannot resume: it ran with {key}={was!r}. Set that, or another run.dir"
+                f"{config.run.dir} cannot resume: it ran with {key}={was[key]!r}. Set that, or another run.dir"
             )
+
+
+def _fixed_settings(config: Config) -> dict[str, object]:
+    fixed = {key: operator.attrgetter(key)(config) for key in (*_FIXED_ON_RESUME, "data.shuffle")}
+    weights = [source.weight for source in config.data.sources("train")]
+    if len(weights) > 1:  # the end of one source changes whose turn it is
+        fixed |= {"data.train's weights": weights, "data.epochs": config.data.epochs}
+    return fixed

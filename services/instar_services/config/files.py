@@ -170,7 +170,9 @@ def _resolve_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:
             )
         prefix, name, rest = _split_path(value)
         path = base / Path(name).expanduser()
-        return value if (prefix or key in _MODELS) and not path.is_dir() else f"{prefix}{path.resolve()}{rest}"
+        # An input's links stay, since they may lead elsewhere next time, as those of a ConfigMap do.
+        path = path.resolve() if key == "run.dir" or ".." in path.parts else path.absolute()
+        return value if (prefix or key in _MODELS) and not path.is_dir() else f"{prefix}{path}{rest}"
 
     for key, value in values.items():
         if key in (*_PATHS, *_SOURCES, *_MODELS, *FUNCTIONS):

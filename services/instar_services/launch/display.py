@@ -38,12 +38,13 @@ class Follower:
         self._offset = path.stat().st_size if path.exists() else 0
 
     def read(self) -> list[str]:
-        if not self._path.exists():
+        try:
+            with self._path.open("rb") as file:
+                self._offset = min(self._offset, file.seek(0, 2))  # a resumed run cuts its records back
+                file.seek(self._offset)
+                data = file.read()
+        except OSError:  # not there yet, or a network file system's hiccup
             return []
-        with self._path.open("rb") as file:
-            self._offset = min(self._offset, file.seek(0, 2))  # a resumed run cuts its records back
-            file.seek(self._offset)
-            data = file.read()
         whole = data[: data.rfind(b"\n") + 1]
         self._offset += len(whole)
         return whole.decode(errors="replace").splitlines()

@@ -1,8 +1,12 @@
 """The launch plan as values for the chart in helm/."""
 
+import base64
 import copy
+import json
 import math
 import os
+import re
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,9 +41,17 @@ def helm_values(config: Config, gpus: int, include: Sequence[Path], say: Callabl
         "frozen": workload("engine", "frozen"),
         "trainer": {"replicas": math.ceil(ranks / per_node), "ranks": per_node, "gpus": per_node if gpus else 0},
     }
+    if config.bus.url:
+        say("the pods' bus is the chart's own, unless you set bus.url in its values too")
     config.run.dir, config.run.name, config.bus.url, config.bus.server = "", "", None, None  # the chart's to set
     files = _pack_files(config, include, say)
     return {"plan": plan, "config": dump_config(config), "files": files}
+
+
+def as_text(values: dict[str, Any]) -> str:
+    """JSON that stays the same when it is read as YAML, which has other line ends and takes no surrogate pairs."""
+    text = json.dumps(values, indent=2, ensure_ascii=False)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def _pack_files(config: Config, include: Sequence[Path], say: Callable[[str], object]) -> dict[str, str]:
@@ -52,19 +64,26 @@ def _pack_files(config: Config, include: Sequence[Path], say: Callable[[str], ob
 
     map_paths(config, note)
     beside = [sibling for path in named if path.suffix == ".py" for sibling in sorted(path.parent.glob("*.py"))]
+    within = [file for path in include for file in sorted(path.rglob("*")) or [path] if file.is_file()]
+    more = [Path(os.path.abspath(file)) for file in within if "__pycache__" not in file.parts]
+    pictures = [Path(source) for source in config.agent.image_sources if "://" not in source]
     texts, room = {}, _MAX_BYTES
-    for path in dict.fromkeys([*beside, *(path.resolve() for path in include), *named]):
+    for path in dict.fromkeys([*beside, *more, *named, *pictures]):
         try:
-            fits = path.stat().st_size <= room
-            text = path.read_bytes().decode() if fits else None
+            data = path.read_bytes() if path.stat().st_size <= room else None
+            if data is not None and (size := _stored_size(data)) <= room:
+                texts[path], room = data.decode(), room - size
         except (OSError, UnicodeError):
-            text = None
-        if text is None:
+            pass
+        if path not in texts:
             say(f"{path} is no small text file here, so the pods must have it at that path: see `volumes` in the chart")
-        else:
-            texts[path], room = text, room - path.stat().st_size
     if not texts:
         return {}
     root = Path(os.path.commonpath([path.parent for path in texts]))
     map_paths(config, lambda path: f"{_PROJECT}/{Path(path).relative_to(root)}" if Path(path) in texts else path)
     return {path.relative_to(root).as_posix(): text for path, text in texts.items()}
+
+
+def _stored_size(data: bytes) -> int:
+    """The ConfigMap holds it plain. The release holds it twice, as a value and as base64, but compressed."""
+    return max(len(data), len(zlib.compress(data)) + len(zlib.compress(base64.b64encode(data))))

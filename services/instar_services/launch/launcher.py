@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import copy
-import fcntl
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -46,7 +45,7 @@ def launch(config: Config, job: str, target: Machine, outside: Outside | None = 
             grace = _GRACE_SECONDS
             try:
                 asyncio.run(supervisor.run())
-            except SystemExit:  # by a signal; a second one cuts the wait short
+            except SystemExit:  # by a signal; Ctrl-C cuts the wait short
                 grace = _SAVE_SECONDS
                 raise
             finally:
@@ -115,14 +114,10 @@ def claim(config: Config) -> Iterator[None]:
     if folder.is_dir() and any(folder.iterdir()) and not (folder / "run.lock").exists():
         raise InstarError(f"{folder} holds files that are not a run's; choose another run.dir")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "run.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InstarError(f"a run is live in {folder}") from None
+    with records.lock(folder / "run.lock", f"a run is live in {folder}"):
         if saved := records.checkpoints(folder):
             check_resume(config, load_config(folder / records.CONFIG), int(saved[-1].name.removeprefix("step-")))
         elif (folder / "final").exists():
             raise InstarError(f"{folder} holds a finished run with no checkpoint; choose another run.dir")
-        records.replace_text(folder / records.CONFIG, dump_config(config))
+        records.replace_file(folder / records.CONFIG, dump_config(config))
         yield

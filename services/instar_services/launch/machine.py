@@ -1,7 +1,9 @@
 """Where a run's services start. This machine is one such target, and the base of Slurm's and Ray's."""
 
 import contextlib
+import fcntl
 import os
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -15,6 +17,7 @@ from instar_services.launch.processes import Children, Process
 # glibc would hand each large tensor back to the kernel, and pay for its pages again at the next step.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
 LOOPBACK = "127.0.0.1"
+_GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 _QUIET_LIBRARIES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
 
 
@@ -61,8 +64,8 @@ def compute_environment(service: Service, host: str) -> dict[str, str]:
     if not service.threads:
         return {}
     defaults = {"OMP_NUM_THREADS": str(service.threads), **KEEP_FREED_MEMORY}
-    if host == LOOPBACK:
-        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    if interface := _interface_of(host):  # or gloo would listen wherever the machine's name resolves
+        defaults["GLOO_SOCKET_IFNAME"] = interface
     environment = {name: value for name, value in defaults.items() if name not in os.environ}
     shown = visible_gpus() if service.gpus else []
     if service.role == "engine":
@@ -71,3 +74,15 @@ def compute_environment(service: Service, host: str) -> dict[str, str]:
         place = {"RANK": service.rank, "LOCAL_RANK": (*service.gpus, 0)[0], "WORLD_SIZE": service.ranks}
         environment |= {name: str(number) for name, number in place.items()}
     return environment | {"CUDA_VISIBLE_DEVICES": ",".join(shown)}
+
+
+def _interface_of(host: str) -> str | None:
+    if host.startswith("127."):
+        return "lo0" if sys.platform == "darwin" else "lo"
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(probe, _GET_ADDRESS, name.encode().ljust(40, b"\0"))
+                if socket.inet_ntoa(answer[20:24]) == socket.gethostbyname(host):
+                    return name
+    return None

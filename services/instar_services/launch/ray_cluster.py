@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import os
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from instar_services.config import Config
 from instar_services.launch.machine import Machine, start_service
 from instar_services.launch.plan import Node, Service
 from instar_services.launch.processes import Children, Process, RemoteProcess
+from instar_services.logs import NEW_LIFE
 
 _PLACE_SECONDS = 30.0
 
@@ -40,30 +42,40 @@ class RayCluster(Machine):
     def check(self, services: list[Service]) -> None:
         if sum(len(service.gpus) for service in services) > sum(node.gpus for node in self.nodes):
             raise InstarError("on Ray, each engine and each trainer rank needs GPUs of its own")
+        self._plan = services
 
     @contextlib.contextmanager
     def opened(self, config: Config, children: Children) -> Iterator[None]:
-        self._run = config.run.name
         try:
+            # The largest first, or the small would scatter over the nodes and split them.
+            for service in sorted(self._plan, key=lambda service: -service.ranks * len(service.gpus)):
+                self._reserve(service)
             with super().opened(config, children):
                 yield
         finally:
             ray.shutdown()  # which ends our actors and placement groups
 
     def start(self, service: Service, environment: dict[str, str]) -> Process:
+        group = self._reserve(service)
+        needs, place = group.bundle_specs[service.rank], PlacementGroupSchedulingStrategy(group, service.rank)
+        holder: Any = ray.remote(num_cpus=needs["CPU"], num_gpus=len(service.gpus), max_concurrency=2)(_Holder)
+        own = dataclasses.replace(service, gpus=tuple(range(len(service.gpus))))  # the actor sees no others
+        if service.threads:  # Ray would set 1
+            environment = environment | {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(service.threads))}
+        actor = holder.options(scheduling_strategy=place).remote(self._folder, own, environment)
+        return _ActorProcess(actor, self._children.log(service.id))
+
+    def _reserve(self, service: Service) -> Any:
         """A trainer's ranks share one placement group, so they get their GPUs all together or not at all."""
         key = "trainer" if service.role == "trainer" else service.id
         needs = {"CPU": 1 if service.threads else 0.1, "GPU": len(service.gpus)}
         if key not in self._groups:
-            self._groups[key] = placement_group([needs] * service.ranks, "PACK")
+            one_node = any(min(node.gpus, node.cores) >= service.ranks for node in self.nodes)
+            self._groups[key] = placement_group([needs] * service.ranks, "STRICT_PACK" if one_node else "PACK")
         if not self._groups[key].wait(_PLACE_SECONDS):
             remove_placement_group(self._groups.pop(key))
             raise InstarError(f"Ray has no room for {key}: {service.ranks} times {needs}")
-        place = PlacementGroupSchedulingStrategy(self._groups[key], service.rank)
-        holder: Any = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"], max_concurrency=2)(_Holder)
-        own = dataclasses.replace(service, gpus=tuple(range(len(service.gpus))))  # the actor sees no others
-        actor = holder.options(scheduling_strategy=place).remote(self._folder, own, environment)
-        return _ActorProcess(actor)
+        return self._groups[key]
 
     def free(self, service: Service) -> None:
         if service.id in self._groups:
@@ -92,7 +104,8 @@ class _Holder:
 
 
 class _ActorProcess(RemoteProcess):
-    def __init__(self, actor: Any) -> None:
+    def __init__(self, actor: Any, log: Path) -> None:
+        self._log = log
         self._actor, self._started, self._ended = actor, actor.pid.remote(), actor.wait.remote()
 
     def poll(self) -> int | None:
@@ -106,8 +119,12 @@ class _ActorProcess(RemoteProcess):
                 ray.kill(self._actor)
         except ray.exceptions.GetTimeoutError:
             pass
-        except ray.exceptions.RayError:
+        except ray.exceptions.RayError as error:
             self.kill()
+            if self.pid is None:  # the actor never came up, as on a node without Instar
+                self.code = 2
+                with self._log.open("a") as log:
+                    log.write(f"{NEW_LIFE}{error}\n")
         except InstarError:
             self.kill()
             raise

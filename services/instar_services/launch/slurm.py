@@ -63,7 +63,7 @@ class Allocation(Machine):
         self._config, key = config, secrets.token_hex(24)
         with super().opened(config, children), socket.create_server((self.host, 0), backlog=1024) as server:
             door = {"host": self.host, "port": server.getsockname()[1], "key": key, "gpus": self.nodes[0].gpus}
-            records.replace_text(self._folder / _DOOR, json.dumps(door), mode=0o600)
+            records.replace_file(self._folder / _DOOR, json.dumps(door), mode=0o600)
             Thread(target=self._accept, args=(server, key), name="nodes", daemon=True).start()
             try:
                 self._gather()

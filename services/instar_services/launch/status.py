@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from instar.run.records import replace_text
+from instar.run.records import replace_file
 from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.bus import Bus
 from instar_protocol.errors import InstarError
@@ -27,7 +27,7 @@ def advertise(folder: Path, address: BusAddress, private: bool) -> Iterator[None
     """Only a private bus's token is written down, and only its owner can read it."""
     own = {"token": address.credentials.token, "host": socket.gethostname()} if private else {}
     (folder / _SCALE_FILE).unlink(missing_ok=True)
-    replace_text(folder / _BUS_FILE, json.dumps({"url": address.url, "run": address.run, **own}), mode=0o600)
+    replace_file(folder / _BUS_FILE, json.dumps({"url": address.url, "run": address.run, **own}), mode=0o600)
     try:
         yield
     finally:
@@ -51,14 +51,14 @@ def write_targets(folder: Path, run: str, beats: list[Heartbeat]) -> None:
         for beat in sorted(beats, key=lambda beat: beat.id)
     ]
     with contextlib.suppress(OSError):  # a full disk is for the trainer to report
-        replace_text(folder / _TARGETS_FILE, json.dumps(targets))
+        replace_file(folder / _TARGETS_FILE, json.dumps(targets))
 
 
 def scale(folder: Path, counts: dict[str, int]) -> None:
     """Leaves a request in the run's folder, and waits for the launcher's answer in its place."""
     find_bus(folder, Credentials())
     path, deadline = folder / _SCALE_FILE, time.monotonic() + _SCALE_SECONDS
-    replace_text(path, json.dumps({"counts": counts}))
+    replace_file(path, json.dumps({"counts": counts}))
     try:
         while "error" not in (answer := json.loads(path.read_text())):
             if time.monotonic() > deadline:
@@ -75,14 +75,14 @@ def scale_request(folder: Path) -> Iterator[dict[str, int] | None]:
     """The launcher's end. An error in the block is the answer."""
     try:
         counts, problem = json.loads((folder / _SCALE_FILE).read_text()).get("counts"), None
-    except FileNotFoundError:
+    except OSError:
         counts = problem = None
     try:
         yield counts
     except InstarError as error:
         problem = str(error)
     if counts is not None:
-        replace_text(folder / _SCALE_FILE, json.dumps({"error": problem}))
+        replace_file(folder / _SCALE_FILE, json.dumps({"error": problem}))
 
 
 async def listen(address: BusAddress, seconds: float = 2.2 * HEARTBEAT_SECONDS) -> list[Heartbeat]:

@@ -24,8 +24,6 @@ def ray_cluster(tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     require_isolation()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("XDG_CACHE_HOME", os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
         patch.setenv("HOME", str(home))
@@ -43,6 +41,10 @@ def ray_cluster(tmp_path_factory):
         patch.delenv("NODE")
         yield cluster.address
         cluster.shutdown()
+
+
+def started_with(word):
+    return [process for process in psutil.process_iter(["cmdline"]) if word in (process.info["cmdline"] or ())]
 
 
 def test_a_run_on_two_nodes_survives_a_killed_actor_and_scales(ray_cluster, tmp_path, model_folder):
@@ -68,7 +70,7 @@ def test_a_run_on_two_nodes_survives_a_killed_actor_and_scales(ray_cluster, tmp_
         wait_until(lambda: {"engine-1", "router-1"} & live.beats().keys() == {"router-1"}, 120)
         assert len(json.loads(run(*INSTAR, "status", live.folder, "--json"))) == 7
 
-        (rank,) = [p for p in psutil.process_iter(["cmdline"]) if "trainer-1" in p.info["cmdline"]]
+        (rank,) = started_with("trainer-1")
         rank.terminate()  # as the eviction of its pod would
         wait_until(lambda: "going on from" in live.said, 120)
         assert re.search(r"going on from step (\d+) of \1;", live.said)
@@ -78,4 +80,4 @@ def test_a_run_on_two_nodes_survives_a_killed_actor_and_scales(ray_cluster, tmp_
         live.end()
     audit(tmp_path)
     assert "Traceback" not in live.said
-    wait_until(lambda: not [p for p in psutil.process_iter(["cmdline"]) if "serve" in p.info["cmdline"]])
+    wait_until(lambda: not started_with("serve"))

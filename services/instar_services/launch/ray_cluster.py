@@ -58,11 +58,11 @@ class RayCluster(Machine):
     def start(self, service: Service, environment: dict[str, str]) -> Process:
         group = self._reserve(service)
         needs, place = group.bundle_specs[service.rank], PlacementGroupSchedulingStrategy(group, service.rank)
-        holder: Any = ray.remote(num_cpus=needs["CPU"], num_gpus=len(service.gpus), max_concurrency=2)(_Holder)
+        holder: Any = ray.remote(num_cpus=needs["CPU"], num_gpus=len(service.gpus))(_Holder)
         own = dataclasses.replace(service, gpus=tuple(range(len(service.gpus))))  # the actor sees no others
         if service.threads:  # Ray would set 1
             environment = environment | {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(service.threads))}
-        actor = holder.options(scheduling_strategy=place).remote(self._folder, own, environment)
+        actor = holder.options(scheduling_strategy=place, max_concurrency=2).remote(self._folder, own, environment)
         return _ActorProcess(actor, self._children.log(service.id))
 
     def _reserve(self, service: Service) -> Any:

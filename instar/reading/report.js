@@ -24,7 +24,7 @@ const KINDS = {
 const BRIEF_TOKENS = 24; // of each context, until its episode is opened
 
 const $ = (id) => document.getElementById(id);
-const number = (value) => String(Number(Number(value).toPrecision(3)));
+const number = (value) => (value && Math.abs(value) < 0.01 ? value.toExponential(1) : String(Number(Number(value).toPrecision(3))));
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 const span = (values) => values.reduce(([low, high], v) => [Math.min(low, v), Math.max(high, v)], [Infinity, -Infinity]);
 const tint = (colour, share) => `color-mix(in srgb, ${colour} ${Math.round(100 * share)}%, transparent)`;
@@ -58,7 +58,7 @@ function chart(title, curves) {
     { viewBox: "0 0 320 116", role: "img", "aria-label": title },
     [...new Set([low, (low + high) / 2, high])].flatMap((value) => [
       svg("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
-      svg("text", { x: left - 5, y: y(value) + 3, "text-anchor": "end" }, value && Math.abs(value) < 0.01 ? value.toExponential(1) : number(value)),
+      svg("text", { x: left - 5, y: y(value) + 3, "text-anchor": "end" }, number(value)),
     ]),
     svg("text", { x: left, y: 113 }, `step ${first}`),
     svg("text", { x: right, y: 113, "text-anchor": "end" }, `${last}`),

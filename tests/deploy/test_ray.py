@@ -24,6 +24,7 @@ def ray_cluster(tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     require_isolation()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_worker_niceness", "0")  # or other tests would starve the services
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("XDG_CACHE_HOME", os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
         patch.setenv("HOME", str(home))

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 STACK := .venv-stack
 AUTOMODEL := nemo-automodel==0.7.0
 
-.PHONY: setup setup-gpu demo test test-faults test-deploy test-stack test-gpu lint bench constraints
+.PHONY: setup setup-gpu demo test test-faults test-deploy test-stack test-gpu lint lint-stack bench constraints
 
 setup: $(VENV)/.installed
 	@$(BIN)/python -c "from instar_services.launch.nats_server import find_server; find_server(None, print)"
@@ -50,8 +50,10 @@ test-deploy: setup $(BIN)/bwrap $(STACK)/.installed $(STACK)/kube/bin/helm
 	PATH="$(CURDIR)/$(STACK)/bin:$(CURDIR)/$(STACK)/kube/bin:$$PATH:$(CURDIR)/$(BIN)" \
 		tests/deploy/isolated.sh pytest -q --timeout 600 tests/deploy/test_*.py
 
-test-stack: $(STACK)/.installed test-deploy
+lint-stack: $(STACK)/.installed
 	$(STACK)/bin/mypy --cache-dir $(STACK)/mypy
+
+test-stack: lint-stack test-deploy
 	$(STACK)/bin/pytest -q tests/stack/test_*.py
 
 test-gpu: setup-gpu

@@ -105,7 +105,7 @@ def test_a_job_takes_in_an_engine_and_resumes_after_its_requeue(slurm, tmp_path,
     done = len(recorded_steps(folder))
     assert [path.name for path in (folder / "checkpoints").iterdir()] == [f"step-{done}"]
     Path("run.toml").write_text(Path("run.toml").read_text().replace("steps = 100000", f"steps = {done + 4}"))
-    run("scontrol", "update", f"JobId={job}", "TimeLimit=240", "StartTime=now")
+    run("scontrol", "update", f"JobId={job}", "TimeLimit=240", "StartTime=now+5")  # any sooner, and a node refuses
     until(lambda: field(job, "JobState") == "COMPLETED")
     assert field(job, "Restarts") == "1" and f"going on from step {done} of {done}" in said()
     assert audit(tmp_path) == done + 4 and (folder / "final" / "config.json").exists()

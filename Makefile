@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 
 STACK := .venv-stack
 AUTOMODEL := nemo-automodel==0.7.0
+# Each process that these start imports torch anew, which takes most of their time.
+PROCESS_TESTS := tests/test_cli.py tests/test_ranks.py
 
-.PHONY: setup setup-gpu demo test test-faults test-deploy test-stack test-gpu lint lint-stack bench constraints
+.PHONY: setup setup-gpu demo test test-processes test-faults test-deploy test-stack test-gpu lint lint-stack bench constraints
 
 setup: $(VENV)/.installed
 	@$(BIN)/python -c "from instar_services.launch.nats_server import find_server; find_server(None, print)"
@@ -36,7 +38,10 @@ $(BIN)/bwrap: | $(VENV)/.installed
 	"import pathlib, instar_services.launch.nats_server as n; n.fetch_program('bubblewrap', 'bwrap', pathlib.Path('$(BIN)').resolve())"
 
 test: setup $(BIN)/bwrap
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(addprefix --ignore=,$(PROCESS_TESTS))
+
+test-processes: setup
+	$(BIN)/pytest -q $(PROCESS_TESTS)
 
 test-faults: setup
 	$(BIN)/pytest -q tests/faults/test_*.py

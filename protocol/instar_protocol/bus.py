@@ -90,6 +90,8 @@ class Bus:
                 )
         except _AWAY as error:
             cause = describe(self._last_error or error)
+            if isinstance(self._last_error, ConnectionResetError | BrokenPipeError):  # it can overtake the refusal
+                cause += ". Authorization may have failed"
             raise InstarError(f"cannot connect to the bus at {url.rpartition('@')[2]}: {cause}") from None
 
     async def _on_error(self, error: Exception) -> None:

@@ -1,13 +1,14 @@
-"""Seconds for a training step on the addition task: TRL's GRPOTrainer, then Instar, on the same CPU cores.
+"""The addition task with TRL's GRPOTrainer and with Instar: the median step, and the time to held-out reward 0.5.
 
-Both read examples/addition/addition.toml, so model, precision, prompts, batch and lengths are the same.
-TRL first tries each of its candidate settings for a few steps, and is then measured with the fastest.
+Both read examples/addition/addition.toml, so model, precision, prompts, batch and lengths are the same. TRL is
+measured with the fastest of its candidate settings. The clock starts with the process, and leaves evaluation out:
+TRL's stops for it, and Instar's weights are rebuilt from the recorded batches after the run.
 """
 
 import argparse
-import itertools
+import copy
 import json
-import os
+import math
 import runpy
 import statistics
 import subprocess
@@ -15,113 +16,166 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
 
-from instar import read_prompts
+from common import ADDITION, INSTAR, distinct_prefixes, restart_tuned, sample_all
+
+import instar
+from instar_protocol.messages import Sampling
 from instar_services.config import load_config
-from instar_services.launch.machine import KEEP_FREED_MEMORY
-from instar_services.launch.plan import this_node
 
-CONFIG = Path(__file__).parents[1] / "examples" / "addition" / "addition.toml"
 TRL_CANDIDATES = [
     {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1},
     {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4},
     {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1, "cache_implementation": "static"},
 ]
-TRIAL_STEPS = 3
+TRIAL_STEPS = 2
+GOAL, EVAL_EVERY = 0.5, 2
+CONFIG = load_config(ADDITION)
+is_correct = runpy.run_path(CONFIG.agent.path)["is_correct"]
 
 
-def train_with_trl(settings: dict[str, Any], folder: Path) -> None:
-    """Leaves a metrics.jsonl like Instar's in the folder."""
+def held_out_reward(model, tokenizer) -> float:
+    from instar.engines.builtin.engine import BuiltinEngine
+
+    engine = BuiltinEngine(copy.deepcopy(model).eval(), tokenizer)
+    engine.version, prompts = 0, instar.read_prompts(CONFIG.data.eval)
+    chats = [[{"role": "user", "content": prompt.content}] for prompt in prompts]
+    contexts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    sampling = Sampling(CONFIG.rollout.max_new_tokens, stop_token_ids=[tokenizer.eos_token_id])
+    replies = tokenizer.batch_decode(sample_all(engine, contexts, [sampling] * len(prompts)), skip_special_tokens=True)
+    return statistics.fmean(is_correct(reply, prompt.label) for reply, prompt in zip(replies, prompts, strict=True))
+
+
+def train_with_trl(settings: dict, launched: float, folder: str) -> dict:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    config = load_config(CONFIG)
-    is_correct = runpy.run_path(config.agent.path)["is_correct"]
-    rows = [
-        {"prompt": [{"role": "user", "content": prompt.content}], "label": prompt.label}
-        for prompt in read_prompts(config.data.train)
-    ]
-    ends: list[float] = []
+    prompts = instar.read_prompts(CONFIG.data.train)
+    rows = [{"prompt": [{"role": "user", "content": prompt.content}], "label": prompt.label} for prompt in prompts]
+    result = {"seconds": [], "start": 0.0, "goal_step": None}
 
-    def reward(completions: list[Any], label: list[str], **_: Any) -> list[float]:
+    def reward(completions, label, **_) -> list[float]:
         return [float(is_correct(c[0]["content"], answer)) for c, answer in zip(completions, label, strict=True)]
 
     class Clock(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append(time.monotonic())
+        def on_train_begin(self, *_, **__) -> None:
+            result["start"], self.since = time.time() - launched, time.monotonic()
 
-        on_train_begin = on_step_end
+        def on_step_end(self, _, state, *__, **___) -> None:
+            result["seconds"].append(time.monotonic() - self.since)
+            due = state.max_steps > TRIAL_STEPS and state.global_step % EVAL_EVERY == 0 and not result["goal_step"]
+            if due and held_out_reward(trainer.model, trainer.processing_class) >= GOAL:
+                result["goal_step"] = state.global_step
+            self.since = time.monotonic()
 
     arguments = GRPOConfig(
-        output_dir=str(folder),
+        output_dir=folder,
         use_cpu=True,
         bf16=False,
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
-        learning_rate=config.train.lr,
+        learning_rate=CONFIG.train.lr,
         lr_scheduler_type="constant",
-        max_grad_norm=config.train.max_grad_norm,
+        max_grad_norm=CONFIG.train.max_grad_norm,
         beta=0.0,  # no reference model
-        num_generations=config.rollout.samples_per_prompt,
-        max_completion_length=config.rollout.max_new_tokens,
-        temperature=config.rollout.temperature,
-        logging_steps=1,
+        num_generations=CONFIG.rollout.samples_per_prompt,
+        max_completion_length=CONFIG.rollout.max_new_tokens,
+        temperature=CONFIG.rollout.temperature,
         save_strategy="no",
         report_to="none",
         **settings,
     )
-    assert arguments.generation_batch_size == config.rollout.groups_per_step * config.rollout.samples_per_prompt
-    trainer = GRPOTrainer(config.model.name, reward, arguments, Dataset.from_list(rows), callbacks=[Clock()])
+    assert arguments.generation_batch_size == CONFIG.rollout.groups_per_step * CONFIG.rollout.samples_per_prompt
+    trainer = GRPOTrainer(CONFIG.model.name, reward, arguments, Dataset.from_list(rows), callbacks=[Clock()])
     trainer.train()
-    rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
-    steps = zip(itertools.pairwise(ends), rewards, strict=True)
-    lines = [json.dumps({"seconds": end - start, "reward": mean}) + "\n" for (start, end), mean in steps]
-    (folder / "metrics.jsonl").write_text("".join(lines))
+    return result
 
 
-def measure(name: str, command: list[str], environment: dict[str, str]) -> float:
-    """Runs the command with a fresh folder as its last argument, and returns its median step."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, *command[:-1], command[-1] + folder]
-        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=7200)
-        if done.returncode:
-            sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
-        steps = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    seconds = [step["seconds"] for step in steps]
-    median, reward = statistics.median(seconds), statistics.fmean(step["reward"] for step in steps[-5:])
+def measure_trl(settings: dict) -> dict:
+    command = [sys.executable, __file__, "--trl", json.dumps([settings, time.time()])]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=7200)
+    if done.returncode:
+        sys.exit(f"TRL failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def measure_instar(seed: int, steps: int, folder: Path) -> dict:
+    settings = ["model.device=cpu", "data.eval=", f"train.steps={steps}", f"run.seed={seed}", f"run.dir={folder}"]
+    launched, metrics = time.monotonic(), folder / "metrics.jsonl"
+    with subprocess.Popen([*INSTAR, "run", ADDITION, *settings], stdout=subprocess.DEVNULL) as run:
+        while run.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+            time.sleep(0.1)
+        first_step = time.monotonic() - launched
+        if run.wait(7200):
+            sys.exit("Instar failed")
+    lines = [json.loads(line) for line in metrics.read_text().splitlines()]
+    seconds = [line["seconds"] for line in lines]
+    phases = {name: statistics.fmean(line[f"{name}_seconds"] for line in lines) for name in ("wait", "train", "push")}
+    print("  mean seconds by phase:", ", ".join(f"{name} {value:.2f}" for name, value in phases.items()))
+
+    from instar_services.learner import Learner
+
+    learner = Learner(SimpleNamespace(log=lambda **_: None), load_config(folder / "config.toml"))
+    policy, goal_step, inputs = learner.policy, None, 0
+    for batch in instar.recorded_batches(folder):
+        inputs += distinct_prefixes(batch.groups)
+        if not goal_step:
+            learner.learn(batch)
+            if batch.step % EVAL_EVERY == 0 and held_out_reward(policy.model, policy.tokenizer) >= GOAL:
+                goal_step = batch.step
+    # Two operations for each weight and token forward, and four backward.
+    operations = policy.model.num_parameters() * (2 * inputs + 6 * sum(line["forwarded_tokens"] for line in lines))
+    rate = matmul_rate()
+    floor = operations / rate
+    print(f"  arithmetic at {rate / 1e9:.0f} GFLOP/s: {floor / steps:.2f} s a step, {floor / sum(seconds):.0%} of it")
+    return {"seconds": seconds, "start": first_step - seconds[0], "goal_step": goal_step}
+
+
+def matmul_rate() -> float:
+    import torch
+
+    square, times = torch.randn(2048, 2048), []
+    for _ in range(10):
+        started = time.perf_counter()
+        square @ square
+        times.append(time.perf_counter() - started)
+    return 2 * 2048**3 / statistics.median(times)
+
+
+def summarize(name: str, result: dict) -> tuple[float, float]:
+    seconds, step = result["seconds"], result["goal_step"]
+    median, to_goal = statistics.median(seconds), result["start"] + sum(seconds[:step]) if step else math.inf
     print(
-        f"{name}: median step {median:.2f} s, mean {statistics.fmean(seconds):.2f} s, "
-        f"over {len(steps)} steps; final reward {reward:.2f}",
-        flush=True,
+        f"{name}: start {result['start']:.1f} s, median step {median:.2f} s, mean {statistics.fmean(seconds):.2f} s, "
+        f"reward {GOAL} at step {step}, after {to_goal:.0f} s"
     )
-    return median
-
-
-def measure_trl(name: str, settings: dict[str, Any], steps: int) -> float:
-    command = [__file__, "--trl", json.dumps(settings | {"max_steps": steps}), "--folder="]
-    environment = KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": str(this_node().cores), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    return measure(f"{name} {settings}", command, environment)
+    return median, to_goal
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--trl", type=json.loads, help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.trl:
-        train_with_trl(arguments.trl, arguments.folder)
-        return
-
-    print(f"{this_node().cores} cores", flush=True)
-    best = min(TRL_CANDIDATES, key=lambda settings: measure_trl("TRL trial", settings, TRIAL_STEPS))
-    trl = measure_trl("TRL", best, arguments.steps)
-    overrides = ["model.device=cpu", "data.eval=", f"train.steps={arguments.steps}", "run.dir="]
-    instar = measure("Instar", ["-m", "instar_services", "run", str(CONFIG), *overrides], {})
-    print(f"Instar's median step is {trl / instar:.1f} times faster")
+    restart_tuned()
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.trl:
+            print(json.dumps(train_with_trl(*arguments.trl, scratch)))
+            return
+        trials = [measure_trl(settings | {"max_steps": TRIAL_STEPS})["seconds"][-1] for settings in TRL_CANDIDATES]
+        best = TRL_CANDIDATES[trials.index(min(trials))]
+        print(f"TRL's trials: {', '.join(f'{seconds:.1f} s' for seconds in trials)}. It runs with {best}")
+        theirs, ours = [], []
+        for seed in range(arguments.seeds):
+            theirs.append(summarize(f"TRL {seed}", measure_trl(best | {"max_steps": arguments.steps, "seed": seed})))
+            ours.append(summarize(f"Instar {seed}", measure_instar(seed, arguments.steps, Path(scratch, str(seed)))))
+    for index, name in enumerate(["Median step", f"Time to reward {GOAL}"]):
+        trl, own = (statistics.median(figures[index] for figures in side) for side in (theirs, ours))
+        print(f"{name}, median of the seeds: TRL {trl:.1f} s, Instar {own:.1f} s, {trl / own:.1f} times")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ async def measure(address) -> None:
     reply = chat.encode_more("The next turn comes next, I think.<|im_end|>")
     services = (
         Router(Placement(address, "router")),
-        EngineService(Placement(address, "engine"), lambda: SimulatedEngine(chat.tokenizer, reply)),
+        EngineService(Placement(address, "engine"), lambda: SimulatedEngine(chat.tokenizer, lambda _: reply)),
     )
     lives = [asyncio.create_task(service.run()) for service in services]
     bus = Bus(address)

@@ -24,7 +24,7 @@ from instar_protocol import bus, roster
 from instar_protocol.messages import PushPlan, Sampling, Task, VersionReady
 from instar_services import agent_pool, trainer
 from instar_services import engine as engine_service
-from instar_services.config import load_config
+from instar_services.config import EngineConfig, load_config
 from tiny import plain_logprobs, tiny_model, tiny_tokenizer
 
 PROMPTS = [Prompt(f"what is {number}", number) for number in range(16)]
@@ -160,7 +160,7 @@ def test_a_group_sticks_to_one_of_two_engines_that_share_the_load(cluster, polic
 
 def test_a_request_goes_on_elsewhere_when_its_engine_dies(cluster, policy, monkeypatch):
     monkeypatch.setattr(roster, "MISSED_BEATS", 2)
-    monkeypatch.setattr(engine_service, "CHUNK_SECONDS", 0)
+    monkeypatch.setattr(dispatch, "CHUNK_SECONDS", 0)
     cluster.start(Letters)
     router, sampling = cluster.actors["router"], SamplingParams(600, temperature=0.2)
     with cluster.connect() as run:
@@ -429,7 +429,7 @@ def test_a_request_that_is_lost_on_the_way_is_sent_again(cluster, policy, monkey
 def test_an_engine_whose_model_hangs_ends_itself(cluster, policy):
     cluster.start(Letters, engines=0)
     stuck, release = BuiltinEngine(tiny_model(), tiny_tokenizer()), threading.Event()
-    cluster.add("stuck", engine_service.EngineService, lambda: stuck, "train", 2)
+    cluster.add("stuck", engine_service.EngineService, lambda: stuck, "train", EngineConfig(stall_timeout=2))
     with cluster.connect() as run:
         run.publish(policy)
         stuck._step = lambda *_: release.wait(60)

@@ -18,10 +18,11 @@ from instar_protocol.roster import HEARTBEAT_SECONDS
 
 ATTEMPTS = 4  # in a row that end in an error, with no token
 LOSSES = 16  # the same for those whose server is lost
-KEEPALIVE_SECONDS = 2.0
+KEEPALIVE_SECONDS = 3.0
 SILENT_BEATS = 10  # without a chunk or a keepalive, after which a request counts as lost
 SERVER_WAIT_SECONDS = 600.0
-CHUNK_SECONDS = 0.25
+CHUNK_SECONDS = 2.0  # what a lost engine can cost a request. Messages, not tokens, are a router's work.
+STREAM_SECONDS = 0.25
 MAX_OPEN_REQUESTS = 65536
 _OVERLOAD_SLACK = 32  # requests; below this, a warm prefix cache is worth more than an even load
 
@@ -161,11 +162,11 @@ class Responder:
     """The other end: streams each request's tokens back, in few messages."""
 
     def __init__(
-        self, actor: Actor, generate: Callable[[Generate], AsyncGenerator[Tokens, None]], chunk_seconds: float
+        self, actor: Actor, generate: Callable[[Generate], AsyncGenerator[Tokens, None]], coalesce: bool
     ) -> None:
         self._actor = actor
         self._generate = generate
-        self._chunk_seconds = chunk_seconds
+        self._coalesce = coalesce
         self._open: dict[str, asyncio.Task[None]] = {}
         self._progress: dict[str, tuple[str, int, float]] = {}  # who asked, what has been sent, and when
         self._keeper: asyncio.Task[None] | None = None
@@ -189,10 +190,11 @@ class Responder:
     async def _keep_alive(self) -> None:
         """Direct messages can be lost. This lets an asker tell that from a long wait."""
         while True:
-            await asyncio.sleep(KEEPALIVE_SECONDS)
+            await asyncio.sleep(KEEPALIVE_SECONDS / 3)
             for request_id in list(self._progress):
                 asker, offset, sent = self._progress.get(request_id, ("", 0, math.inf))
                 if time.monotonic() - sent > KEEPALIVE_SECONDS:
+                    self._progress[request_id] = asker, offset, time.monotonic()
                     await self._actor.send(asker, Tokens(request_id, offset))
 
     async def drain(self) -> None:
@@ -202,7 +204,7 @@ class Responder:
     async def _respond(self, request: Generate) -> None:
         pending = Tokens(request.request_id, request.sampled)
         started = sent = time.monotonic()
-        outcome = "cancelled"
+        outcome, interval = "cancelled", self._coalesce * (STREAM_SECONDS if request.streams else CHUNK_SECONDS)
         self._progress[request.request_id] = request.reply_to, pending.offset, sent
         try:
             if len(self._open) > MAX_OPEN_REQUESTS:
@@ -210,7 +212,7 @@ class Responder:
             async with contextlib.aclosing(self._generate(request)) as chunks:
                 async for chunk in chunks:
                     pending.extend(chunk)
-                    if pending.finish or time.monotonic() - sent >= self._chunk_seconds:
+                    if pending.finish or time.monotonic() - sent >= interval:
                         del self._progress[request.request_id]  # no keepalive may overtake this chunk
                         await self._actor.send(request.reply_to, pending)
                         self._tokens.inc(len(pending.token_ids))

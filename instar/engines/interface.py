@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from instar_protocol.messages import Generate, PushPlan, TensorSpec, Tokens
+from instar_protocol.messages import Generate, PushPlan, Staging, TensorSpec, Tokens
 
 
 @dataclass
@@ -36,11 +36,14 @@ class Engine(Protocol):
     async def keep_loaded_weights(self) -> None:
         """Serves the weights that it started with as version 0, in place of waiting for a push."""
 
+    async def stage_weights(self, plan: PushPlan, first_rank: int, staging: Staging) -> bool:
+        """Receives a push beside the weights that it goes on serving. Returns False if it has no room."""
+
     async def pause(self) -> None:
         """Returns once no token is being sampled. Open requests stay open, and new ones wait."""
 
     async def load_weights(self, plan: PushPlan, first_rank: int) -> None:
-        """Receives a push while paused. If it breaks off, `version` is None until another completes."""
+        """While paused, takes the staged push, or else receives it. If that breaks off, `version` is None."""
 
     async def resume(self) -> None: ...
 

@@ -94,8 +94,11 @@ class Publisher:
         plan = actor.call_unless_hurried(actor.plan_push(offer))
         if not (plan and plan.first_ranks):
             return
+        # In float32 nearly every value changes at each step. An engine with weights but no base has no room for one.
+        staged = any(e.base is not None or e.version is None for e in actor.call(actor.engines()).values())
+        remember = self._settings.delta_pushes and policy.dtype == torch.bfloat16 and staged
         try:
-            self._sender.send(plan, (self._crew.together(_bucket, b) for b in plan_buckets(offer.tensors)))
+            self._sender.send(plan, (self._crew.together(_bucket, b) for b in plan_buckets(offer.tensors)), remember)
         except RuntimeError:  # the outcome tells which engine was the cause
             log.info("sending version %d broke off", self.version, exc_info=True)
         if not (outcome := actor.call_unless_hurried(actor.push_outcome(plan))):

@@ -13,4 +13,5 @@ class RunSettings:
     consistency_tolerance: float | None = None
     routing_replay: bool | None = None
     push_timeout: float = 60.0  # for one bucket, or for the group to form
+    delta_pushes: bool = True
     retention_gb: float = 1.0

@@ -27,6 +27,10 @@ class Piece:
         return bucket[self.start : self.end].view(getattr(torch, self.spec.dtype)).view(self.shape)
 
 
+def bucket_bytes(pieces: list[Piece]) -> int:
+    return -(-pieces[-1].end // _ALIGNMENT) * _ALIGNMENT
+
+
 def plan_buckets(tensors: list[TensorSpec]) -> list[list[Piece]]:
     buckets: list[list[Piece]] = []
     for spec in tensors:
@@ -34,7 +38,7 @@ def plan_buckets(tensors: list[TensorSpec]) -> list[list[Piece]]:
         row_bytes = math.prod(spec.shape[1:]) * getattr(torch, spec.dtype).itemsize
         done = 0
         while done < rows:
-            start = -(-buckets[-1][-1].end // _ALIGNMENT) * _ALIGNMENT if buckets else BUCKET_BYTES
+            start = bucket_bytes(buckets[-1]) if buckets else BUCKET_BYTES
             if start + row_bytes > BUCKET_BYTES:
                 buckets.append([])
                 start = 0

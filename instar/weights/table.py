@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.core_model_loading import revert_weight_conversion
 
 from instar import ranks
-from instar.weights.shards import Piece
+from instar.weights.shards import Piece, bucket_bytes
 from instar_protocol.messages import TensorSpec
 
 ToCheckpoint = Callable[[str, torch.Tensor], Iterable[tuple[str, torch.Tensor]]]
@@ -71,7 +71,7 @@ class WeightTable:
 
     def gather(self, pieces: list[Piece]) -> torch.Tensor:
         """One bucket, whole on rank 0 and valid until the next call. Every rank must call."""
-        size, device = pieces[-1].end, self.source(pieces[0].spec.name).device
+        size, device = bucket_bytes(pieces), self.source(pieces[0].spec.name).device
         if len(self._bucket) < size:
             self._bucket = torch.empty(size, dtype=torch.uint8, device=device)
         bucket = self._bucket[:size].zero_() if ranks.joined() else self._bucket[:size]

@@ -12,6 +12,7 @@ NO_VERSION = -1  # the version of a token that no policy sampled
 Role = Literal["agent-pool", "router", "engine", "trainer", "broadcaster"]
 Purpose = Literal["train", "eval"]
 Finish = Literal["stop_token", "stop_string", "length"]
+Staging = Literal["auto", "host", "none"]
 StopReason = Literal["done", "truncated", "max_turns", "max_length"]
 FailReason = Literal["agent_error", "engine_error", "timeout", "bad_reward", "prompt_too_long", "worker_lost"]
 Count = Annotated[int, Meta(ge=0)]
@@ -67,6 +68,7 @@ class EngineState(Struct):
     has_experts: bool = False  # whether it can tell which experts each token went to
     frozen: bool = False  # whether it serves the frozen model, which takes no pushes
     vocabulary: str = ""  # a digest of its tokenizer's
+    base: int | None = None  # the version to which it could apply a delta
 
 
 class Heartbeat(Message):
@@ -114,6 +116,7 @@ class Generate(Message):
     experts_from: Count | None = None  # asks for the experts of each input from this position on
     frozen: bool = False  # asks the frozen model, not the policy
     forced: list[int] = []  # the reply, if it is given and only its log-probs are wanted
+    streams: bool = False  # someone reads along, so tokens should come back often
 
     def __post_init__(self) -> None:
         _check_vectors(token_ids=(self.token_ids, "int32"))
@@ -274,6 +277,7 @@ class VersionReady(Message):
     store_port: int
     gpu: str | None
     timeout: float  # for the group to form, and for each bucket
+    base: int | None = None  # the version from which the trainer could send a delta
 
     @property
     def load_seconds(self) -> float:
@@ -288,6 +292,7 @@ class PushPlan(Message):
     backend: Literal["nccl", "gloo"]
     world_size: int  # the trainer is rank 0
     first_ranks: dict[str, int]  # engine id to the first of its consecutive ranks
+    delta: bool = False  # whether only the changes since the offer's base are sent
 
 
 class PrepareWeights(Message):
@@ -297,7 +302,7 @@ class PrepareWeights(Message):
 
 
 class LoadWeights(Message):
-    """Has an engine pause, receive the shards and resume. It answers when it serves them."""
+    """Has an engine receive the shards and swap them in. It answers when it serves them."""
 
     plan: PushPlan
 

@@ -138,7 +138,7 @@ def build(placement: Placement, config: Config, job: str = "train") -> AgentPool
     _try_agents(config)
     # Workers fork from a process that has made the slow imports, so a new one is there in a moment.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "instar.models"])
+    context.set_forkserver_preload([__name__, "instar_services.preload"])
 
     def start_worker(end: socket.socket) -> Process:
         with end:

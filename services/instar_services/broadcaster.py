@@ -83,7 +83,9 @@ class Broadcaster(Actor):
         if engines and members != self._members:
             self._members, self._group_id = members, uuid.uuid4().hex
         own_gpus = None not in gpus and len(set(gpus)) == len(gpus)  # NCCL refuses two ranks on one GPU
-        return PushPlan(uuid.uuid4().hex, offer, self._group_id, "nccl" if own_gpus else "gloo", len(gpus), first_ranks)
+        plan = PushPlan(uuid.uuid4().hex, offer, self._group_id, "nccl" if own_gpus else "gloo", len(gpus), first_ranks)
+        plan.delta = offer.base is not None and all(beat.engine and beat.engine.base == offer.base for beat in engines)
+        return plan
 
     async def _carry_out(self, plan: PushPlan, engines: list[Heartbeat]) -> None:
         if not engines:
@@ -104,7 +106,8 @@ class Broadcaster(Actor):
         await self.bus.append("policy", event, plan.push_id)
         self._seconds.observe(event.seconds)
         self._version.set(event.version)
-        log.info("version %d went to %s over %s in %.2f s", event.version, loaded, plan.backend, event.seconds)
+        way = plan.backend + " as a delta" * plan.delta
+        log.info("version %d went to %s over %s in %.2f s", event.version, loaded, way, event.seconds)
 
 
 def build(placement: Placement, config: Config, job: str = "train") -> Broadcaster:

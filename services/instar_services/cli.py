@@ -223,6 +223,8 @@ def serve(
             raise InstarError(f"serve needs bus.url or INSTAR_BUS_URL, since {error}") from None
     logs.configure()
     placement = Placement(address, service_id or f"{role}-{os.urandom(3).hex()}", host, port)
+    if role == ServiceRole.TRAINER:
+        importlib.import_module("instar_services.preload")
     module = importlib.import_module(f"instar_services.{role.replace('-', '_')}")
     if role != ServiceRole.TRAINER:
         module.build(placement, settings, "frozen" if frozen else job or "train").main()

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import importlib
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from instar.engines.dispatch import CHUNK_SECONDS, Responder
+from instar.engines.dispatch import Responder
 from instar.engines.interface import Engine
 from instar.tokens.chat import vocabulary_digest
 from instar.tokens.ledger import checksum
@@ -26,20 +27,21 @@ from instar_protocol.messages import (
     Tokens,
 )
 from instar_services.backends import engine_backend
-from instar_services.config import Config
+from instar_services.config import Config, EngineConfig
 
 
 class EngineService(Actor):
     role = "engine"
 
     def __init__(
-        self, placement: Placement, load: Callable[[], Engine], job: str = "train", stall_seconds: float = 300.0
+        self, placement: Placement, load: Callable[[], Engine], job: str = "train", settings: EngineConfig | None = None
     ) -> None:
         """For the jobs "eval" and "frozen", it serves the weights that it loads."""
         super().__init__(placement)
         self._load = load
         self._job = job
-        self._stall_seconds = stall_seconds
+        self._settings = settings or EngineConfig()
+        self._base: int | None = None
         self._loading = asyncio.Lock()
         self._fits_the_run = False
         self._engine: Engine
@@ -51,19 +53,19 @@ class EngineService(Actor):
         self._vocabulary = await asyncio.to_thread(vocabulary_digest, self._engine.tokenizer)
         if self._job in ("eval", "frozen"):
             await self._engine.keep_loaded_weights()
-        self._responder = Responder(self, self._generate, CHUNK_SECONDS)
+        self._responder = Responder(self, self._generate, coalesce=True)
         self.registry.register(self)
         self.spawn(self._watch_progress())
 
     async def _watch_progress(self) -> None:
         """A hung GPU leaves the heartbeats going. So we end ourselves, and the requests go on elsewhere."""
         progress, stalled = 0, 0
-        while stalled < self._stall_seconds:
+        while stalled < self._settings.stall_timeout:
             await asyncio.sleep(1)
             due = self._responder.busy and self._engine.version is not None
             stalled = stalled + 1 if due and progress == self._engine.stats.computed_tokens else 0
             progress = self._engine.stats.computed_tokens
-        raise RuntimeError(f"no token was computed in engine.stall_timeout={self._stall_seconds:g} seconds")
+        raise RuntimeError(f"no token was computed in engine.stall_timeout={self._settings.stall_timeout:g} seconds")
 
     def receive(self, message: Message) -> None:
         self._responder.receive(message)
@@ -89,6 +91,7 @@ class EngineService(Actor):
                     await self._load_weights(request.plan)
             finally:
                 alarm.cancel()
+                await self.beat()
         else:
             return await super().answer(request)
         return Done()
@@ -103,14 +106,16 @@ class EngineService(Actor):
             raise
 
     async def _load_weights(self, plan: PushPlan) -> None:
+        rank, self._base = plan.first_ranks[self.id], None
+        staged = await self._engine.stage_weights(plan, rank, self._settings.staging)
         await self._engine.pause()
         started = time.monotonic()
         try:
-            await self._engine.load_weights(plan, plan.first_ranks[self.id])
+            await self._engine.load_weights(plan, rank)
+            self._base = plan.offer.version if staged else None
         finally:
             await self._engine.resume()
             self._paused.observe(time.monotonic() - started)
-            await self.beat()
 
     async def drain(self) -> None:
         await asyncio.sleep(0.2)  # for what was sent before the others heard that we leave
@@ -128,7 +133,9 @@ class EngineService(Actor):
         if self.state == "starting":
             return None
         engine, frozen = self._engine, self._job == "frozen"
-        return EngineState(engine.version, engine.gpus, engine.keeps_kv, engine.has_experts, frozen, self._vocabulary)
+        return EngineState(
+            engine.version, engine.gpus, engine.keeps_kv, engine.has_experts, frozen, self._vocabulary, self._base
+        )
 
     def collect(self) -> Iterator[Metric]:
         """The engine's own totals, for Prometheus."""
@@ -141,7 +148,7 @@ class EngineService(Actor):
 
 def load_engine(config: Config, host: str) -> Engine:
     # Imported here, so that probes are answered during the seconds that it takes.
-
+    importlib.import_module("instar_services.preload")
     from instar.engines.builtin.engine import BuiltinEngine
     from instar.models import choose_device, choose_dtype, load_model, load_processor
 
@@ -179,4 +186,4 @@ def load_engine(config: Config, host: str) -> Engine:
 
 def build(placement: Placement, config: Config, job: str = "train") -> EngineService:
     config = config.for_frozen() if job == "frozen" else config
-    return EngineService(placement, lambda: load_engine(config, placement.host), job, config.engine.stall_timeout)
+    return EngineService(placement, lambda: load_engine(config, placement.host), job, config.engine)

@@ -15,7 +15,7 @@ class Router(Actor):
     def __init__(self, placement: Placement) -> None:
         super().__init__(placement)
         self._engines = Dispatcher(self, "engine")
-        self._responder = Responder(self, self._engines.stream, chunk_seconds=0)  # engines coalesce already
+        self._responder = Responder(self, self._engines.stream, coalesce=False)  # engines have done that
         self.gauge("engines", "Engines that take requests").set_function(lambda: len(self.roster.up("engine")))
 
     def receive(self, message: Message) -> None:

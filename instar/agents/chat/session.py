@@ -125,12 +125,13 @@ class Session:
         chunks: asyncio.Queue[Tokens | None] = asyncio.Queue()  # max_tokens bounds it
 
         def on_tokens(chunk: Tokens) -> None:
-            if call.stream:
-                loop.call_soon_threadsafe(chunks.put_nowait, chunk)
+            loop.call_soon_threadsafe(chunks.put_nowait, chunk)
 
         sampling = prepared.rollout.bounded(prepared.sampling, prepared.context)
         sampled = asyncio.ensure_future(
-            prepared.rollout.generate(prepared.context, sampling, on_tokens=on_tokens, seed=seed)
+            prepared.rollout.generate(
+                prepared.context, sampling, on_tokens=on_tokens if call.stream else None, seed=seed
+            )
         )
         sampled.add_done_callback(lambda _: chunks.put_nowait(None))
         try:

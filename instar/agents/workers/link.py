@@ -35,7 +35,6 @@ class Played(Note):
 
 class Ask(Note):
     request: bytes = b""
-    streams: bool = False
 
 
 class Sampled(Note):

@@ -223,7 +223,7 @@ class Workers:
         request = decode(ask.request)
         assert isinstance(request, Generate)
         try:
-            reply = await self._routers.generate(request, on_tokens=forward if ask.streams else None)
+            reply = await self._routers.generate(request, on_tokens=forward if request.streams else None)
         except GenerationError as error:
             reply = Tokens(request.request_id, 0, error=str(error))
         link.send(Sampled(ask.number, encode(reply), whole=True))

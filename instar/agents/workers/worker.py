@@ -125,7 +125,7 @@ class Worker:
     async def _ask(self, request: Generate, on_tokens: OnTokens) -> Tokens:
         number, answer = next(self._numbers), self._io.create_future()
         self._asked[number] = answer, on_tokens
-        self._link.send(Ask(number, encode(request), on_tokens is not None))
+        self._link.send(Ask(number, encode(request)))
         try:
             return await answer
         except asyncio.CancelledError:
@@ -155,6 +155,7 @@ class Worker:
                 images=context.images(),
                 experts_from=context.routed if task.wants_experts and not frozen else None,
                 frozen=frozen,
+                streams=on_tokens is not None,
             )
             reply = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._ask(request, on_tokens), self._io))
             if reply.error is not None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from instar.engines.builtin.forward import SeparateForward, SharedForward
+from instar.engines.builtin.linear import favour_few_rows
 from instar.engines.builtin.sequence import Sequence, sample
 from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
@@ -20,7 +21,7 @@ from instar.weights.shards import check_tensors
 from instar.weights.table import WeightTable
 from instar.weights.transfer import Receiver
 from instar_protocol.errors import InstarError, describe
-from instar_protocol.messages import Generate, PushPlan, TensorSpec, Tokens
+from instar_protocol.messages import Generate, PushPlan, Staging, TensorSpec, Tokens
 
 log = logging.getLogger("instar.engine")
 T = TypeVar("T")
@@ -53,6 +54,7 @@ class BuiltinEngine:
         self._cache_tokens = cache_tokens
         self._receiver = Receiver(host, model.device)
         self._weights = WeightTable(model)
+        favour_few_rows(model)
         routing = _observable_routing(model)
         self.has_experts = routing is not None
         self._forward: SharedForward | SeparateForward
@@ -91,6 +93,9 @@ class BuiltinEngine:
 
     async def keep_loaded_weights(self) -> None:
         self.version = 0
+
+    async def stage_weights(self, plan: PushPlan, first_rank: int, staging: Staging) -> bool:
+        return await asyncio.to_thread(self._receiver.stage, plan, first_rank, staging)
 
     async def pause(self) -> None:
         await self._turn.acquire()

@@ -30,7 +30,7 @@ from instar.weights.shards import check_tensors
 from instar.weights.table import WeightTable
 from instar_protocol.codec import encode
 from instar_protocol.errors import InstarError, describe
-from instar_protocol.messages import Generate, PushPlan, TensorSpec, Tokens
+from instar_protocol.messages import Generate, PushPlan, Staging, TensorSpec, Tokens
 
 WORKER = "instar.engines.vllm.worker.WorkerExtension"
 
@@ -135,6 +135,17 @@ class VllmEngine:
         await self._llm.update_weight_version("0")
         self.version = 0
         self._serving.set()
+
+    async def stage_weights(self, plan: PushPlan, first_rank: int, staging: Staging) -> bool:
+        # Two NCCL groups that run at once on the same GPUs can deadlock, so that is left to the user's choice.
+        if staging == "auto" and plan.backend == "nccl" and len(self.gpus) > 1:
+            return False
+        await self._llm.collective_rpc("instar_stage", args=(encode(plan), first_rank, self._host, staging))
+        while None in (outcomes := await self._llm.collective_rpc("instar_staged")):  # the push has a timeout
+            await asyncio.sleep(0.01)
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, str)]:
+            raise InstarError(errors[0])
+        return all(outcomes)
 
     async def pause(self) -> None:
         self._serving.clear()

@@ -2,6 +2,15 @@
 
 from instar_services.config.checks import check_resume
 from instar_services.config.files import dump_config, load_config, map_paths
-from instar_services.config.schema import AgentConfig, Config, run_arguments
+from instar_services.config.schema import AgentConfig, Config, EngineConfig, run_arguments
 
-__all__ = ["AgentConfig", "Config", "check_resume", "dump_config", "load_config", "map_paths", "run_arguments"]
+__all__ = [
+    "AgentConfig",
+    "Config",
+    "EngineConfig",
+    "check_resume",
+    "dump_config",
+    "load_config",
+    "map_paths",
+    "run_arguments",
+]

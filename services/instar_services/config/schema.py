@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from instar.sampling_params import SamplingParams
 from instar_protocol.access import BusAddress
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Count, Positive, Purpose
+from instar_protocol.messages import Count, Positive, Purpose, Staging
 
 AboveZero = Annotated[float, Meta(gt=0)]
 NotNegative = Annotated[float, Meta(ge=0)]
@@ -120,6 +120,8 @@ class EngineConfig(Struct):
     cache_tokens: Positive = 65536
     keep_kv: bool = False
     share_gpus: bool = False
+    staging: Staging = "auto"
+    delta_pushes: bool = True
     push_timeout: AboveZero = 60.0
     stall_timeout: AboveZero = 300.0
     tensor_parallel: Positive = 1
@@ -295,6 +297,7 @@ def run_arguments(config: Config, bus: BusAddress) -> dict[str, Any]:
         "consistency_tolerance": config.train.consistency_tolerance,
         "routing_replay": config.train.routing_replay,
         "push_timeout": config.engine.push_timeout,
+        "delta_pushes": config.engine.delta_pushes,
         "retention_gb": config.bus.retention_gb,
         "config": msgspec.to_builtins(config),
     }

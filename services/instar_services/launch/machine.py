@@ -14,8 +14,14 @@ from instar_services.config import Config
 from instar_services.launch.plan import Service, this_node, visible_gpus
 from instar_services.launch.processes import Children, Process
 
-# glibc would hand each large tensor back to the kernel, and pay for its pages again at the next step.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
+# glibc would hand each large tensor back to the kernel, and pay for its pages again at the next step. Huge pages
+# make the first touch cheap too.
+ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "MALLOC_ARENA_MAX": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 LOOPBACK = "127.0.0.1"
 _GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 _QUIET_LIBRARIES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
@@ -63,7 +69,7 @@ def start_service(
 def compute_environment(service: Service, host: str) -> dict[str, str]:
     if not service.threads:
         return {}
-    defaults = {"OMP_NUM_THREADS": str(service.threads), **KEEP_FREED_MEMORY}
+    defaults = {"OMP_NUM_THREADS": str(service.threads), **ALLOCATOR}
     if interface := _interface_of(host):  # or gloo would listen wherever the machine's name resolves
         defaults["GLOO_SOCKET_IFNAME"] = interface
     environment = {name: value for name, value in defaults.items() if name not in os.environ}

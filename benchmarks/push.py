@@ -1,0 +1,104 @@
+"""A push of SmolLM2-135M against a bare broadcast, the engine's pause in it, and the bytes of a bfloat16 delta.
+
+Times are those of a real run in float32. Its training steps are also pushed as bfloat16 to a second copy of the model.
+"""
+
+import multiprocessing
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from common import ADDITION, MODEL, live_services, restart_tuned, scrape
+
+import instar
+from instar.models import load_model
+from instar.weights.shards import plan_buckets
+from instar.weights.table import WeightTable
+from instar.weights.transfer import Receiver, Sender
+from instar_protocol.messages import PushPlan
+from instar_services.config import load_config
+from instar_services.learner import Learner
+
+ROUNDS, STEPS = 9, 6
+CPU = torch.device("cpu")
+
+
+def bare_broadcast(rank: int, size: int, meeting: str) -> float:
+    """One tensor between two processes."""
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    group = dist.ProcessGroupGloo(dist.FileStore(meeting, 2), rank, 2, options)
+    data, seconds = torch.ones(size, dtype=torch.uint8), []
+    for _ in range(1 + ROUNDS):
+        group.barrier().wait()
+        started = time.monotonic()
+        group.broadcast([data]).wait()
+        group.barrier().wait()
+        seconds.append(time.monotonic() - started)
+    return statistics.median(seconds[1:])
+
+
+def time_pushes(run: instar.Run, policy: instar.Policy) -> None:
+    size, meeting = 4 * policy.model.num_parameters(), str(run.dir / "meeting")
+    other = multiprocessing.get_context("spawn").Process(target=bare_broadcast, args=(1, size, meeting))
+    other.start()
+    bare = bare_broadcast(0, size, meeting)
+    other.join(60)
+
+    services, rows = live_services(run.dir), []
+
+    def totals() -> torch.Tensor:
+        push, engine = (scrape(services[name].metrics_url) for name in ("broadcaster", "engine-0"))
+        return torch.tensor([push["push_seconds_sum"], engine["pause_seconds_sum"], time.monotonic()], dtype=float)
+
+    for _ in range(ROUNDS):
+        before = totals()
+        run.publish(policy)
+        rows.append(totals() - before)
+    push, pause, publish = torch.stack(rows).median(0).values.tolist()
+    print(f"A bare broadcast of {size / 1e6:.0f} MB: {bare:.3f} s")
+    print(f"Until the engine has all shards: {push - pause:.3f} s, {bare / (push - pause):.0%} of that speed")
+    print(f"Until it serves them: {push:.3f} s, {bare / push:.0%}. It pauses for {pause:.3f} s, {pause / push:.0%}")
+    print(f"A whole publish, with its checks: {publish:.3f} s")
+
+
+def weigh_deltas(run: instar.Run, learner: Learner) -> None:
+    ours, theirs = learner.policy.backbone.weights, WeightTable(load_model(MODEL, torch.bfloat16, CPU))
+    sender, receiver = Sender("127.0.0.1", CPU), Receiver("127.0.0.1", CPU)
+
+    def push(version: int) -> tuple[int, float]:
+        offer = sender.offer(version, ours.specs(torch.bfloat16), timeout=60)
+        plan = PushPlan("push", offer, "group", "gloo", 2, {}, delta=offer.base is not None)
+        before, started = sender.sent_bytes, time.monotonic()
+        with ThreadPoolExecutor() as threads:
+            sending = threads.submit(sender.send, plan, map(ours.gather, plan_buckets(offer.tensors)), True)
+            assert receiver.stage(plan, 1, "auto")
+            sending.result()
+        seconds = time.monotonic() - started
+        for piece, rows in receiver.receive(plan, 1):
+            theirs.write(piece.spec.name, rows, piece.first_row)
+        for name, tensor in ours.tensors.items():
+            assert torch.equal(theirs.tensors[name].view(torch.int16), tensor.bfloat16().view(torch.int16)), name
+        return sender.sent_bytes - before, seconds
+
+    full, _ = push(0)
+    prompts, sampling = instar.read_prompts(run.config.data.train), instar.SamplingParams(16)
+    for batch in run.batches(prompts, groups=4, samples=8, ahead=0, steps=STEPS, sampling=sampling):
+        learner.learn(batch)
+        run.publish(learner.policy)
+        size, seconds = push(batch.step)
+        print(f"Step {batch.step}: {size / 1e6:.1f} MB, {full / size:.1f} times fewer, in {seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    restart_tuned()
+    with tempfile.TemporaryDirectory() as scratch:
+        with instar.launch(ADDITION, f"run.dir={Path(scratch)}", "model.device=cpu", "rollout.ahead=0") as run:
+            learner = Learner(run, load_config(run.dir / "config.toml"))
+            run.publish(learner.policy)
+            time_pushes(run, learner.policy)
+            weigh_deltas(run, learner)

@@ -8,7 +8,6 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -96,9 +95,9 @@ def weigh_deltas(run: instar.Run, learner: Learner) -> None:
 
 if __name__ == "__main__":
     restart_tuned()
-    with tempfile.TemporaryDirectory() as scratch:
-        with instar.launch(ADDITION, f"run.dir={Path(scratch)}", "model.device=cpu", "rollout.ahead=0") as run:
-            learner = Learner(run, load_config(run.dir / "config.toml"))
-            run.publish(learner.policy)
-            time_pushes(run, learner.policy)
-            weigh_deltas(run, learner)
+    settings = "model.device=cpu", "rollout.ahead=0", f"train.steps={STEPS}"
+    with tempfile.TemporaryDirectory() as scratch, instar.launch(ADDITION, f"run.dir={scratch}", *settings) as run:
+        learner = Learner(run, load_config(run.dir / "config.toml"))
+        run.publish(learner.policy)
+        time_pushes(run, learner.policy)
+        weigh_deltas(run, learner)

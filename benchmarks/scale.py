@@ -6,6 +6,7 @@ Occupancy is the share of an engine's decode slots that are producing tokens. Th
 import argparse
 import asyncio
 import contextlib
+import gc
 import json
 import statistics
 import sys
@@ -22,7 +23,7 @@ from simulated import SimulatedEngine, long_tailed, simulated_steps
 from instar.agents import Env, Result, StepEnvRunner
 from instar.run.records import replace_file
 from instar_protocol.access import BusAddress, Credentials
-from instar_protocol.actor import Placement
+from instar_protocol.actor import GARBAGE_THRESHOLD, Placement
 from instar_protocol.messages import Sampling
 from instar_services.engine import EngineService
 from instar_services.launch.nats_server import find_server, start_server
@@ -59,6 +60,7 @@ class Cluster:
 
 async def serve_engines(cluster: Cluster, url: str, status: Path) -> None:
     """All in one process. It keeps their totals in a file, since scraping each would take a while."""
+    gc.set_threshold(GARBAGE_THRESHOLD)
     address = BusAddress(url, "bench", Credentials.from_environment())
     reply = long_tailed(cluster.median, cluster.longest, words=[*range(1000, 1100)])
     tokenizer = SimpleNamespace(get_vocab=dict)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from instar.engines.interface import EngineStats
 from instar_protocol.messages import Generate, TensorSpec, Tokens, VersionReady
 
-_YIELD_SECONDS = 1.0  # an engine that yielded each token would spend the cores that the services need
+_YIELD_SECONDS = 2.0  # an engine that yielded each token would spend the cores that the services need
 
 
 class SimulatedEngine:

@@ -2,23 +2,23 @@
 
 import asyncio
 import contextlib
-import math
 import time
 import uuid
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
 
 from instar_protocol.actor import Actor
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Cancel, Generate, Heartbeat, Message, Role, Tokens
+from instar_protocol.messages import Cancel, Generate, Heartbeat, Message, Role, Tokens, Working
 from instar_protocol.roster import HEARTBEAT_SECONDS
 
 ATTEMPTS = 4  # in a row that end in an error, with no token
 LOSSES = 16  # the same for those whose server is lost
-KEEPALIVE_SECONDS = 3.0
+KEEPALIVE_SECONDS = 2.0
 SILENT_BEATS = 10  # without a chunk or a keepalive, after which a request counts as lost
 SERVER_WAIT_SECONDS = 600.0
 CHUNK_SECONDS = 2.0  # what a lost engine can cost a request. Messages, not tokens, are a router's work.
@@ -35,21 +35,33 @@ class ServerLost(GenerationError):
     """The server, or the way to it, failed. The request itself may be sound."""
 
 
+@dataclass
+class _Attempt:
+    server: Heartbeat
+    chunks: asyncio.Queue[Tokens | None] = field(default_factory=asyncio.Queue)  # max_tokens bounds it; None is a loss
+    silence: int = 0
+
+
 class Dispatcher:
     """Sends requests to the services of one role, and moves a request on when its server fails."""
 
     def __init__(self, actor: Actor, role: Role) -> None:
         self._actor = actor
         self._role = role
-        self._chunks: dict[str, asyncio.Queue[Tokens]] = {}  # each is bounded by its request's max_tokens
+        self._open: dict[str, _Attempt] = {}
+        self._watcher: asyncio.Task[None] | None = None
         self._load: Counter[str] = Counter()
         self._homes: OrderedDict[str, str] = OrderedDict()  # affinity key to server, oldest first
         self._sent = actor.counter("requests_sent", "Generation requests sent, by server", "to")
         self._retried = actor.counter("requests_retried", "Generation requests moved to another attempt")
 
-    def deliver(self, chunk: Tokens) -> None:
-        if queue := self._chunks.get(chunk.request_id):
-            queue.put_nowait(chunk)
+    def receive(self, message: Message) -> None:
+        if isinstance(message, Tokens) and (attempt := self._open.get(message.request_id)):
+            attempt.silence = 0
+            attempt.chunks.put_nowait(message)
+        elif isinstance(message, Working):
+            for attempt in filter(None, map(self._open.get, message.request_ids)):
+                attempt.silence = 0
 
     async def generate(
         self, request: Generate, only: str | None = None, on_tokens: Callable[[Tokens], object] | None = None
@@ -96,33 +108,37 @@ class Dispatcher:
                 self._retried.inc()
 
     async def _attempt(self, server: Heartbeat, request: Generate) -> AsyncGenerator[Tokens, None]:
-        queue = self._chunks[request.request_id] = asyncio.Queue()
+        attempt = self._open[request.request_id] = _Attempt(server)
+        self._watcher = self._watcher or self._actor.spawn(self._watch())
         self._load[server.id] += 1
         self._sent.labels(server.id).inc()
-        offset, finished, silence = request.sampled, False, 0
+        offset, finished = request.sampled, False
         try:
             await self._actor.send(server.id, request)
             while not finished:
-                try:
-                    async with asyncio.timeout(HEARTBEAT_SECONDS):
-                        chunk = await queue.get()
-                except TimeoutError:
-                    silence += self._actor.bus.connected
-                    if self._actor.roster.alive(server) and silence < SILENT_BEATS:
-                        continue
-                    raise ServerLost(f"{server.id} went silent") from None
+                if (chunk := await attempt.chunks.get()) is None:
+                    raise ServerLost(f"{server.id} went silent")
                 if chunk.error is not None:
                     raise GenerationError(chunk.error)
                 if chunk.offset != offset:
                     raise ServerLost(f"tokens from {server.id} were lost on the way")
-                offset, finished, silence = offset + len(chunk.token_ids), chunk.finish is not None, 0
-                if chunk.token_ids or finished:
-                    yield chunk
+                offset, finished = offset + len(chunk.token_ids), chunk.finish is not None
+                yield chunk
         finally:
-            del self._chunks[request.request_id]
+            del self._open[request.request_id]
             self._load[server.id] -= 1
             if not finished and self._actor.bus.connected:
                 await self._actor.send(server.id, Cancel(request.request_id))
+
+    async def _watch(self) -> None:
+        """One timer for all, since most of a large run's requests are waiting at any moment."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            connected, alive = self._actor.bus.connected, self._actor.roster.alive
+            for attempt in self._open.values():
+                attempt.silence += connected
+                if (attempt.silence > SILENT_BEATS or not alive(attempt.server)) and attempt.chunks.empty():
+                    attempt.chunks.put_nowait(None)
 
     async def _choose(self, request: Generate, only: str | None, avoid: list[str]) -> Heartbeat:
         def able() -> list[Heartbeat]:
@@ -167,8 +183,7 @@ class Responder:
         self._actor = actor
         self._generate = generate
         self._coalesce = coalesce
-        self._open: dict[str, asyncio.Task[None]] = {}
-        self._progress: dict[str, tuple[str, int, float]] = {}  # who asked, what has been sent, and when
+        self._open: dict[str, tuple[str, asyncio.Task[None]]] = {}  # who asked, and the work on it
         self._keeper: asyncio.Task[None] | None = None
         self._requests = actor.counter("requests", "Generation requests ended, by outcome", "outcome")
         self._tokens = actor.counter("generated_tokens", "Sampled tokens sent back")
@@ -177,35 +192,33 @@ class Responder:
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Generate) and message.reply_to and message.request_id not in self._open:
-            task = self._open[message.request_id] = self._actor.spawn(self._respond(message))
+            self._open[message.request_id] = message.reply_to, (task := self._actor.spawn(self._respond(message)))
             task.add_done_callback(lambda _: self._open.pop(message.request_id))
             self._keeper = self._keeper or self._actor.spawn(self._keep_alive())
         elif isinstance(message, Cancel) and message.request_id in self._open:
-            self._open[message.request_id].cancel()
+            self._open[message.request_id][1].cancel()
 
     @property
     def busy(self) -> bool:
         return bool(self._open)
 
     async def _keep_alive(self) -> None:
-        """Direct messages can be lost. This lets an asker tell that from a long wait."""
         while True:
-            await asyncio.sleep(KEEPALIVE_SECONDS / 3)
-            for request_id in list(self._progress):
-                asker, offset, sent = self._progress.get(request_id, ("", 0, math.inf))
-                if time.monotonic() - sent > KEEPALIVE_SECONDS:
-                    self._progress[request_id] = asker, offset, time.monotonic()
-                    await self._actor.send(asker, Tokens(request_id, offset))
+            await asyncio.sleep(KEEPALIVE_SECONDS)
+            by_asker = defaultdict(list)
+            for request_id, (asker, _) in self._open.items():
+                by_asker[asker].append(request_id)
+            for asker, request_ids in by_asker.items():
+                await self._actor.send(asker, Working(request_ids))
 
     async def drain(self) -> None:
         while self._open:
-            await asyncio.wait(self._open.values())
+            await asyncio.wait([task for _, task in self._open.values()])
 
     async def _respond(self, request: Generate) -> None:
         pending = Tokens(request.request_id, request.sampled)
         started = sent = time.monotonic()
         outcome, interval = "cancelled", self._coalesce * (STREAM_SECONDS if request.streams else CHUNK_SECONDS)
-        self._progress[request.request_id] = request.reply_to, pending.offset, sent
         try:
             if len(self._open) > MAX_OPEN_REQUESTS:
                 raise InstarError(f"{self._actor.id} has too many open requests")
@@ -213,17 +226,14 @@ class Responder:
                 async for chunk in chunks:
                     pending.extend(chunk)
                     if pending.finish or time.monotonic() - sent >= interval:
-                        del self._progress[request.request_id]  # no keepalive may overtake this chunk
                         await self._actor.send(request.reply_to, pending)
                         self._tokens.inc(len(pending.token_ids))
                         pending = Tokens(request.request_id, pending.offset + len(pending.token_ids))
                         sent = time.monotonic()
-                        self._progress[request.request_id] = request.reply_to, pending.offset, sent
             outcome = "finished"
             self._seconds.observe(time.monotonic() - started)
         except InstarError as error:
             outcome = "failed"
             await self._actor.send(request.reply_to, Tokens(request.request_id, pending.offset, error=str(error)))
         finally:
-            self._progress.pop(request.request_id, None)
             self._requests.labels(outcome).inc()

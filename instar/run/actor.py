@@ -146,8 +146,7 @@ class TrainerActor(Actor):
         self._loop.set_result(asyncio.get_running_loop())
 
     def receive(self, message: Message) -> None:
-        if isinstance(message, Tokens):
-            self._engines.deliver(message)
+        self._engines.receive(message)
 
     async def wait_for_engines(self, count: int, frozen: bool = False) -> None:
         """One is enough if the others take long, since they may have been scaled away."""

@@ -49,7 +49,6 @@ class WeightTable:
         self._cuts: dict[str, _Cut] = {}
         for name, tensor in self.tensors.items():
             self._cuts |= _find_cuts(name, tensor, convert)
-        self._bucket = torch.empty(0, dtype=torch.uint8)
 
     def source(self, name: str) -> torch.Tensor:
         """The tensor in memory that a checkpoint's tensor is cut from."""
@@ -70,11 +69,9 @@ class WeightTable:
             pair[1].copy_(pair[0])
 
     def gather(self, pieces: list[Piece]) -> torch.Tensor:
-        """One bucket, whole on rank 0 and valid until the next call. Every rank must call."""
-        size, device = bucket_bytes(pieces), self.source(pieces[0].spec.name).device
-        if len(self._bucket) < size:
-            self._bucket = torch.empty(size, dtype=torch.uint8, device=device)
-        bucket = self._bucket[:size].zero_() if ranks.joined() else self._bucket[:size]
+        """One bucket, whole on rank 0. Every rank must call."""
+        allocate, device = torch.zeros if ranks.joined() else torch.empty, self.source(pieces[0].spec.name).device
+        bucket = allocate(bucket_bytes(pieces), dtype=torch.uint8, device=device)
         for piece in pieces:
             pair = self._overlap(piece.spec.name, piece.view(bucket), piece.first_row, *self._merged(piece.spec.name))
             if pair and _is_first_replica(self.source(piece.spec.name)):

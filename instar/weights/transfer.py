@@ -83,15 +83,20 @@ class Sender(_Member):
     def send(self, plan: PushPlan, buckets: Iterable[torch.Tensor], remember: bool = False) -> None:
         """With `remember`, it keeps a copy in host memory, so that the next push can be a delta."""
         remember = remember and self._make_room(plan, torch.device("cpu"))
-        self._base = None
+        self._base, timeout = None, timedelta(seconds=plan.offer.timeout)
         with self._joined(plan, rank=0) as device:
+            sending: Any = None  # one bucket travels while the next is gathered
             for index, bucket in enumerate(buckets):
                 data = changes(self._copy[index].to(bucket.device), bucket) if plan.delta else bucket
-                if plan.delta:
-                    self._broadcast(torch.tensor([len(data), checksum(bucket)], device=device), plan)
-                self.sent_bytes += len(self._broadcast(data.to(device), plan))
                 if remember:
                     self._copy[index].copy_(bucket)
+                if sending:
+                    sending.wait(timeout)
+                if plan.delta:
+                    self._broadcast(torch.tensor([len(data), checksum(bucket)], device=device), plan)
+                sending = self._group.broadcast([data.to(device)], dist.BroadcastOptions())
+                self.sent_bytes += len(data)
+            sending.wait(timeout)
         self._base = plan.offer.version if remember else None
 
 

@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar
 
 from aiohttp import web
@@ -29,6 +30,7 @@ M = TypeVar("M", bound=Message)
 MAILBOX_SIZE = 4096
 DRAIN_SECONDS = 25.0  # inside Kubernetes' and Slurm's default grace of 30 seconds
 CONNECT_SECONDS = 120.0
+GARBAGE_THRESHOLD = 50_000  # at Python's 700, the collector keeps walking through thousands of open requests
 _SECONDS_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
@@ -70,7 +72,7 @@ class Actor:
         self._metrics_url = ""
 
         ProcessCollector(registry=self.registry)
-        self._received = self.counter("messages_received", "Messages taken from the mailbox", "type")
+        self._received = cache(self.counter("messages_received", "Messages taken from the mailbox", "type").labels)
         self.gauge("mailbox_depth", "Messages waiting in the mailbox").set_function(self._mailbox.qsize)
         self.gauge("malformed_messages", "Messages set aside unread").set_function(lambda: self.bus.malformed)
 
@@ -201,7 +203,7 @@ class Actor:
         log.info("%s is up; metrics at %s", self.id, self._metrics_url)
         while True:
             message, reply_subject = await self._mailbox.get()
-            self._received.labels(type(message).__name__).inc()
+            self._received(type(message).__name__).inc()
             if reply_subject:
                 self.spawn(self._reply(message, reply_subject))
             else:

@@ -123,7 +123,7 @@ class Generate(Message):
 
 
 class Tokens(Message):
-    """The next sampled tokens of a request. The last chunk has `finish` or `error`; an empty one says "still at it"."""
+    """The next sampled tokens of a request. The last chunk has `finish` or `error`."""
 
     request_id: str
     offset: Count  # tokens of this reply before this chunk
@@ -147,6 +147,12 @@ class Tokens(Message):
         self.finish, self.checksum = later.finish, later.checksum
         if later.experts is not None:
             self.experts = later.experts if self.experts is None else np.concatenate([self.experts, later.experts])
+
+
+class Working(Message):
+    """A server's open requests from one asker, which can so tell a long wait from a lost message."""
+
+    request_ids: list[str]
 
 
 class Cancel(Message):

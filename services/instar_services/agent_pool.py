@@ -20,7 +20,7 @@ from instar.tokens.chat import ChatFormat
 from instar_protocol.actor import Actor, Placement
 from instar_protocol.bus import ACK_WAIT, Delivery
 from instar_protocol.errors import InstarError, MalformedMessage
-from instar_protocol.messages import Episode, FailedEpisode, FailReason, Group, Message, StopReason, Task, Tokens
+from instar_protocol.messages import Episode, FailedEpisode, FailReason, Group, Message, StopReason, Task
 from instar_services.config import AgentConfig, Config
 
 log = logging.getLogger("instar.agent_pool")
@@ -51,8 +51,7 @@ class AgentPool(Actor):
         self._intake = self.spawn(self._take_tasks())
 
     def receive(self, message: Message) -> None:
-        if isinstance(message, Tokens):
-            self._routers.deliver(message)
+        self._routers.receive(message)
 
     async def drain(self) -> None:
         self._intake.cancel()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import importlib.util
 import itertools
 import json
@@ -166,7 +167,9 @@ def host(config: ConfigFile, overrides: Overrides = None) -> None:
     pipe, sys.stdout, ended = sys.stdout, sys.stderr, threading.Event()
 
     def ready(address: BusAddress, trainer: Service) -> None:
-        threads = 0 if "OMP_NUM_THREADS" in os.environ else trainer.threads
+        # It is too late to keep the script's threads from spinning, so they leave half the cores to the engines.
+        sharers = 2 if trainer.contends and settings.rollout.ahead else 1
+        threads = 0 if "OMP_NUM_THREADS" in os.environ else max(1, trainer.threads // sharers)
         print(json.dumps(run_arguments(settings, address) | {"threads": threads}), file=pipe, flush=True)
 
     def wait_for_parent() -> None:
@@ -207,7 +210,7 @@ def serve(
     job: Annotated[str, typer.Option(hidden=True)] = "",
 ) -> None:
     """Run one service, on the bus in bus.url or INSTAR_BUS_URL, or else in the live run in run.dir."""
-    from instar_protocol.actor import Placement
+    from instar_protocol.actor import GARBAGE_THRESHOLD, Placement
     from instar_services.launch.status import find_bus
 
     if frozen and role != ServiceRole.ENGINE:
@@ -225,6 +228,8 @@ def serve(
     placement = Placement(address, service_id or f"{role}-{os.urandom(3).hex()}", host, port)
     if role == ServiceRole.TRAINER:
         importlib.import_module("instar_services.preload")
+    elif role != ServiceRole.ENGINE:
+        gc.set_threshold(GARBAGE_THRESHOLD)
     module = importlib.import_module(f"instar_services.{role.replace('-', '_')}")
     if role != ServiceRole.TRAINER:
         module.build(placement, settings, "frozen" if frozen else job or "train").main()

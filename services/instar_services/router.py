@@ -4,7 +4,7 @@ import asyncio
 
 from instar.engines.dispatch import Dispatcher, Responder
 from instar_protocol.actor import Actor, Placement
-from instar_protocol.messages import Message, Tokens
+from instar_protocol.messages import Message
 from instar_services.config import Config
 
 
@@ -19,10 +19,8 @@ class Router(Actor):
         self.gauge("engines", "Engines that take requests").set_function(lambda: len(self.roster.up("engine")))
 
     def receive(self, message: Message) -> None:
-        if isinstance(message, Tokens):
-            self._engines.deliver(message)
-        else:
-            self._responder.receive(message)
+        self._engines.receive(message)
+        self._responder.receive(message)
 
     async def drain(self) -> None:
         await asyncio.sleep(0.2)  # for what was sent before the pools heard that we leave

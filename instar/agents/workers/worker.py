@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import gc
 import itertools
 import os
 import socket
@@ -24,6 +25,7 @@ from instar.agents.workers.link import Ask, Link, Play, Played, Pulse, Ready, Sa
 from instar.seeds import derive_seed
 from instar.tokens.chat import ChatFormat
 from instar.tokens.ledger import Context
+from instar_protocol.actor import GARBAGE_THRESHOLD
 from instar_protocol.codec import decode, encode
 from instar_protocol.errors import describe
 from instar_protocol.messages import Episode, FailedEpisode, Generate, Group, Prompt, Sampling, Task, Tokens
@@ -51,6 +53,7 @@ def work_as_process(end: socket.socket, load: Callable[[], Kit]) -> None:
     with contextlib.suppress(OSError):  # when memory runs out, the kernel should take us and not the trainer
         Path("/proc/self/oom_score_adj").write_text("1000")
     end.set_inheritable(False)
+    gc.set_threshold(GARBAGE_THRESHOLD)
     Worker(end, load, lambda: os._exit(0)).run()
 
 

@@ -30,6 +30,7 @@ class Service:
     node: int = 0
     gpus: tuple[int, ...] = ()  # places among those that its node shows
     threads: int = 0  # for each of its ranks; 0 where it runs no model
+    contends: bool = False  # whether a trainer and engines both use its cores
     rank: int = 0  # of a trainer, like `ranks`
     ranks: int = 1
 
@@ -52,8 +53,7 @@ def plan_services(config: Config, nodes: list[Node], job: str = "train") -> list
         *(Service("router", f"router-{n}") for n in range(config.router.replicas)),
         Service("broadcaster", "broadcaster"),
     ]
-    by_turns = config.rollout.ahead == 0 or job == "eval"
-    computing = _share_cores(nodes, trainers, engines, sizes, by_turns)
+    computing = _share_cores(nodes, trainers, engines, sizes)
     return [*(helpers if job != "train" or config.needs_engines else []), *computing]
 
 
@@ -133,20 +133,18 @@ def _seat_on_gpus(
 
 
 def _share_cores(
-    nodes: list[Node], trainers: list[Service], engines: list[Service], sizes: dict[str, int], by_turns: bool
+    nodes: list[Node], trainers: list[Service], engines: list[Service], sizes: dict[str, int]
 ) -> list[Service]:
-    """Thread pools that overlap spin against each other, unless they work by turns."""
+    """A trainer may use all of its node's cores, and so may the engines, since either often waits for the other."""
     training = Counter(service.node for service in trainers)
     sampling = Counter(service.node for service in engines for _ in range(sizes[service.id]))
 
-    def threads(service: Service) -> int:
-        node, cores = service.node, nodes[service.node].cores
-        for_engine = max(1, (cores if by_turns or not training[node] else cores // 2) // max(sampling[node], 1))
-        if service.role == "engine":
-            return for_engine
-        return max(1, (cores if by_turns else cores - sampling[node] * for_engine) // training[node])
+    def share(service: Service) -> Service:
+        node, peers = service.node, sampling if service.role == "engine" else training
+        contends = bool(training[node] and sampling[node])
+        return replace(service, threads=max(1, nodes[node].cores // peers[node]), contends=contends)
 
-    return [replace(service, threads=threads(service)) for service in (*engines, *trainers)]
+    return [*map(share, (*engines, *trainers))]
 
 
 def this_node() -> Node:

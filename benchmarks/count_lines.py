@@ -7,10 +7,12 @@ ROOT = Path(__file__).parents[1]
 LIMIT = 8600
 # What starts, watches or reads a run, parses its files, or serves one recipe: no rollout, update or push.
 OFF_PATH = (
+    "services/instar_services/backends.py",
     "services/instar_services/cli.py",
     "services/instar_services/config/",
     "services/instar_services/launch/",
     "services/instar_services/logs.py",
+    "services/instar_services/preload.py",
     "services/instar_services/replay.py",
     "services/instar_services/sources.py",
     "services/instar_services/tail.py",
@@ -21,6 +23,8 @@ OFF_PATH = (
     "instar/run/check.py",
     "instar/run/hosting.py",
     "instar/sandbox.py",
+    "instar/supervised.py",
+    "instar/userfiles.py",
 )
 
 if __name__ == "__main__":

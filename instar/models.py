@@ -5,16 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoProcessor,
-    AutoTokenizer,
-    GenerationConfig,
-)
 
 from instar_protocol.errors import InstarError
 
@@ -41,19 +33,19 @@ def gpu_uuid(device: torch.device) -> str | None:
 
 def load_config(name: str) -> Any:
     with _loading(name):
-        config = AutoConfig.from_pretrained(name)
+        config = transformers.AutoConfig.from_pretrained(name)
     if getattr(config, "quantization_config", None):  # its stored values mean nothing without their scales
         raise InstarError(f"the model {name!r} is quantized; train from its bfloat16 or float32 checkpoint")
     return config
 
 
 def sees_images(config: Any) -> bool:
-    return hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return hasattr(config, "vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def load_processor(name: str, arguments: dict[str, Any] | None = None) -> Any:
     """The model's tokenizer, or its processor if it sees images."""
-    reader: Any = AutoProcessor if sees_images(load_config(name)) else AutoTokenizer
+    reader: Any = transformers.AutoProcessor if sees_images(load_config(name)) else transformers.AutoTokenizer
     with _loading(name):
         return reader.from_pretrained(name, **(arguments or {}))
 
@@ -82,12 +74,12 @@ def blank_model(name: str) -> Any:
     with _loading(name), register_module_parameter_registration_hook(without_data):
         model = _model_class(config).from_config(config, dtype=torch.float32)
     with contextlib.suppress(OSError):  # not every model has one
-        model.generation_config = GenerationConfig.from_pretrained(name)
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     return model.eval()
 
 
 def _model_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText if sees_images(config) else transformers.AutoModelForCausalLM
 
 
 @contextlib.contextmanager

@@ -37,24 +37,29 @@ async def complete(engine, generate):
     return reply
 
 
-async def push(engine, model, version=None, break_off=False):
-    """Returns the version."""
+async def push(engine, model, version=None, break_off=False, staging="auto", halfway=lambda: None):
+    """As the engine service does it. `halfway` runs on the sender's thread. Returns the version."""
     table, sender = WeightTable(model), Sender("127.0.0.1", model.device)
     offer = sender.offer(next(VERSIONS) if version is None else version, table.specs(), timeout=60)
     plan = PushPlan("push", offer, uuid.uuid4().hex, "gloo", 1 + len(engine.gpus), {"engine": 1})
 
     def buckets():
         for index, pieces in enumerate(shards.plan_buckets(offer.tensors)):
-            if break_off and index == len(shards.plan_buckets(offer.tensors)) // 2:
-                raise ConnectionError
+            if index == len(shards.plan_buckets(offer.tensors)) // 2:
+                halfway()
+                if break_off:
+                    raise ConnectionError
             yield table.gather(pieces)
 
-    await engine.pause()
-    try:
-        sending = asyncio.to_thread(sender.send, plan, buckets())
-        await asyncio.gather(sending, engine.load_weights(plan, 1), return_exceptions=break_off)
-    finally:
-        await engine.resume()
+    async def load():
+        await engine.stage_weights(plan, 1, staging)
+        await engine.pause()
+        try:
+            await engine.load_weights(plan, 1)
+        finally:
+            await engine.resume()
+
+    await asyncio.gather(asyncio.to_thread(sender.send, plan, buckets()), load(), return_exceptions=break_off)
     return offer.version
 
 
@@ -150,7 +155,7 @@ class EngineContract:
         await push(engine, served_model())
         running = engine.generate(request(max_tokens=500))
         reply = await anext(running)
-        await push(engine, served_model(seed=1), break_off=True)
+        await push(engine, served_model(seed=1), break_off=True, staging="none")
         assert engine.version is None
 
         waiting = asyncio.ensure_future(complete(engine, request()))
@@ -163,6 +168,18 @@ class EngineContract:
         await running.aclose()
         assert len(set(reply.versions)) == 2
         assert gaps(model, PROMPT, reply)[reply.versions.index(version) :].max() < 1e-3
+
+    async def test_sampling_goes_on_while_shards_arrive_and_after_they_break_off(self, engine):
+        version, replies = await push(engine, model := served_model()), []
+        loop = asyncio.get_running_loop()
+
+        def sample():
+            replies.append(asyncio.run_coroutine_threadsafe(complete(engine, request()), loop).result(30))
+
+        await push(engine, served_model(seed=1), break_off=True, halfway=sample)
+        replies.append(await asyncio.wait_for(complete(engine, request()), 30))
+        assert [reply.versions for reply in replies] == [[version] * 8] * 2
+        assert max(gaps(model, PROMPT, reply).max() for reply in replies) < 1e-3
 
     async def test_a_push_that_does_not_fit_names_the_tensor(self, engine):
         specs = WeightTable(served_model()).specs()

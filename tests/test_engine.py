@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from engine_contract import PROMPT, EngineContract, complete, gaps, push, request, served_model
 from instar.engines.builtin.engine import BuiltinEngine
+from instar.engines.builtin.linear import favour_few_rows
 from instar.engines.builtin.sequence import Sequence, sample
 from instar.weights import shards
 from instar_protocol.errors import InstarError
@@ -105,18 +106,19 @@ def test_sampling_follows_the_tempered_distribution():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
-async def test_weights_swap_under_a_running_request(family, device, monkeypatch):
+@pytest.mark.parametrize("family, staging", [("llama", "auto"), ("llama", "none"), ("lfm2", "auto")])
+async def test_weights_swap_under_a_running_request(family, staging, device, monkeypatch):
     monkeypatch.setattr(shards, "BUCKET_BYTES", 10_000)
     engine, models = serving(family, device), [tiny_model(family), tiny_model(family, seed=1).to(device)]
     reply = Tokens("r", 0)
-    async for chunk in engine.generate(request(max_tokens=40)):
+    async for chunk in engine.generate(request(max_tokens=3000)):
         assert chunk.offset == len(reply.token_ids)
         reply.extend(chunk)
         if len(reply.token_ids) == 5:
-            await push(engine, models[1], version=1)
+            await push(engine, models[1], version=1, staging=staging)
+        if reply.versions.count(1) == 30:
+            break
 
-    assert len(reply.token_ids) == 40
     assert reply.versions == sorted(reply.versions) and set(reply.versions) == {0, 1}
     for version, model in enumerate(models):
         own = torch.tensor(reply.versions) == version
@@ -153,3 +155,12 @@ async def test_logits_that_are_not_finite_fail_the_request():
     await push(engine, model, 1)
     with pytest.raises(InstarError, match="not finite"):
         await complete(engine, request())
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_product_for_few_rows_is_that_of_a_linear_layer(bias):
+    layer = torch.nn.Linear(12, 5, bias)
+    favour_few_rows(layer)
+    for shape in [(0,), (1,), (1, 7), (2, 4), (3, 3), (256,), (257,)]:
+        inputs = torch.randn(*shape, 12)
+        torch.testing.assert_close(layer(inputs), torch.nn.functional.linear(inputs, layer.weight, layer.bias))

@@ -100,10 +100,11 @@ def test_a_push_over_nccl():
     table, sender = WeightTable(tiny_model().cuda()), Sender("127.0.0.1", torch.device("cuda", 0))
     size, offer = min(2, torch.cuda.device_count()), sender.offer(0, table.specs(), timeout=60)
     receiver = Receiver("127.0.0.1", torch.device("cuda", size - 1))
-    for group in ("first", "first", "second"):
+    for group, staging in [("first", "none"), ("first", "auto"), ("second", "host")]:
         plan = PushPlan("push", offer, group, "nccl", size, {})
         with ThreadPoolExecutor() as threads:
             sending = threads.submit(sender.send, plan, map(table.gather, shards.plan_buckets(offer.tensors)))
+            assert size == 1 or receiver.stage(plan, 1, staging) == (staging != "none")
             for name, tensor in shards.whole_tensors(receiver.receive(plan, 1) if size > 1 else ()):
                 assert torch.equal(tensor.cpu(), table.source(name).cpu())
             sending.result()

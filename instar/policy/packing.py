@@ -219,9 +219,7 @@ def _rows(members: list[_Sequence], device: torch.device) -> Layout:
     length = members[0].length
     padded = [np.minimum(np.arange(length), sequence.length - 1) for sequence in members]
     ids = _join([s.inputs[index][None] for s, index in zip(members, padded, strict=True)], device).long()
-    routes = [
-        s.routes[index].astype(np.int64) for s, index in zip(members, padded, strict=True) if s.routes is not None
-    ]
+    routes = [s.routes[rows].astype(np.int64) for s, rows in zip(members, padded, strict=True) if s.routes is not None]
     return Layout(
         input_ids=ids,
         position_ids=torch.arange(length, device=device).expand_as(ids),

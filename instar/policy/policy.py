@@ -268,9 +268,8 @@ def _new_value_head(model: Any) -> torch.nn.Parameter:
     """It starts at 0, so that it cannot disturb the layers below before it has learnt something."""
     like = model.get_output_embeddings().weight
     zeros = torch.zeros(like.shape[1] + 1, device=like.device)
-    return torch.nn.Parameter(
-        distribute_tensor(zeros, like.device_mesh, like.placements) if isinstance(like, DTensor) else zeros
-    )
+    placed = distribute_tensor(zeros, like.device_mesh, like.placements) if isinstance(like, DTensor) else zeros
+    return torch.nn.Parameter(placed)
 
 
 def _use_automodel(loader: str, device: torch.device, parallel: bool) -> bool:

@@ -58,9 +58,8 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, 
     if not isinstance(attention_mask, BlockMask):
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **settings)
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary positions leave them float32
-    output = _kernel(query.device.type)(
-        query, key, value, block_mask=attention_mask, scale=settings.get("scaling"), enable_gqa=True
-    )
+    attend = _kernel(query.device.type)
+    output = attend(query, key, value, block_mask=attention_mask, scale=settings.get("scaling"), enable_gqa=True)
     return output.transpose(1, 2).contiguous(), None
 
 

@@ -12,22 +12,10 @@ from typing import IO, Any, TypeVar
 
 from instar.engines.dispatch import Dispatcher, GenerationError, ServerLost
 from instar.run import records
+from instar_protocol import messages
 from instar_protocol.actor import CONNECT_SECONDS, Actor, Placement
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import (
-    EngineState,
-    Generate,
-    Group,
-    Message,
-    PolicyEvent,
-    Purpose,
-    PushPlan,
-    Role,
-    StepEvent,
-    Task,
-    Tokens,
-    VersionReady,
-)
+from instar_protocol.messages import Generate, Group, Message, PolicyEvent, Purpose, PushPlan, Role, Task, Tokens
 
 log = logging.getLogger("instar.run")
 T = TypeVar("T")
@@ -157,7 +145,7 @@ class TrainerActor(Actor):
         with contextlib.suppress(TimeoutError):
             await self.roster.wait_for(lambda: len(self.roster.engines(frozen)) >= count, _PATIENCE_SECONDS)
 
-    async def engines(self) -> dict[str, EngineState]:
+    async def engines(self) -> dict[str, messages.EngineState]:
         return {beat.id: beat.engine for beat in self.roster.engines() if beat.engine}
 
     async def ask_teacher(self, requests: list[Generate], vocabulary: str) -> list[Tokens]:
@@ -194,7 +182,7 @@ class TrainerActor(Actor):
                 return await self._finished[purpose].get()
         return None
 
-    async def record_step(self, event: StepEvent, key: str) -> None:
+    async def record_step(self, event: messages.StepEvent, key: str) -> None:
         records.append_message(self._folder, event)
         records.append_metrics(self._folder, event.metrics)
         self._steps.inc()
@@ -204,7 +192,7 @@ class TrainerActor(Actor):
             self._last_step.labels(name).set(float("nan") if value is None else value)
         await self.bus.append("trajectories", event, key)
 
-    async def plan_push(self, offer: VersionReady) -> PushPlan:
+    async def plan_push(self, offer: messages.VersionReady) -> PushPlan:
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
             for broadcaster in self.roster.up("broadcaster"):

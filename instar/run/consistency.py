@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 import torch
 
@@ -30,12 +31,8 @@ def probe_requests(
     context: list[int], version: int, tokens: int, experts: bool, temperature: float = PROBE_TEMPERATURE
 ) -> list[Generate]:
     ids, sampling = np.array(context, np.int32), Sampling(tokens, temperature)
-    return [
-        Generate(
-            f"probe-{seed}", ids, sampling, seed, min_version=version, experts_from=0 if experts else None, urgent=True
-        )
-        for seed in range(MIN_TOKENS // 2)
-    ]
+    first = Generate("", ids, sampling, min_version=version, experts_from=0 if experts else None, urgent=True)
+    return [msgspec.structs.replace(first, request_id=f"probe-{seed}", seed=seed) for seed in range(MIN_TOKENS // 2)]
 
 
 def probe_batch(requests: list[Generate], replies: dict[str, list[Tokens]], version: int) -> Batch:
@@ -66,10 +63,8 @@ def compare(crew: Crew, batch: Batch, temperature: float | None = None, replay: 
             agreement = (used == routes)[predictors].all(-1).float().mean(-1)
         rows = torch.stack([torch.ones_like(gaps), gaps, agreement], 1).cpu()
         totals.index_add_(0, batch.group_ids[part.episode_ids.cpu()], rows)
-    totals = policy.total(totals)
-    return [
-        Comparison(gap, None if math.isnan(share) else share) for gap, share in (totals[:, 1:] / totals[:, :1]).tolist()
-    ]
+    tokens, sums = policy.total(totals).tensor_split([1], dim=1)
+    return [Comparison(gap, None if math.isnan(share) else share) for gap, share in (sums / tokens).tolist()]
 
 
 def check_engines(crew: Crew, batch: Batch, tolerance: float, first: bool) -> float:

@@ -43,9 +43,8 @@ class Conversation:
         if isinstance(prompt, str) and not self._chat.has_template:
             self._rendered = prompt
         else:
-            self._messages = self._chat.escape(
-                [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            )
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            self._messages = self._chat.escape(messages)
             self._rendered = self._chat.render(self._messages, self._tools, self._gallery)
 
     def start(self, opening: str | None = None) -> None:

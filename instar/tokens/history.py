@@ -88,9 +88,8 @@ def written_reply(chat: ChatFormat, messages: Messages, tools: Messages | None, 
 
 
 def _shared_length(first: str, second: str) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 @functools.cache

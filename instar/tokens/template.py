@@ -74,9 +74,8 @@ class Template:
         self._takes_two_users = self._shows("First probe", [first, first])
         self._takes_late_system = self._shows("Rule", [rule | {"content": "A"}, first, said, rule, first], after="Said")
         self._lists_tools = self._shows("probe_tool", [first], PROBE_TOOLS)
-        self._takes_argument_maps = self._shows("Probeville", [first, call], PROBE_TOOLS) and not self._shows(
-            "{'city'", [first, call], PROBE_TOOLS
-        )
+        shown, as_python = (self._shows(text, [first, call], PROBE_TOOLS) for text in ("Probeville", "{'city'"))
+        self._takes_argument_maps = shown and not as_python
         self.writes_calls = self._shows("Probeville", [first, call], PROBE_TOOLS)
         self._writes_results = self._shows("Second probe", PROBE_TURNS, PROBE_TOOLS)
         self._writes_bare_results = self._shows("Second probe", [first, said, result], PROBE_TOOLS)
@@ -121,9 +120,8 @@ class Template:
     def _fit(self, messages: Messages, tools: Messages | None) -> Messages:
         messages = [self._fit_message(message) for message in messages]
         while len(messages) > 1 and messages[0]["role"] == messages[1]["role"] == "system":
-            messages[:2] = [
-                {"role": "system", "content": joined(messages[0]["content"], messages[1]["content"], "\n\n")}
-            ]
+            content = joined(messages[0]["content"], messages[1]["content"], "\n\n")
+            messages[:2] = [{"role": "system", "content": content}]
         if tools and not self._lists_tools:
             schemas = "\n".join(_json(tool.get("function", tool)) for tool in tools)
             listing = f"You can use these tools:\n{schemas}{'' if self.writes_calls else _HOW_TO_CALL}"

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from instar.models import gpu_uuid
 from instar.weights.deltas import apply_changes, changes, checksum
+from instar.weights.memory import free_bytes
 from instar.weights.shards import Piece, bucket_bytes, plan_buckets
 from instar_protocol.messages import PushPlan, Staging, TensorSpec, VersionReady
 
@@ -56,8 +56,7 @@ class _Member:
         sizes = [*map(bucket_bytes, plan_buckets(plan.offer.tensors))]
         if sizes != [*map(len, self._copy)]:
             self._copy, self._base = [], None
-            free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-            if 3 * sum(sizes) <= free:
+            if 3 * sum(sizes) <= free_bytes(device):
                 self._copy = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
         return bool(self._copy)
 

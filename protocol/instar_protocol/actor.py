@@ -125,16 +125,8 @@ class Actor:
 
     async def beat(self) -> None:
         """Sends a heartbeat now, for a change that others should not hear of a second late."""
-        beat = Heartbeat(
-            self.role,
-            self.id,
-            socket.gethostname(),
-            os.getpid(),
-            self._started,
-            self._metrics_url,
-            self.state,
-            self.engine_state(),
-        )
+        process = socket.gethostname(), os.getpid(), self._started
+        beat = Heartbeat(self.role, self.id, *process, self._metrics_url, self.state, self.engine_state())
         if self.bus.connected:
             await self.bus.publish(self.bus.subjects.heartbeats(self.role), beat)
 

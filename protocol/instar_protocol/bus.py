@@ -129,9 +129,8 @@ class Bus:
 
     async def request(self, service_id: str, message: Message, answer: type[M], timeout: float = TIMEOUT) -> M:
         try:
-            raw = await self._client.request(
-                self.subjects.mailbox(service_id), await self._pack(message, "transit"), timeout
-            )
+            data = await self._pack(message, "transit")
+            raw = await self._client.request(self.subjects.mailbox(service_id), data, timeout)
             reply = await self._unpack(raw.data)
         except _AWAY:
             raise ConnectionError(f"{service_id} did not answer {type(message).__name__}") from None
@@ -239,9 +238,7 @@ class Bus:
         if len(data) <= room:
             return data
         if len(data) > MAX_MESSAGE_BYTES:
-            raise MalformedMessage(
-                f"a {type(message).__name__} has {len(data)} bytes; the limit is {MAX_MESSAGE_BYTES}"
-            )
+            raise MalformedMessage(f"a {type(message).__name__} has {len(data)} bytes, over {MAX_MESSAGE_BYTES}")
         reference = Reference(self.subjects.store(bucket), uuid.uuid4().hex)
         options = api.ObjectMeta(options=api.ObjectMetaOptions(max_chunk_size=room))
         await (await self._bucket(reference)).put(reference.name, data, options)

@@ -50,9 +50,8 @@ def _unwrap_extension(code: int, data: memoryview) -> int:
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=_pack_array)
 _header_decoder = msgspec.msgpack.Decoder(_Header)
-_decoder = msgspec.msgpack.Decoder(
-    functools.reduce(operator.or_, Message.__subclasses__()), dec_hook=_unpack_array, ext_hook=_unwrap_extension
-)
+_any_message = functools.reduce(operator.or_, Message.__subclasses__())
+_decoder = msgspec.msgpack.Decoder(_any_message, dec_hook=_unpack_array, ext_hook=_unwrap_extension)
 
 
 def encode(message: Message) -> bytes:

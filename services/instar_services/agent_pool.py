@@ -36,9 +36,8 @@ class AgentPool(Actor):
         super().__init__(placement)
         self._concurrency = settings.concurrency
         self._routers = Dispatcher(self, "router")
-        self._workers = Workers(
-            self, self._routers, start_worker, settings.workers, settings.timeout, settings.memory_gb * 2**30
-        )
+        memory = settings.memory_gb * 2**30
+        self._workers = Workers(self, self._routers, start_worker, settings.workers, settings.timeout, memory)
         self._groups: dict[asyncio.Task[None], int] = {}  # in progress, with their episode counts
         self._episodes = self.counter("episodes", "Episodes ended, by stop reason or failure", "outcome")
         for outcome in (*get_args(StopReason), *get_args(FailReason)):  # or Prometheus would miss each first one
@@ -149,7 +148,7 @@ def build(placement: Placement, config: Config, job: str = "train") -> AgentPool
 
 
 def _try_agents(config: Config) -> None:
-    """Finds a broken file before any model loads, and keeps the user's code out of this process."""
+    """Finds a broken file before any task is taken, and keeps the user's code out of this process."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_report_load, args=(config, theirs))

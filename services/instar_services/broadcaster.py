@@ -5,18 +5,10 @@ import logging
 import time
 import uuid
 
+from instar_protocol import messages
 from instar_protocol.actor import Actor, Placement
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import (
-    Done,
-    Heartbeat,
-    LoadWeights,
-    Message,
-    PolicyEvent,
-    PrepareWeights,
-    PushPlan,
-    VersionReady,
-)
+from instar_protocol.messages import Done, Heartbeat, Message, PolicyEvent, PushPlan, VersionReady
 from instar_services.config import Config
 
 log = logging.getLogger("instar.broadcaster")
@@ -59,7 +51,7 @@ class Broadcaster(Actor):
 
         async def accepts(engine: Heartbeat) -> bool:
             try:
-                await self.ask(engine, PrepareWeights(offer.tensors), Done, timeout=5)
+                await self.ask(engine, messages.PrepareWeights(offer.tensors), Done, timeout=5)
             except (ConnectionError, InstarError) as error:
                 log.warning("left out of version %d: %s", offer.version, error)
                 self.roster.forget(engine.id)  # until its next heartbeat
@@ -94,7 +86,7 @@ class Broadcaster(Actor):
 
         async def load(engine: Heartbeat) -> None:
             try:
-                await self.ask(engine, LoadWeights(plan), Done, plan.offer.load_seconds)
+                await self.ask(engine, messages.LoadWeights(plan), Done, plan.offer.load_seconds)
             except (ConnectionError, InstarError) as error:
                 failed[engine.id], self._members = str(error), None
             self._pushes.labels("failed" if engine.id in failed else "loaded").inc()

@@ -12,20 +12,10 @@ from instar.engines.dispatch import Responder
 from instar.engines.interface import Engine
 from instar.tokens.chat import vocabulary_digest
 from instar.tokens.ledger import checksum
+from instar_protocol import messages
 from instar_protocol.actor import Actor, Placement
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import (
-    NO_VERSION,
-    Done,
-    EngineState,
-    Generate,
-    LoadWeights,
-    Message,
-    PrepareWeights,
-    PushPlan,
-    TensorSpec,
-    Tokens,
-)
+from instar_protocol.messages import Done, EngineState, Generate, Message, PushPlan, TensorSpec, Tokens
 from instar_services.backends import engine_backend
 from instar_services.config import Config, EngineConfig
 
@@ -79,10 +69,10 @@ class EngineService(Actor):
                 yield chunk
 
     async def answer(self, request: Message) -> Message:
-        if isinstance(request, PrepareWeights):
+        if isinstance(request, messages.PrepareWeights):
             async with self._loading:  # so an engine that is stuck in one push is left out of the next
                 self._check_weights(request.tensors)
-        elif isinstance(request, LoadWeights):
+        elif isinstance(request, messages.LoadWeights):
             # A load cannot be cancelled, so one that hangs must end the process.
             hung = RuntimeError(f"the push of version {request.plan.offer.version} hangs")
             alarm = asyncio.get_running_loop().call_later(request.plan.offer.load_seconds + 5, self.fail, hung)
@@ -139,11 +129,12 @@ class EngineService(Actor):
 
     def collect(self) -> Iterator[Metric]:
         """The engine's own totals, for Prometheus."""
-        stats, version = self._engine.stats, self._engine.version
+        stats, held = self._engine.stats, self._engine.version
+        version = messages.NO_VERSION if held is None else held
         yield CounterMetricFamily("instar_computed_tokens", "Tokens run through the model", stats.computed_tokens)
         yield CounterMetricFamily("instar_reused_tokens", "Tokens served by shared work", stats.reused_tokens)
         yield CounterMetricFamily("instar_busy_seconds", "Time spent in the model", stats.busy_seconds)
-        yield GaugeMetricFamily("instar_policy_version", "The version held", NO_VERSION if version is None else version)
+        yield GaugeMetricFamily("instar_policy_version", "The version held", version)
 
 
 def load_engine(config: Config, host: str) -> Engine:

@@ -119,9 +119,8 @@ class Responses:
                 parts = [_OutputText(content)] if isinstance(content, str) else content
                 self.call.add_assistant("".join(part.text for part in parts if isinstance(part, _Text)))
             case _Message(role, content):
-                self.call.messages.append(
-                    {"role": "user" if role == "user" else "system", "content": _content(content)}
-                )
+                speaker = "user" if role == "user" else "system"
+                self.call.messages.append({"role": speaker, "content": _content(content)})
             case _Reasoning(thoughts, summary):
                 self.call.add_assistant(reasoning="".join(part.text for part in thoughts or summary or ()))
             case _FunctionCall(call_id, name, arguments):

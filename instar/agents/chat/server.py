@@ -113,9 +113,8 @@ class ChatServer:
 def shared_server() -> ChatServer:
     # Or SDKs would send each call, and its key, to the user's proxy.
     direct = [host for name in ("no_proxy", "NO_PROXY") for host in os.environ.get(name, "").split(",") if host]
-    os.environ["no_proxy"] = os.environ["NO_PROXY"] = (
-        "*" if "*" in direct else ",".join(dict.fromkeys([*direct, _HOST]))
-    )
+    hosts = "*" if "*" in direct else ",".join(dict.fromkeys([*direct, _HOST]))
+    os.environ["no_proxy"] = os.environ["NO_PROXY"] = hosts
     with contextlib.suppress(ValueError, OSError):  # each open call takes two sockets
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     return ChatServer()

@@ -56,9 +56,8 @@ class Session:
         rollout = (call.model == FROZEN and self.rollout.frozen) or self.rollout
         chat = rollout.chat
         if call.model.startswith("instar-") and call.model not in self.models:
-            raise ApiError(
-                f"model: there is no {call.model!r}, only {', '.join(self.models)}", "model", 404, "model_not_found"
-            )
+            problem = f"model: there is no {call.model!r}, only {', '.join(self.models)}"
+            raise ApiError(problem, "model", 404, "model_not_found")
         if not call.messages:
             raise ApiError("messages must not be empty", "messages")
         if call.tools and not rollout.raw_replies and not parses_calls(chat):
@@ -187,9 +186,8 @@ def _strictness(call: Call) -> Callable[[dict[str, Any]], bool]:
     def accepts(function: dict[str, Any]) -> bool:
         schema = call.strict.get(function["name"], True)
         try:  # an empty registry fetches no $ref
-            return jsonschema.Draft202012Validator(schema, registry=referencing.Registry()).is_valid(
-                function["arguments"]
-            )
+            validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
+            return validator.is_valid(function["arguments"])
         except Unresolvable:
             return False
 

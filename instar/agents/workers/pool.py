@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import os
 import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
+
+import psutil
 
 from instar.agents.workers.link import Ask, Link, Play, Played, Pulse, Ready, Sampled, Stop
 from instar.agents.workers.worker import PULSE_SECONDS
@@ -230,6 +230,6 @@ class Workers:
 
 
 def _resident_bytes(pid: int | None) -> int:
-    with contextlib.suppress(OSError):
-        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(psutil.Error):
+        return int(psutil.Process(pid).memory_info().rss) if pid else 0
     return 0

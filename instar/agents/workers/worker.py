@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import gc
 import itertools
@@ -16,7 +15,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +45,7 @@ class Kit:
     raw_replies: bool
     image_sources: list[str]
     threads: int
-    runners: dict[str, Runner] = dataclasses.field(default_factory=dict)  # of the sources that have their own
+    runners: dict[str, Runner] = field(default_factory=dict)  # of the sources that have their own
 
 
 def work_as_process(end: socket.socket, load: Callable[[], Kit]) -> None:
@@ -168,9 +167,7 @@ class Worker:
         policy, frozen = (functools.partial(generate, frozen=flag) for flag in (False, True))
         rollout = Rollout(episode_id, task, kit.chat, kit.max_turns, policy, kit.raw_replies, kit.image_sources)
         if kit.frozen_chat:
-            rollout = dataclasses.replace(
-                rollout, frozen=dataclasses.replace(rollout, chat=kit.frozen_chat, generate=frozen)
-            )
+            rollout = replace(rollout, frozen=replace(rollout, chat=kit.frozen_chat, generate=frozen))
         outcome: Episode | FailedEpisode = FailedEpisode(episode_id, "agent_error", "the agent was cancelled")
         try:
             outcome = await play(kit.runners.get(task.prompt.source, kit.runner), rollout)

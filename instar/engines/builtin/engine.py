@@ -152,12 +152,11 @@ class BuiltinEngine:
             return {}
         chunks = {}
         for sequence, token, logprob in zip(ready, *sample(logits, ready), strict=True):
-            chunk = chunks[sequence] = Tokens(
-                sequence.request.request_id, sequence.sampled, [token], [logprob], [version]
-            )
+            request = sequence.request
+            chunk = chunks[sequence] = Tokens(request.request_id, sequence.sampled, [token], [logprob], [version])
             sequence.tokens.append(token)
-            chunk.finish = finish_of(sequence.tokens, sequence.sampled, sequence.request.sampling, self.tokenizer)
-            if sequence.request.experts_from is not None:
+            chunk.finish = finish_of(sequence.tokens, sequence.sampled, request.sampling, self.tokenizer)
+            if request.experts_from is not None:
                 chunk.experts = self._forward.routes(sequence, sequence.routed)
                 sequence.routed = sequence.cached
             if not math.isfinite(logprob):

@@ -33,6 +33,7 @@ from instar_protocol.errors import InstarError, describe
 from instar_protocol.messages import Generate, PushPlan, Staging, TensorSpec, Tokens
 
 WORKER = "instar.engines.vllm.worker.WorkerExtension"
+Chunks = asyncio.Queue[Tokens | Exception]
 
 
 def engine_arguments(
@@ -84,11 +85,8 @@ class VllmEngine:
         self._expert_count = routing.experts if routing else 0
         self._expert_layers = list(expert_blocks(blank))  # vLLM also returns rows for dense layers
         self.tokenizer = AutoTokenizer.from_pretrained(model_name)
-        self._image_token: Any = None
-        if sees_images(blank.config):
-            self._image_token = self.tokenizer.convert_tokens_to_ids(
-                AutoProcessor.from_pretrained(model_name).image_token
-            )
+        placeholder = AutoProcessor.from_pretrained(model_name).image_token if sees_images(blank.config) else None
+        self._image_token: Any = placeholder and self.tokenizer.convert_tokens_to_ids(placeholder)
 
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_HOST_IP", host)
@@ -115,12 +113,11 @@ class VllmEngine:
             await self._serving.wait()
         prompt["cache_salt"] = f"version {self.version}"  # with keeps_kv, old blocks are still in the cache
         # A task of its own takes each token from vLLM at once, however slow our caller is, and stamps it.
-        chunks: asyncio.Queue[Tokens | Exception] = asyncio.Queue()
+        chunks: Chunks = asyncio.Queue()
         pump = asyncio.create_task(self._pump(request, prompt, chunks))
         try:
             while True:
-                chunk = await chunks.get()
-                if isinstance(chunk, Exception):
+                if isinstance(chunk := await chunks.get(), Exception):
                     raise chunk
                 yield chunk
                 if chunk.finish:
@@ -182,11 +179,10 @@ class VllmEngine:
             raise InstarError("a request has images, and this model takes none")
         for image in reversed(request.images):  # vLLM expands each placeholder itself
             ids[image.start : image.end] = [self._image_token]
-        return TokensPrompt(
-            prompt_token_ids=ids, multi_modal_data={"image": [open_image(i.data) for i in request.images]}
-        )
+        images = [open_image(image.data) for image in request.images]
+        return TokensPrompt(prompt_token_ids=ids, multi_modal_data={"image": images})
 
-    async def _pump(self, request: Generate, prompt: TokensPrompt, chunks: "asyncio.Queue[Tokens | Exception]") -> None:
+    async def _pump(self, request: Generate, prompt: TokensPrompt, chunks: Chunks) -> None:
         self._count_open(+1)
         try:
             await (self._score if request.forced else self._read_reply)(request, prompt, chunks)
@@ -196,9 +192,7 @@ class VllmEngine:
         finally:
             self._count_open(-1)
 
-    async def _read_reply(
-        self, request: Generate, prompt: TokensPrompt, chunks: "asyncio.Queue[Tokens | Exception]"
-    ) -> None:
+    async def _read_reply(self, request: Generate, prompt: TokensPrompt, chunks: Chunks) -> None:
         name, tokens = uuid.uuid4().hex, request.token_ids.tolist()
         versions: list[int] = []
         chunk = Tokens(request.request_id, request.sampled)
@@ -228,9 +222,7 @@ class VllmEngine:
             chunk.experts = self._routes(completion.routed_experts, len(tokens) - 1 - request.experts_from)
         chunks.put_nowait(chunk)
 
-    async def _score(
-        self, request: Generate, prompt: TokensPrompt, chunks: "asyncio.Queue[Tokens | Exception]"
-    ) -> None:
+    async def _score(self, request: Generate, prompt: TokensPrompt, chunks: Chunks) -> None:
         """Reads the forced ids as more prompt, in one pass."""
         forced, version = request.forced[request.sampled :], self.version
         prompt["prompt_token_ids"] += forced
@@ -242,9 +234,8 @@ class VllmEngine:
             raise InstarError("the weights changed while a request was scored")
         logprobs = [row[token].logprob for row, token in zip(rows, forced, strict=True)]
         self.stats.computed_tokens += len(request.token_ids) + len(forced)
-        chunks.put_nowait(
-            Tokens(request.request_id, request.sampled, forced, logprobs, [version] * len(forced), "length")
-        )
+        versions = [version] * len(forced)
+        chunks.put_nowait(Tokens(request.request_id, request.sampled, forced, logprobs, versions, "length"))
 
     def _stamp(self, request: Generate, tokens: list[int], completion: CompletionOutput) -> Tokens:
         """The output's tokens up to where the reply ends. They are also added to `tokens`."""

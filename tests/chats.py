@@ -67,7 +67,8 @@ class Engine:
             ids = [*whole.token_ids, token]
             chunk = Tokens("r", 0, [token], [-0.5], [0], finish_of(ids, len(ids), sampling, self.chat.tokenizer))
             whole.extend(chunk)
-            on_tokens(chunk)
+            if on_tokens:
+                on_tokens(chunk)
             if chunk.finish:
                 break
             await asyncio.sleep(0)

@@ -28,14 +28,14 @@ def train(policy, optimizer, steps):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoe", "mixtral"])
 def test_a_push_carries_exactly_the_tensors_of_the_models_checkpoint(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "BUCKET_BYTES", 17_000)
+    monkeypatch.setattr(shards, "BUCKET_BYTES", 16_992)
     source, target = tiny_model(family), tiny_model(family, seed=1)
     source.save_pretrained(tmp_path)
     ours, theirs = WeightTable(source), WeightTable(target)
     pieces = []
     for bucket in shards.plan_buckets(ours.specs()):
         data = ours.gather(bucket).clone()
-        assert len(data) <= 17_000
+        assert len(data) <= 16_992
         pieces += [(piece, piece.view(data)) for piece in bucket]
     torch.testing.assert_close(
         dict(shards.whole_tensors(pieces)), load_file(tmp_path / "model.safetensors"), atol=0, rtol=0

@@ -148,7 +148,7 @@ def build(placement: Placement, config: Config, job: str = "train") -> AgentPool
 
 
 def _try_agents(config: Config) -> None:
-    """Finds a broken file before any task is taken, and keeps the user's code out of this process."""
+    """Finds a broken file before any model loads, and keeps the user's code out of this process."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_report_load, args=(config, theirs))

@@ -82,6 +82,9 @@ class Supervisor:
             self._new_meeting()
             for service in self.plan({}):
                 self._start(service)
+                # A pool tries the agent file before its first heartbeat, so a broken one fails before models load.
+                while service.id == "agent-pool-0" and self._lives[service.id].silence is None:
+                    await self._tick(bus)
             while not await self._tick(bus):
                 self._scale()
                 self._follow_guests()

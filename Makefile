@@ -72,8 +72,13 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python benchmarks/count_lines.py
 
-bench: setup
+bench: setup $(STACK)/.installed
 	$(BIN)/python benchmarks/addition_vs_trl.py
+	$(BIN)/python benchmarks/tools_vs_plain.py
+	$(STACK)/bin/python benchmarks/engine_vs_peers.py
+	$(BIN)/python benchmarks/push.py
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/footprint.py
 
 # Pins what .venv holds. To upgrade: empty the file, remove .venv, and run `make setup constraints`.
 constraints:

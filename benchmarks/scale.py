@@ -139,7 +139,7 @@ def overlap_and_scaling() -> None:
 
 def load() -> None:
     """At a GPU's pace: 50 tokens a second for each request."""
-    measure(Cluster(64, slots=96, groups_per_engine=8))
+    measure(Cluster(64, ahead=7, slots=96, groups_per_engine=6, window=60))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from engine_contract import PROMPT, EngineContract, complete, gaps, push, request, served_model
 from instar.engines.builtin.engine import BuiltinEngine
-from instar.engines.builtin.linear import favour_few_rows
 from instar.engines.builtin.sequence import Sequence, sample
 from instar.weights import shards
 from instar_protocol.errors import InstarError
@@ -155,12 +154,3 @@ async def test_logits_that_are_not_finite_fail_the_request():
     await push(engine, model, 1)
     with pytest.raises(InstarError, match="not finite"):
         await complete(engine, request())
-
-
-@pytest.mark.parametrize("bias", [False, True])
-def test_the_product_for_few_rows_is_that_of_a_linear_layer(bias):
-    layer = torch.nn.Linear(12, 5, bias)
-    favour_few_rows(layer)
-    for shape in [(0,), (1,), (1, 7), (2, 4), (3, 3), (256,), (257,)]:
-        inputs = torch.randn(*shape, 12)
-        torch.testing.assert_close(layer(inputs), torch.nn.functional.linear(inputs, layer.weight, layer.bias))

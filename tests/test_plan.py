@@ -28,7 +28,7 @@ def computing(nodes, *overrides):
 
 def test_cores_are_shared_out_on_each_node():
     assert [(s.threads, s.contends) for s in computing([Node(8, 0)])] == [(4, True), (4, True), (8, True)]
-    assert not any(s.contends for s in computing([Node(8, 0)] * 2))
+    assert not any(s.contends for s in computing([Node(8, 0)] * 2) + computing([Node(8, 0)], "rollout.ahead=0"))
     assert [(s.node, s.threads) for s in computing([Node(8, 0)] * 2)] == [(1, 4), (1, 4), (0, 8)]
 
 

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from instar import ranks
+from instar.linear import speed_up_linear_layers
 from instar.models import attention_windows, blank_model, load_model
 from instar.policy.lora import Lora, add_adapters, start_adapters
 from instar.policy.tree_masks import BACKEND
@@ -119,6 +120,7 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _prepare(model: Any, dtype: torch.dtype, device: torch.device, recompute: bool, lora: Lora | None) -> None:
     layers = layers_of(model)
+    speed_up_linear_layers(model, device)
     if lora:
         add_adapters(model, lora)
     if recompute:

@@ -8,6 +8,8 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.utils.checkpoint import checkpoint
 
+from instar.linear import linear
+
 LOGITS_PER_CHUNK = 2**25
 
 
@@ -27,7 +29,7 @@ class OutputHead:
         tensors = [gather_for_compute(tensor).to(self._dtype) for tensor in self._tensors]
 
         def head(hidden: torch.Tensor) -> torch.Tensor:
-            logits = torch.nn.functional.linear(hidden.to(self._dtype), *tensors)
+            logits = linear(hidden.to(self._dtype), *tensors)
             if self._scale != 1:
                 logits = logits * self._scale
             return torch.tanh(logits / self._cap) * self._cap if self._cap else logits

@@ -168,7 +168,7 @@ def host(config: ConfigFile, overrides: Overrides = None) -> None:
 
     def ready(address: BusAddress, trainer: Service) -> None:
         # It is too late to keep the script's threads from spinning, so they leave half the cores to the engines.
-        sharers = 2 if trainer.contends and settings.rollout.ahead else 1
+        sharers = 2 if trainer.contends else 1
         threads = 0 if "OMP_NUM_THREADS" in os.environ else max(1, trainer.threads // sharers)
         print(json.dumps(run_arguments(settings, address) | {"threads": threads}), file=pipe, flush=True)
 

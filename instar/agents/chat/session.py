@@ -127,11 +127,8 @@ class Session:
             loop.call_soon_threadsafe(chunks.put_nowait, chunk)
 
         sampling = prepared.rollout.bounded(prepared.sampling, prepared.context)
-        sampled = asyncio.ensure_future(
-            prepared.rollout.generate(
-                prepared.context, sampling, on_tokens=on_tokens if call.stream else None, seed=seed
-            )
-        )
+        generate, reading = prepared.rollout.generate, on_tokens if call.stream else None
+        sampled = asyncio.ensure_future(generate(prepared.context, sampling, on_tokens=reading, seed=seed))
         sampled.add_done_callback(lambda _: chunks.put_nowait(None))
         try:
             while (chunk := await chunks.get()) and not chunk.finish:

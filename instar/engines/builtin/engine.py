@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import torch
 
 from instar.engines.builtin.forward import SeparateForward, SharedForward
-from instar.engines.builtin.linear import favour_few_rows
 from instar.engines.builtin.sequence import Sequence, sample
 from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
+from instar.linear import speed_up_linear_layers
 from instar.models import attention_windows, gpu_uuid, layer_kinds, shares_images
 from instar.routing import Routing
 from instar.weights.shards import check_tensors
@@ -54,7 +54,7 @@ class BuiltinEngine:
         self._cache_tokens = cache_tokens
         self._receiver = Receiver(host, model.device)
         self._weights = WeightTable(model)
-        favour_few_rows(model)
+        speed_up_linear_layers(model, model.device)
         routing = _observable_routing(model)
         self.has_experts = routing is not None
         self._forward: SharedForward | SeparateForward

@@ -70,8 +70,8 @@ def compute_environment(service: Service, host: str) -> dict[str, str]:
     if not service.threads:
         return {}
     defaults = {"OMP_NUM_THREADS": str(service.threads), **ALLOCATOR}
-    if service.contends:  # a thread that spins for long at a barrier keeps the one that it waits for off the core
-        defaults["GOMP_SPINCOUNT"] = "10000"
+    # A thread that spins for long at a barrier keeps the one that it waits for off the core.
+    defaults["GOMP_SPINCOUNT"] = "1000" if service.contends else "30000"
     if interface := _interface_of(host):  # or gloo would listen wherever the machine's name resolves
         defaults["GLOO_SOCKET_IFNAME"] = interface
     environment = {name: value for name, value in defaults.items() if name not in os.environ}

@@ -30,7 +30,7 @@ class Service:
     node: int = 0
     gpus: tuple[int, ...] = ()  # places among those that its node shows
     threads: int = 0  # for each of its ranks; 0 where it runs no model
-    contends: bool = False  # whether a trainer and engines both use its cores
+    contends: bool = False  # whether a trainer and engines use its cores at the same time
     rank: int = 0  # of a trainer, like `ranks`
     ranks: int = 1
 
@@ -53,7 +53,7 @@ def plan_services(config: Config, nodes: list[Node], job: str = "train") -> list
         *(Service("router", f"router-{n}") for n in range(config.router.replicas)),
         Service("broadcaster", "broadcaster"),
     ]
-    computing = _share_cores(nodes, trainers, engines, sizes)
+    computing = _share_cores(nodes, trainers, engines, sizes, by_turns=config.rollout.ahead == 0)
     return [*(helpers if job != "train" or config.needs_engines else []), *computing]
 
 
@@ -133,7 +133,7 @@ def _seat_on_gpus(
 
 
 def _share_cores(
-    nodes: list[Node], trainers: list[Service], engines: list[Service], sizes: dict[str, int]
+    nodes: list[Node], trainers: list[Service], engines: list[Service], sizes: dict[str, int], by_turns: bool
 ) -> list[Service]:
     """A trainer may use all of its node's cores, and so may the engines, since either often waits for the other."""
     training = Counter(service.node for service in trainers)
@@ -141,7 +141,7 @@ def _share_cores(
 
     def share(service: Service) -> Service:
         node, peers = service.node, sampling if service.role == "engine" else training
-        contends = bool(training[node] and sampling[node])
+        contends = bool(training[node] and sampling[node]) and not by_turns
         return replace(service, threads=max(1, nodes[node].cores // peers[node]), contends=contends)
 
     return [*map(share, (*engines, *trainers))]

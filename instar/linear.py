@@ -1,0 +1,46 @@
+"""Float32 linear layers through oneDNN on x86 CPUs. torch's own choice, MKL, has half the speed on AMD's AVX-512."""
+
+import functools
+from typing import Any
+
+import torch
+
+_USABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_MIN_WEIGHTS = 2**16  # below, compiling a kernel for each new shape costs more than it gains
+_FEW_ROWS = 64
+
+
+def speed_up_linear_layers(model: torch.nn.Module, device: torch.device) -> None:
+    for layer in model.modules() if device.type == "cpu" else ():
+        if type(layer) is torch.nn.Linear and "forward" not in vars(layer):
+            layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    in_float32 = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (_USABLE and weight.is_cpu and in_float32 and weight.numel() >= _MIN_WEIGHTS and inputs.numel()):
+        return torch.nn.functional.linear(inputs, weight, bias)
+    rows = inputs.reshape(-1, weight.shape[1]).contiguous()
+    # The right operand is repacked at each call, so in a decode step the large one goes left.
+    product = _Product.apply(weight, rows).T.contiguous() if len(rows) <= _FEW_ROWS else _Product.apply(rows, weight)
+    output: torch.Tensor = product.view(*inputs.shape[:-1], len(weight))
+    return output if bias is None else output + bias
+
+
+def _forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    return linear(inputs, layer.weight, layer.bias)
+
+
+class _Product(torch.autograd.Function):
+    """left @ right.T"""
+
+    @staticmethod
+    def forward(ctx: Any, left: torch.Tensor, right: torch.Tensor) -> Any:
+        ctx.save_for_backward(left, right)
+        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        (left, right), needed = ctx.saved_tensors, ctx.needs_input_grad
+        pairs = (gradient, right.T), (gradient.T, left.T)
+        return tuple(_Product.apply(*pair) if need else None for pair, need in zip(pairs, needed, strict=True))

@@ -128,9 +128,12 @@ def measure(cluster: Cluster) -> dict[str, float]:
 
 
 def overlap_and_scaling() -> None:
-    """Four times as fast as life, and with half the lengths, so that a minute holds many steps."""
+    """Four times as fast as life, and with half the lengths, so that a minute holds many steps.
+
+    Engines have few slots, so that two cores can carry all services and 64 simulated engines.
+    """
     quick = Cluster(8, token_seconds=0.005, median=256, longest=2048, train_seconds=1.0, push_seconds=0.25)
-    quick = replace(quick, slots=16, swap_seconds=0.025, warm_up=15, window=30)
+    quick = replace(quick, slots=8, groups_per_engine=2, swap_seconds=0.025, warm_up=15, window=30)
     rates = {count: measure(replace(quick, engines=count)) for count in (1, 8, 64)}
     synchronous, _ = measure(replace(quick, ahead=0, warm_up=0)), measure(replace(quick, ahead=1))
     print(f"Steps come {synchronous['step'] / rates[8]['step']:.1f} times as fast as with ahead=0")

@@ -115,7 +115,7 @@ def measure_instar(rows: list[dict], steps: int, folder: Path) -> float:
     (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "run.toml").write_text(
         f"run.dir = 'run'\nmodel = {{name = '{MODEL}', device = 'cpu'}}\nagent.path = '{Path(__file__).resolve()}'\n"
-        "data.train = 'data.jsonl'\nrollout.ahead = 0\ntrain = {lr = 0.0, micro_batch_tokens = 1536}\n"
+        "data.train = 'data.jsonl'\nrollout.ahead = 0\ntrain.lr = 0.0\n"
     )
     seconds, sampling = [], instar.SamplingParams(NEW_TOKENS)
     with instar.launch(folder / "run.toml") as run:
@@ -140,7 +140,7 @@ def measure_instar(rows: list[dict], steps: int, folder: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--plain-steps", type=int, default=1, help="each takes minutes")
     arguments = parser.parse_args()
     restart_tuned()

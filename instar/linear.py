@@ -21,8 +21,9 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     if not (_USABLE and weight.is_cpu and in_float32 and weight.numel() >= _MIN_WEIGHTS and inputs.numel()):
         return torch.nn.functional.linear(inputs, weight, bias)
     rows = inputs.reshape(-1, weight.shape[1]).contiguous()
+    multiply = _Product.apply if torch.is_grad_enabled() else _multiply
     # The right operand is repacked at each call, so in a decode step the large one goes left.
-    product = _Product.apply(weight, rows).T.contiguous() if len(rows) <= _FEW_ROWS else _Product.apply(rows, weight)
+    product = multiply(weight, rows).T.contiguous() if len(rows) <= _FEW_ROWS else multiply(rows, weight)
     output: torch.Tensor = product.view(*inputs.shape[:-1], len(weight))
     return output if bias is None else output + bias
 
@@ -31,13 +32,16 @@ def _forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
     return linear(inputs, layer.weight, layer.bias)
 
 
-class _Product(torch.autograd.Function):
+def _multiply(left: torch.Tensor, right: torch.Tensor) -> Any:
     """left @ right.T"""
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
+
+class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, left: torch.Tensor, right: torch.Tensor) -> Any:
         ctx.save_for_backward(left, right)
-        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+        return _multiply(left, right)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:

@@ -33,13 +33,25 @@ def test_the_listed_blocks_are_exactly_those_with_an_ancestor(seed):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])  # the second has sliding windows
 def test_block_masks_give_the_dense_masks_logprobs(family, monkeypatch):
-    monkeypatch.setattr(tree_masks, "MIN_SPARSE_NODES", 0)
     policy, batch = Policy.wrap(tiny_model(family), tiny_tokenizer()), forest(0, 50)
     dense = policy.score(batch).logprobs
-    tree_masks.accept_block_masks(policy.model)
+    monkeypatch.setattr(tree_masks, "MIN_SPARSE_NODES", 0)
     policy._sparse = True
     monkeypatch.delattr(tree_masks, "dense_mask")
     torch.testing.assert_close(policy.score(batch).logprobs, dense, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.05)])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_gathered_blocks_give_the_dense_masks_gradient(family, dtype, tolerance, monkeypatch):
+    policy, gradients = Policy.wrap(tiny_model(family), tiny_tokenizer(), dtype=dtype), []
+    (part,) = policy.pack(forest(0, 50))
+    monkeypatch.setattr(tree_masks, "_CPU_BLOCK", 37)
+    for nodes in (10**6, 0):
+        monkeypatch.setattr(tree_masks, "MIN_SPARSE_NODES", nodes)
+        parts = torch.autograd.grad(policy.logprobs(part).mean(), policy.parameters())
+        gradients.append(torch.cat([gradient.flatten() for gradient in parts]))
+    assert 0 < (gradients[0] - gradients[1]).norm() < tolerance * gradients[0].norm()
 
 
 @pytest.mark.gpu

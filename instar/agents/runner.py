@@ -91,7 +91,5 @@ def load_runner(path: Path, name: str = "instar_agent") -> Runner:
     except (Exception, SystemExit) as error:
         raise InstarError(f"the agent file {path} failed to load:\n{users_traceback(error)}") from None
     if not isinstance(runner, Runner):
-        raise InstarError(
-            f"the agent file {path} must export AgentRunner, for example `AgentRunner = StepEnvRunner(MyEnv)`"
-        )
+        raise InstarError(f"the agent file {path} must export AgentRunner, as in `AgentRunner = StepEnvRunner(MyEnv)`")
     return runner

@@ -63,8 +63,8 @@ class Policy:
         self.state = (adapter_tensors(self.model) or backbone.weights.tensors) | extra  # all that can change
         self._parameters = [*self.model.parameters(), *extra.values()]
         self._windows = backbone.windows()
-        on_gpu = self._windows is not None and self.device.type == "cuda"
-        self._sparse = on_gpu and not backbone.native and tree_masks.accept_block_masks(self.model)
+        fits_kernel = self._windows is not None and not backbone.native and tree_masks.use_tree_attention(self.model)
+        self._sparse = fits_kernel and self.device.type == "cuda"
         self._head = OutputHead(self.model, self.dtype)
         self._check_head()
         log.info("%s trains on %s", type(self.model).__name__, "prefix trees" if self._windows else "padded rows")

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from instar.models import sees_images
 
 BACKEND = "instar_tree"
 MIN_SPARSE_NODES = 1024  # a smaller tree is not worth a kernel's compilation
-_BLOCK = 128
+_BLOCK, _CPU_BLOCK = 128, 256
 
 
 def dense_mask(ends: torch.Tensor, positions: torch.Tensor, window: int | None, dtype: torch.dtype) -> torch.Tensor:
@@ -37,8 +38,8 @@ def block_mask(ends: torch.Tensor, positions: torch.Tensor, window: int | None) 
     )
 
 
-def accept_block_masks(model: Any) -> bool:
-    """Returns whether the kernel can take the model's heads."""
+def use_tree_attention(model: Any) -> bool:
+    """Returns whether the block-sparse kernel can take the model's heads."""
     config = model.config.get_text_config()
     model.set_attn_implementation({"text_config": BACKEND} if sees_images(model.config) else BACKEND)
     return (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads) >= 16
@@ -55,12 +56,22 @@ def _kernel(device: str) -> Callable[..., Any]:
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **settings: Any) -> Any:
-    if not isinstance(attention_mask, BlockMask):
-        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **settings)
-    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary positions leave them float32
-    attend = _kernel(query.device.type)
-    output = attend(query, key, value, block_mask=attention_mask, scale=settings.get("scaling"), enable_gqa=True)
+    mask, options = attention_mask, {"scale": settings.get("scaling"), "enable_gqa": True}
+    if isinstance(mask, BlockMask):
+        query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary positions leave them float32
+        output = _kernel(query.device.type)(query, key, value, block_mask=mask, **options)
+    elif query.is_cpu and mask is not None and mask.is_floating_point() and mask.shape[2] >= MIN_SPARSE_NODES:
+        blocks = zip(query.split(_CPU_BLOCK, 2), mask.split(_CPU_BLOCK, 2), strict=True)
+        output = torch.cat([_attend_to_visible(*block, key, value, **options) for block in blocks], 2)
+    else:
+        return AttentionInterface()["sdpa"](module, query, key, value, mask, **settings)
     return output.transpose(1, 2).contiguous(), None
+
+
+def _attend_to_visible(query: Any, mask: Any, key: Any, value: Any, **options: Any) -> torch.Tensor:
+    """FlexAttention has no backward pass on CPUs. There, a block of nodes gathers the ancestors that it has."""
+    seen = (mask.flatten(0, 2).amax(0) > -torch.inf).nonzero()[:, 0]
+    return sdpa(query, key.index_select(2, seen), value.index_select(2, seen), mask.index_select(3, seen), **options)
 
 
 AttentionInterface.register(BACKEND, _attend)

@@ -48,13 +48,9 @@ def training_metrics(tally: Tally, sampled: dict[str, float], seconds: float, pr
 
 def eval_metrics(groups: list[Group]) -> dict[str, float]:
     rewards = [episode.reward for group in groups for episode in group.episodes]
-    return {
-        "eval_reward": fmean(rewards),
-        "eval_episodes": len(rewards),
-        "eval_failed_episodes": sum(len(group.failed) for group in groups),
-        **_pass_at_k(groups),
-        **_by_source("eval_reward", groups),
-    }
+    failed = sum(len(group.failed) for group in groups)
+    totals = {"eval_reward": fmean(rewards), "eval_episodes": len(rewards), "eval_failed_episodes": failed}
+    return totals | _pass_at_k(groups) | _by_source("eval_reward", groups)
 
 
 def _by_source(name: str, groups: list[Group]) -> dict[str, float]:

@@ -84,8 +84,7 @@ def to_segments(exchanges: list[Exchange]) -> tuple[list[Segment], list[Turn]]:
                 segment.loss_mask[span] = True
                 segment.logprobs[span] = reply.logprobs
                 segment.temperatures[span] = exchange.temperature
-                turns[exchange] = Turn(
-                    len(segments), span.start, span.stop, reply.finish, reply.checksum, exchange.reward
-                )
+                place = len(segments), span.start, span.stop
+                turns[exchange] = Turn(*place, reply.finish, reply.checksum, exchange.reward)
         segments.append(segment)
     return segments, [turns[exchange] for exchange in trained]

@@ -34,9 +34,8 @@ def train(run: instar.Run, config: Config) -> None:
     learner = Learner(run, config)
     policy = learner.policy
 
-    resumed = run.resume(
-        policy, learner.optimizer, checkpoint_every=settings.checkpoint_every, keep=settings.keep_checkpoints
-    )
+    every, kept = settings.checkpoint_every, settings.keep_checkpoints
+    resumed = run.resume(policy, learner.optimizer, checkpoint_every=every, keep=kept)
     if config.sft.data and not resumed:
         warm_start(run, policy, config)
     if config.needs_engines:
@@ -129,9 +128,8 @@ def _prepare(placement: Placement, config: Config) -> None:
     torch.manual_seed(config.run.seed)
     ranks.join()
     if ranks.count() != config.train.ranks:
-        raise instar.InstarError(
-            f"train.ranks is {config.train.ranks}, but {ranks.count()} started: use `instar run`, or torchrun"
-        )
+        problem = f"train.ranks is {config.train.ranks}, but {ranks.count()} started"
+        raise instar.InstarError(f"{problem}: use `instar run`, or torchrun")
     if ranks.rank():
         logging.getLogger("instar").setLevel(logging.ERROR)  # rank 0 says the same
     handle.preset.update(run_arguments(config, placement.bus), host=placement.host, port=placement.port)

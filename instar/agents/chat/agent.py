@@ -120,9 +120,7 @@ def _episode(session: Session, result: Result, limit: StopReason | None) -> Epis
     if not turns and limit:
         raise EpisodeError("prompt_too_long", next(iter(session.refusals)))
     if not turns:
-        raise InstarError(
-            "the agent got no reply that trains: it must call the model at ctx.base_url or ctx.session_url"
-        )
+        raise InstarError("the agent got no reply that trains: call the model at ctx.base_url or ctx.session_url")
     reward = turns[-1].reward = to_number(result.reward, "reward")
     score = reward if result.score is None else to_number(result.score, "score")
     stop_reason: StopReason = limit or ("truncated" if result.truncated else "done")

@@ -232,9 +232,8 @@ def _parse(data: bytes) -> Any:
         raise too_deep from None
     level = [body]
     for _ in range(MAX_NESTING):
-        containers = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        )
+        nested = (item for item in level if isinstance(item, dict | list))
+        containers = (item.values() if isinstance(item, dict) else item for item in nested)
         level = [item for container in containers for item in container if isinstance(item, dict | list)]
     if level:
         raise too_deep

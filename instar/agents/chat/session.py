@@ -84,9 +84,7 @@ class Session:
         arguments = _template_args(chat, call)
         prompt = chat.render(messages, tools, gallery, **arguments)
         if prefill and [piece.kind for piece in Parser(chat, prompt, None).parse("text")[0]] != ["text"]:
-            raise ApiError(
-                "messages: this model does not start a reply with its text, so none can be given", "messages"
-            )
+            raise ApiError("messages: this model does not start a reply with text, so none can be given", "messages")
         prompt += prefill
         parser = Parser(chat, prompt, tools, _strictness(call), prefill)
         history = History(chat) if call.model == FROZEN else self.history

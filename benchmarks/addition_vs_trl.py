@@ -15,6 +15,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -54,7 +56,7 @@ def train_with_trl(settings: dict, launched: float, folder: str) -> dict:
 
     prompts = instar.read_prompts(CONFIG.data.train)
     rows = [{"prompt": [{"role": "user", "content": prompt.content}], "label": prompt.label} for prompt in prompts]
-    result = {"seconds": [], "start": 0.0, "goal_step": None}
+    result, borrows_kernels = {"seconds": [], "start": 0.0, "goal_step": None}, settings.pop("borrows_kernels", False)
 
     def reward(completions, label, **_) -> list[float]:
         return [float(is_correct(c[0]["content"], answer)) for c, answer in zip(completions, label, strict=True)]
@@ -90,6 +92,10 @@ def train_with_trl(settings: dict, launched: float, folder: str) -> dict:
     )
     assert arguments.generation_batch_size == CONFIG.rollout.groups_per_step * CONFIG.rollout.samples_per_prompt
     trainer = GRPOTrainer(CONFIG.model.name, reward, arguments, Dataset.from_list(rows), callbacks=[Clock()])
+    if borrows_kernels:
+        from instar.linear import speed_up_linear_layers
+
+        speed_up_linear_layers(trainer.model, trainer.model.device)
     trainer.train()
     return result
 
@@ -119,15 +125,17 @@ def measure_instar(seed: int, steps: int, folder: Path) -> dict:
     from instar_services.learner import Learner
 
     learner = Learner(SimpleNamespace(log=lambda **_: None), load_config(folder / "config.toml"))
-    policy, goal_step, inputs = learner.policy, None, 0
+    policy, goal_step, inputs, prompts = learner.policy, None, 0, 0
     for batch in instar.recorded_batches(folder):
         inputs += distinct_prefixes(batch.groups)
+        prompts += distinct_prefixes(batch.groups, prompts_only=True)
         if not goal_step:
             learner.learn(batch)
             if batch.step % EVAL_EVERY == 0 and held_out_reward(policy.model, policy.tokenizer) >= GOAL:
                 goal_step = batch.step
-    # Two operations for each weight and token forward, and four backward.
-    operations = policy.model.num_parameters() * (2 * inputs + 6 * sum(line["forwarded_tokens"] for line in lines))
+    # Two operations for each weight and token forward, and four backward. Prompts need no output head.
+    head, passes = policy.model.lm_head.weight.numel(), 2 * inputs + 6 * sum(line["forwarded_tokens"] for line in lines)
+    operations = (policy.model.num_parameters() - head * prompts / inputs) * passes
     rate = matmul_rate()
     floor = operations / rate
     print(f"  arithmetic at {rate / 1e9:.0f} GFLOP/s: {floor / steps:.2f} s a step, {floor / sum(seconds):.0%} of it")
@@ -137,12 +145,11 @@ def measure_instar(seed: int, steps: int, folder: Path) -> dict:
 def matmul_rate() -> float:
     import torch
 
-    square, times = torch.randn(2048, 2048), []
-    for _ in range(10):
-        started = time.perf_counter()
-        square @ square
-        times.append(time.perf_counter() - started)
-    return 2 * 2048**3 / statistics.median(times)
+    from instar.linear import linear
+
+    square = torch.randn(2048, 2048)
+    timings = [timeit.repeat(partial(product, square, square), number=1, repeat=11) for product in (torch.mm, linear)]
+    return 2 * 2048**3 / min(map(statistics.median, timings))
 
 
 def summarize(name: str, result: dict) -> tuple[float, float]:
@@ -169,6 +176,8 @@ def main() -> None:
         trials = [measure_trl(settings | {"max_steps": TRIAL_STEPS})["seconds"][-1] for settings in TRL_CANDIDATES]
         best = TRL_CANDIDATES[trials.index(min(trials))]
         print(f"TRL's trials: {', '.join(f'{seconds:.1f} s' for seconds in trials)}. It runs with {best}")
+        borrowed = measure_trl(best | {"max_steps": TRIAL_STEPS, "borrows_kernels": True})["seconds"][-1]
+        print(f"The same trial with Instar's linear layers patched in, which is no setting of TRL's: {borrowed:.1f} s")
         theirs, ours = [], []
         for seed in range(arguments.seeds):
             theirs.append(summarize(f"TRL {seed}", measure_trl(best | {"max_steps": arguments.steps, "seed": seed})))

@@ -54,11 +54,11 @@ def sample_all(engine, prompts: list[list[int]], samplings: list[Sampling]) -> l
     return asyncio.run(sample_together())
 
 
-def distinct_prefixes(groups) -> int:
+def distinct_prefixes(groups, prompts_only: bool = False) -> int:
     """The inputs that an engine cannot avoid. A segment's last token is never one."""
     nodes: dict[tuple[int, int], int] = {}
     for segment in (segment for group in groups for episode in group.episodes for segment in episode.segments):
         node = -1
-        for token in segment.token_ids[:-1].tolist():
+        for token in segment.token_ids[: segment.loss_mask.argmax() - 1 if prompts_only else -1].tolist():
             node = nodes.setdefault((node, token), len(nodes))
     return len(nodes)

@@ -1,7 +1,8 @@
 """Sampled tokens a second on grouped prompts of mixed lengths: the built-in engine, `generate`, and vLLM's CPU build.
 
 Each gets the same requests in float32 at temperature 1, with every reply held to its length. Each is warmed up on
-other prompts, and a peer's best setting counts. Run it from .venv-stack, which has vLLM.
+other prompts, and the best of its settings and rounds counts; `generate` is slow, and gets one round for each batch
+size. Run it from .venv-stack, which has vLLM.
 """
 
 import os
@@ -83,7 +84,7 @@ def vllm(tokenizer, **settings):
 
 CONTENDERS = [
     (builtin, {}),
-    (generate, {"batch": 16}),
+    *((generate, {"batch": size}) for size in (8, 16, 64)),
     (vllm, {"enforce_eager": True, "block_size": 32}),
     (vllm, {"enforce_eager": False, "block_size": 32}),
 ]

@@ -22,8 +22,15 @@ from live import LiveRun, write_project
 from tiny import batch_of, saved, segment, tiny_model, tiny_tokenizer
 
 IDLE_SECONDS, BUDGET, VOCABULARY = 20, 4096, 32768
-# Episodes, their length, and whether activations are recomputed. The last two are longer than the budget.
-BATCHES = [(16, 400, False), (160, 400, False), (16, 4000, False), (1, 8000, False), (1, 8000, True)]
+# Episodes, their length, the prefix that they share, and whether activations are recomputed.
+BATCHES = [
+    (16, 400, 0, False),
+    (160, 400, 0, False),
+    (16, 4000, 0, False),
+    (16, 3000, 2900, False),
+    (1, 8000, 0, False),  # longer than the budget
+    (1, 8000, 0, True),
+]
 
 
 def first_step(project: Path) -> float:
@@ -52,8 +59,8 @@ def idle_shares(project: Path) -> dict[str, float]:
     return shares
 
 
-def update_memory(episodes: int, length: int, recompute: bool) -> float:
-    """MiB at the peak of an update, above the weights, gradients and optimizer state. Nothing is shared."""
+def update_memory(episodes: int, length: int, shared: int, recompute: bool) -> float:
+    """MiB at the peak of an update, above the weights, gradients and optimizer state."""
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "head_dim": 64}
     model = tiny_model(vocab_size=VOCABULARY, max_position_embeddings=length, **sizes)
     policy = instar.Policy.wrap(model, tiny_tokenizer(), activation_checkpointing=recompute)
@@ -61,7 +68,9 @@ def update_memory(episodes: int, length: int, recompute: bool) -> float:
 
     def backward(episodes: int, length: int) -> None:
         trained = np.arange(length) >= length * 3 // 4
-        batch = batch_of(*(segment(rng.integers(VOCABULARY, size=length), trained) for _ in range(episodes)))
+        ids = rng.integers(VOCABULARY, size=(episodes, length))
+        ids[:, :shared] = ids[0, :shared]
+        batch = batch_of(*(segment(row, trained) for row in ids))
         for part in policy.pack(batch, max_tokens=BUDGET):
             token_mean(policy.logprobs(part), part).backward()
 
@@ -84,7 +93,9 @@ def main() -> None:
     exact = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that freed memory does not count
     for batch in BATCHES:
         peak = subprocess.check_output([sys.executable, __file__, json.dumps(batch)], env=exact, text=True)
-        print(f"{batch[0]} episodes of {batch[1]} tokens{', recomputed' * batch[2]}: {float(peak):.0f} MiB", flush=True)
+        print(
+            "{} episodes of {} tokens, {} shared, recomputed={}:".format(*batch), f"{float(peak):.0f} MiB", flush=True
+        )
 
 
 if __name__ == "__main__":

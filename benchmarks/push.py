@@ -49,6 +49,7 @@ def time_pushes(run: instar.Run, policy: instar.Policy) -> None:
     other.join(60)
 
     services, rows = live_services(run.dir), []
+    assert services["engine-0"].engine.base is not None, "the engine had no room to stage a push"
 
     def totals() -> torch.Tensor:
         push, engine = (scrape(services[name].metrics_url) for name in ("broadcaster", "engine-0"))

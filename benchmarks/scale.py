@@ -105,11 +105,12 @@ def measure(cluster: Cluster) -> dict[str, float]:
         orders = Orders(SAMPLES, Sampling(cluster.longest), cluster.longest + 64)
         settings = cluster.engines, cluster.engines * cluster.groups_per_engine, orders, cluster.ahead
         steps = simulated_steps(Placement(address, "trainer"), folder, *settings, cluster.train_seconds)
-        started, first, lags = time.monotonic(), None, []
+        started, first, lags, stale = time.monotonic(), None, [], []
         with contextlib.closing(steps):
             for _, metrics in steps:
                 if first:
                     lags.append(metrics["lag"])
+                    stale.append(metrics["stale_tokens"] / metrics["sampled_tokens"])
                     if (last := totals())["time"] > first["time"] + cluster.window:
                         break
                 elif time.monotonic() > started + cluster.warm_up:
@@ -120,7 +121,7 @@ def measure(cluster: Cluster) -> dict[str, float]:
     print(
         f"{cluster.engines} engines of {cluster.slots} slots, ahead={cluster.ahead}: {rates['tokens']:,.0f} tokens a "
         f"second, {rates['occupancy']:.1%} occupied, {len(lags)} steps of {rates['step']:.1f} s, "
-        f"lag {statistics.fmean(lags):.1f}\n  "
+        f"lag {statistics.fmean(lags):.1f}, {statistics.fmean(stale):.1%} of tokens older than 8 versions\n  "
         + ", ".join(f"{name} {rates[f'{name} cores']:.2f} cores {memory[name]:.0f} MiB" for name in processes),
         flush=True,
     )

@@ -14,7 +14,10 @@ _YIELD_SECONDS = 2.0  # an engine that yielded each token would spend the cores 
 
 
 class SimulatedEngine:
-    """It decodes `slots` requests at a time, each at one token in `token_seconds`. The others wait."""
+    """It decodes `slots` requests at a time, each at one token in `token_seconds`. The others wait.
+
+    Prefill takes no time, also after a swap.
+    """
 
     def __init__(
         self,
@@ -95,7 +98,7 @@ def simulated_steps(placement, folder, engines: int, groups: int, orders, ahead:
             taken, dropped = tasks.take(groups, (1 + ahead) * groups, orders)
             assert not dropped, dropped[0].failed[0].error
             consistency.check_token_identity(taken)
-            batch = Batch(publisher.version + 1, publisher.version, taken, max_lag=64)
+            batch = Batch(publisher.version + 1, publisher.version, taken, max_lag=8)
             metrics = batch_metrics(batch, [])
             time.sleep(train_seconds)
 

@@ -100,6 +100,7 @@ def measure_plain(tokenizer, rows: list[dict], steps: int) -> float:
 
     model, seconds = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
+    plain_step(model, tokenizer, optimizer, rows[-1:])  # to warm up
     for step in range(steps):
         started = time.monotonic()
         plain_step(model, tokenizer, optimizer, rows[step * GROUPS : (step + 1) * GROUPS])
@@ -154,7 +155,7 @@ def main() -> None:
         ours = measure_instar(rows, arguments.steps, Path(scratch))
     if arguments.plain_steps:
         plain = measure_plain(tokenizer, rows, arguments.plain_steps)
-        print(f"Median step: plain loop {plain:.1f} s, Instar {ours:.1f} s, {plain / ours:.1f} times")
+        print(f"A step: plain loop {plain:.1f} s, Instar {ours:.1f} s, {plain / ours:.1f} times")
 
 
 if __name__ == "__main__":

@@ -25,12 +25,9 @@ def join() -> None:
         raise InstarError(f"each trainer rank needs a GPU of its own, and this machine shows {gpus}")
     if gpus:
         torch.cuda.set_device(place)
-    dist.init_process_group(
-        "nccl" if gpus else "gloo",  # by its plain name: torch and AutoModel choose code paths by it
-        init_method=os.environ.get("INSTAR_RENDEZVOUS", "env://"),
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-    )
+    backend = "nccl" if gpus else "gloo"  # by its plain name: torch and AutoModel choose code paths by it
+    meeting = os.environ.get("INSTAR_RENDEZVOUS", "env://")
+    dist.init_process_group(backend, meeting, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
 
 
 def joined() -> bool:

@@ -69,13 +69,16 @@ def test_only_changes_travel_unless_an_engine_lacks_the_base(cluster, policy):
     assert metric(cluster.actors["broadcaster"], "pushes_total", outcome="failed") == 0
 
 
-@pytest.mark.parametrize("cause", ["no room", "switched off"])
-def test_every_push_is_whole(cluster, policy, monkeypatch, cause):
-    if cause == "no room":
-        monkeypatch.setattr(transfer, "free_bytes", lambda _: 1000)
-    engine = add_engine(cluster, "engine")
-    with cluster.connect(delta_pushes=cause != "switched off") as run:
-        assert min(publish(run, policy, engine) for _ in range(3)) >= 1
+@pytest.mark.parametrize("cause", ["no room", "switched off", "one engine does not stage"])
+def test_every_push_is_whole_and_the_trainer_keeps_no_copy(cluster, policy, monkeypatch, cause):
+    if cause == "no room":  # enough for one rank's copy, but three share the machine
+        monkeypatch.setattr(transfer, "free_bytes", lambda _: 4 * 2 * policy.model.num_parameters())
+    engines = add_engine(cluster, "first"), add_engine(cluster, "second")
+    if cause == "one engine does not stage":
+        cluster.actors["second"]._settings.staging = "none"
+    with cluster.connect(engines=2, delta_pushes=cause != "switched off") as run:
+        assert min(publish(run, policy, *engines) for _ in range(3)) >= 1
+        assert not run._leader.publisher._sender._copy
 
 
 def test_a_delta_on_a_damaged_base_never_serves_and_a_full_push_follows(cluster, policy, caplog):
@@ -107,7 +110,8 @@ def test_free_memory_is_that_of_the_tightest_control_group(tmp_path):
     assert free_bytes(CPU, tmp_path) > 10**6
     files = {"proc/self/cgroup": "0::/job/step\n"}
     for group, limit in [("job", 5000), ("job/step", "max")]:
-        files |= {f"sys/fs/cgroup/{group}/memory.max": limit, f"sys/fs/cgroup/{group}/memory.current": 2000}
+        files[f"sys/fs/cgroup/{group}/memory.max"] = limit
+        files[f"sys/fs/cgroup/{group}/memory.stat"] = "anon 1500\nfile 3400\nshmem 500\n"
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))

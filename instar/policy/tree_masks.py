@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from instar.models import sees_images
@@ -29,13 +30,9 @@ def block_mask(ends: torch.Tensor, positions: torch.Tensor, window: int | None) 
     ends, positions = (torch.nn.functional.pad(vector, (0, -count % _BLOCK)) for vector in (ends, positions))
     starts = torch.arange(0, count, _BLOCK, device=ends.device)
     needed = ((starts <= starts[:, None]) & (starts[:, None] < ends.view(-1, _BLOCK).amax(1))).int()[None, None]
-    return BlockMask.from_kv_blocks(
-        needed.sum(-1).int(),
-        needed.argsort(dim=-1, descending=True, stable=True).int(),
-        BLOCK_SIZE=_BLOCK,
-        mask_mod=_sees(ends, positions, window),
-        seq_lengths=(count, count),
-    )
+    counts, indexes = needed.sum(-1).int(), needed.argsort(dim=-1, descending=True, stable=True).int()
+    sees = _sees(ends, positions, window)
+    return BlockMask.from_kv_blocks(counts, indexes, BLOCK_SIZE=_BLOCK, mask_mod=sees, seq_lengths=(count, count))
 
 
 def use_tree_attention(model: Any) -> bool:
@@ -62,7 +59,9 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, 
         output = _kernel(query.device.type)(query, key, value, block_mask=mask, **options)
     elif query.is_cpu and mask is not None and mask.is_floating_point() and mask.shape[2] >= MIN_SPARSE_NODES:
         blocks = zip(query.split(_CPU_BLOCK, 2), mask.split(_CPU_BLOCK, 2), strict=True)
-        output = torch.cat([_attend_to_visible(*block, key, value, **options) for block in blocks], 2)
+        # Recomputed, or each block of each layer would keep its copy of keys, values and mask.
+        attend = functools.partial(checkpoint, _attend_to_visible, use_reentrant=False, **options)
+        output = torch.cat([attend(*block, key, value) for block in blocks], 2)
     else:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **settings)
     return output.transpose(1, 2).contiguous(), None

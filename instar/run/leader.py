@@ -202,14 +202,9 @@ class Leader:
             raise InstarError(f"run.log() cannot replace the run's own {', '.join(sorted(clash))}")
         self._warn_of_lost_signal(batch, values["gated_fraction"], tally)
         trained = [group.task_id for group in batch.groups]
-        event = StepEvent(
-            batch.step,
-            self.publisher.version,
-            trained=trained,
-            dropped={task_id: reason for task_id, reason in step.dropped.items() if task_id not in trained},
-            metrics=records.finite(values | step.values),
-            trained_version=batch.version,
-        )
+        dropped = {task_id: reason for task_id, reason in step.dropped.items() if task_id not in trained}
+        metrics = records.finite(values | step.values)
+        event = StepEvent(batch.step, self.publisher.version, trained, dropped, metrics, trained_version=batch.version)
         self.actor.call_unless_hurried(self.actor.record_step(event, f"step-{self._tasks.nonce}-{batch.step}"))
         self._tasks.finish_step()
         self._stopping |= self._crew.together(_any_signalled)

@@ -95,7 +95,7 @@ class Publisher:
         if not (plan and plan.first_ranks):
             return
         # In float32 nearly every value changes at each step. An engine with weights but no base has no room for one.
-        staged = any(e.base is not None or e.version is None for e in actor.call(actor.engines()).values())
+        staged = all(e.base is not None or e.version is None for e in actor.call(actor.engines()).values())
         remember = self._settings.delta_pushes and policy.dtype == torch.bfloat16 and staged
         try:
             self._sender.send(plan, (self._crew.together(_bucket, b) for b in plan_buckets(offer.tensors)), remember)

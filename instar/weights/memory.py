@@ -14,7 +14,8 @@ def free_bytes(device: torch.device, root: Path = Path("/")) -> int:
     with contextlib.suppress(OSError):  # a pod or a Slurm job is killed at its own limit, whatever the machine has
         group = root / "sys/fs/cgroup" / (root / "proc/self/cgroup").read_text().split("::")[-1].strip("/\n")
         for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):  # none is set, or it reads "max"
-                limit, used = (int((folder / f"memory.{name}").read_text()) for name in ("max", "current"))
-                free = min(free, limit - used)
+            with contextlib.suppress(OSError, ValueError, KeyError):  # none is set, or it reads "max"
+                limit = int((folder / "memory.max").read_text())
+                used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                free = min(free, limit - int(used["anon"]) - int(used["shmem"]))  # cached files give way
     return free

@@ -1,6 +1,8 @@
 """Moves shards from the trainer to engines, over a process group of their own."""
 
 import contextlib
+import functools
+import logging
 import socket
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -14,6 +16,11 @@ from instar.weights.deltas import apply_changes, changes, checksum
 from instar.weights.memory import free_bytes
 from instar.weights.shards import Piece, bucket_bytes, plan_buckets
 from instar_protocol.messages import PushPlan, Staging, TensorSpec, VersionReady
+
+log = logging.getLogger("instar.weights")
+
+_RANKS_PER_MACHINE = 8
+_side_stream = functools.cache(torch.cuda.Stream)  # each new stream would strand the blocks that it allocates
 
 
 class _Member:
@@ -52,12 +59,15 @@ class _Member:
         return data
 
     def _make_room(self, plan: PushPlan, device: torch.device) -> bool:
-        """For the copy. It leaves two thirds of the free memory to caches, activations and neighbours."""
+        """For the copy. It leaves twice as much free, also if a machine's ranks all take one at this moment."""
         sizes = [*map(bucket_bytes, plan_buckets(plan.offer.tensors))]
         if sizes != [*map(len, self._copy)]:
             self._copy, self._base = [], None
-            if 3 * sum(sizes) <= free_bytes(device):
+            sharers = 1 if device.type == "cuda" else min(plan.world_size, _RANKS_PER_MACHINE)
+            if (needed := (2 + sharers) * sum(sizes)) <= (free := free_bytes(device)):
                 self._copy = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+            else:
+                log.info("no copy of the weights: %s has %.1f GB free, not %.1f", device, free / 1e9, needed / 1e9)
         return bool(self._copy)
 
     def _leave(self) -> None:
@@ -81,7 +91,8 @@ class Sender(_Member):
 
     def send(self, plan: PushPlan, buckets: Iterable[torch.Tensor], remember: bool = False) -> None:
         """With `remember`, it keeps a copy in host memory, so that the next push can be a delta."""
-        remember = remember and self._make_room(plan, torch.device("cpu"))
+        if not (remember := plan.delta or (remember and self._make_room(plan, torch.device("cpu")))):
+            self._copy = []
         self._base, timeout = None, timedelta(seconds=plan.offer.timeout)
         with self._joined(plan, rank=0) as device:
             sending: Any = None  # one bucket travels while the next is gathered
@@ -141,6 +152,6 @@ class Receiver(_Member):
 def _beside_the_model(device: torch.device) -> Iterator[None]:
     """On the default stream, the model's kernels would wait for each broadcast."""
     torch.cuda.synchronize(device)
-    with torch.cuda.stream(torch.cuda.Stream(device)):
+    with torch.cuda.stream(_side_stream(device)):
         yield
     torch.cuda.synchronize(device)

@@ -67,14 +67,9 @@ def train(run: instar.Run, config: Config) -> None:
 def warm_start(run: instar.Run, policy: instar.Policy, config: Config) -> None:
     sft, settings = config.sft, config.train
     chats, optimizer = (instar.read_prompts(sft.data or "", sft.messages_key), make_optimizer(policy, config, sft.lr))
-    for batch in instar.supervised_batches(
-        chats,
-        policy,
-        size=sft.batch_size,
-        epochs=sft.epochs,
-        seed=config.run.seed,
-        max_length=config.rollout.max_length,
-    ):
+    limit, seed = config.rollout.max_length, config.run.seed
+    todo = instar.supervised_batches(chats, policy, size=sft.batch_size, epochs=sft.epochs, seed=seed, max_length=limit)
+    for batch in todo:
         total = 0.0
         for part in policy.pack(batch, max_tokens=settings.micro_batch_tokens):
             loss = algorithms.token_mean(-policy.logprobs(part), part)

@@ -20,6 +20,7 @@ from instar.engines.vllm.engine import VllmEngine, engine_arguments
 from instar.engines.vllm.worker import WorkerExtension
 from instar.run.check import check
 from instar.tokens.chat import ChatFormat
+from instar_protocol.messages import PushPlan, VersionReady
 from instar_services.broadcaster import Broadcaster
 from instar_services.engine import EngineService
 from replay import plain_routes
@@ -167,3 +168,13 @@ async def test_a_frozen_engine_serves_the_weights_that_it_loaded(tmp_path):
         await engine.keep_loaded_weights()
         reply = await complete(engine, request())
     assert set(reply.versions) == {0} and gaps(model, PROMPT, reply).max() < 1e-3
+
+
+async def test_staging_does_not_wait_for_ranks_that_wait_for_one_without_room():
+    async def call(method, args=()):
+        return [None, False]
+
+    config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=1))
+    engine = SimpleNamespace(gpus=[None] * 2, _host="", _llm=SimpleNamespace(collective_rpc=call, vllm_config=config))
+    plan = PushPlan("push", VersionReady(1, [], "", 0, None, 1), "group", "gloo", 3, {})
+    assert not await asyncio.wait_for(VllmEngine.stage_weights(engine, plan, 1, "auto"), 5)

@@ -66,6 +66,7 @@ class BuiltinEngine:
             self._forward = SeparateForward(model, routing, self.stats)
         self._open: dict[Sequence, asyncio.Queue[Tokens]] = {}  # oldest first; max_tokens bounds each queue
         self._compute = ThreadPoolExecutor(1, "compute")
+        self._staging = ThreadPoolExecutor(1, "staging")  # asyncio's own would hold up the exit if a push hung
         self._turn = asyncio.Lock()  # held for each step, and for the whole of a pause
         self._stepping: asyncio.Task[None] | None = None
 
@@ -95,7 +96,7 @@ class BuiltinEngine:
         self.version = 0
 
     async def stage_weights(self, plan: PushPlan, first_rank: int, staging: Staging) -> bool:
-        return await asyncio.to_thread(self._receiver.stage, plan, first_rank, staging)
+        return await asyncio.wrap_future(self._staging.submit(self._receiver.stage, plan, first_rank, staging))
 
     async def pause(self) -> None:
         await self._turn.acquire()
@@ -119,6 +120,7 @@ class BuiltinEngine:
         if self._stepping:
             self._stepping.cancel()
         self._compute.shutdown(wait=False, cancel_futures=True)
+        self._staging.shutdown(wait=False, cancel_futures=True)
 
     def _wake(self) -> None:
         if self._stepping is None or self._stepping.done():

@@ -135,10 +135,12 @@ class VllmEngine:
 
     async def stage_weights(self, plan: PushPlan, first_rank: int, staging: Staging) -> bool:
         # Two NCCL groups that run at once on the same GPUs can deadlock, so that is left to the user's choice.
-        if staging == "auto" and plan.backend == "nccl" and len(self.gpus) > 1:
+        risky = staging == "auto" and plan.backend == "nccl" and len(self.gpus) > 1
+        if risky or self._llm.vllm_config.parallel_config.data_parallel_size > 1:  # only one of those would report
             return False
         await self._llm.collective_rpc("instar_stage", args=(encode(plan), first_rank, self._host, staging))
-        while None in (outcomes := await self._llm.collective_rpc("instar_staged")):  # the push has a timeout
+        # The push has a timeout. A rank without room joins it only in load_weights, and the others wait for that.
+        while None in (outcomes := await self._llm.collective_rpc("instar_staged")) and False not in outcomes:
             await asyncio.sleep(0.01)
         if errors := [outcome for outcome in outcomes if isinstance(outcome, str)]:
             raise InstarError(errors[0])

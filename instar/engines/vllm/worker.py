@@ -30,7 +30,7 @@ class WorkerExtension:
         """Every rank receives every tensor, and vLLM's loaders keep that rank's share."""
         plan, rank = _join(self, encoded_plan, first_rank, host)
         staging, self.instar_staging = self.instar_staging, None
-        if staging:  # vLLM reports on its first data parallel rank alone
+        if staging:  # it is still at work if another rank had no room
             staging.result()
         errors: list[RuntimeError] = []
 

@@ -2,11 +2,11 @@
 
 Both read examples/addition/addition.toml, so model, precision, prompts, batch and lengths are the same. TRL is
 measured with the fastest of its candidate settings. The clock starts with the process, and leaves evaluation out:
-TRL's stops for it, and Instar's weights are rebuilt from the recorded batches after the run.
+TRL's stops for it, and Instar's weights are rebuilt from the recorded batches after the run. TRL ends once it
+has the reward: it pads each batch to its longest reply, so its steps do not get shorter.
 """
 
 import argparse
-import copy
 import json
 import math
 import runpy
@@ -39,8 +39,11 @@ is_correct = runpy.run_path(CONFIG.agent.path)["is_correct"]
 
 def held_out_reward(model, tokenizer) -> float:
     from instar.engines.builtin.engine import BuiltinEngine
+    from instar.models import load_model
 
-    engine = BuiltinEngine(copy.deepcopy(model).eval(), tokenizer)
+    plain = load_model(CONFIG.model.name, model.dtype, model.device)  # TRL patches its model's forward
+    plain.load_state_dict(model.state_dict())
+    engine = BuiltinEngine(plain, tokenizer)
     engine.version, prompts = 0, instar.read_prompts(CONFIG.data.eval)
     chats = [[{"role": "user", "content": prompt.content}] for prompt in prompts]
     contexts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
@@ -56,7 +59,10 @@ def train_with_trl(settings: dict, launched: float, folder: str) -> dict:
 
     prompts = instar.read_prompts(CONFIG.data.train)
     rows = [{"prompt": [{"role": "user", "content": prompt.content}], "label": prompt.label} for prompt in prompts]
-    result, borrows_kernels = {"seconds": [], "start": 0.0, "goal_step": None}, settings.pop("borrows_kernels", False)
+    result, borrows_kernels = (
+        {"seconds": [], "start": 0.0, "goal_step": None, "held_out": []},
+        settings.pop("borrows_kernels", False),
+    )
 
     def reward(completions, label, **_) -> list[float]:
         return [float(is_correct(c[0]["content"], answer)) for c, answer in zip(completions, label, strict=True)]
@@ -65,11 +71,12 @@ def train_with_trl(settings: dict, launched: float, folder: str) -> dict:
         def on_train_begin(self, *_, **__) -> None:
             result["start"], self.since = time.time() - launched, time.monotonic()
 
-        def on_step_end(self, _, state, *__, **___) -> None:
+        def on_step_end(self, _, state, control, **__) -> None:
             result["seconds"].append(time.monotonic() - self.since)
-            due = state.max_steps > TRIAL_STEPS and state.global_step % EVAL_EVERY == 0 and not result["goal_step"]
-            if due and held_out_reward(trainer.model, trainer.processing_class) >= GOAL:
-                result["goal_step"] = state.global_step
+            if state.max_steps > TRIAL_STEPS and state.global_step % EVAL_EVERY == 0:
+                result["held_out"].append(held_out_reward(trainer.model, trainer.processing_class))
+                if result["held_out"][-1] >= GOAL:
+                    result["goal_step"], control.should_training_stop = state.global_step, True
             self.since = time.monotonic()
 
     arguments = GRPOConfig(
@@ -125,21 +132,22 @@ def measure_instar(seed: int, steps: int, folder: Path) -> dict:
     from instar_services.learner import Learner
 
     learner = Learner(SimpleNamespace(log=lambda **_: None), load_config(folder / "config.toml"))
-    policy, goal_step, inputs, prompts = learner.policy, None, 0, 0
+    policy, goal_step, held_out, inputs, prompts = learner.policy, None, [], 0, 0
     for batch in instar.recorded_batches(folder):
         inputs += distinct_prefixes(batch.groups)
         prompts += distinct_prefixes(batch.groups, prompts_only=True)
         if not goal_step:
             learner.learn(batch)
-            if batch.step % EVAL_EVERY == 0 and held_out_reward(policy.model, policy.tokenizer) >= GOAL:
-                goal_step = batch.step
+            if batch.step % EVAL_EVERY == 0:
+                held_out.append(held_out_reward(policy.model, policy.tokenizer))
+                goal_step = batch.step if held_out[-1] >= GOAL else None
     # Two operations for each weight and token forward, and four backward. Prompts need no output head.
     head, passes = policy.model.lm_head.weight.numel(), 2 * inputs + 6 * sum(line["forwarded_tokens"] for line in lines)
     operations = (policy.model.num_parameters() - head * prompts / inputs) * passes
     rate = matmul_rate()
     floor = operations / rate
     print(f"  arithmetic at {rate / 1e9:.0f} GFLOP/s: {floor / steps:.2f} s a step, {floor / sum(seconds):.0%} of it")
-    return {"seconds": seconds, "start": first_step - seconds[0], "goal_step": goal_step}
+    return {"seconds": seconds, "start": first_step - seconds[0], "goal_step": goal_step, "held_out": held_out}
 
 
 def matmul_rate() -> float:
@@ -157,7 +165,8 @@ def summarize(name: str, result: dict) -> tuple[float, float]:
     median, to_goal = statistics.median(seconds), result["start"] + sum(seconds[:step]) if step else math.inf
     print(
         f"{name}: start {result['start']:.1f} s, median step {median:.2f} s, mean {statistics.fmean(seconds):.2f} s, "
-        f"reward {GOAL} at step {step}, after {to_goal:.0f} s"
+        f"reward {GOAL} at step {step}, after {to_goal:.0f} s. Held out, each {EVAL_EVERY} steps:",
+        *(f"{reward:.2f}" for reward in result["held_out"]),
     )
     return median, to_goal
 

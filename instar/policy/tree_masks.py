@@ -53,14 +53,14 @@ def _kernel(device: str) -> Callable[..., Any]:
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **settings: Any) -> Any:
-    mask, options = attention_mask, {"scale": settings.get("scaling"), "enable_gqa": True}
+    mask, scale = attention_mask, settings.get("scaling")
     if isinstance(mask, BlockMask):
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary positions leave them float32
-        output = _kernel(query.device.type)(query, key, value, block_mask=mask, **options)
+        output = _kernel(query.device.type)(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
     elif query.is_cpu and mask is not None and mask.is_floating_point() and mask.shape[2] >= MIN_SPARSE_NODES:
         blocks = zip(query.split(_CPU_BLOCK, 2), mask.split(_CPU_BLOCK, 2), strict=True)
         # Recomputed, or each block of each layer would keep its copy of keys, values and mask.
-        attend = functools.partial(checkpoint, _attend_to_visible, use_reentrant=False, **options)
+        attend = functools.partial(checkpoint, _attend_to_visible, use_reentrant=False, scale=scale, enable_gqa=True)
         output = torch.cat([attend(*block, key, value) for block in blocks], 2)
     else:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **settings)

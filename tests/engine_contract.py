@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from cluster import wait_until
 from instar import Lora, Policy
 from instar.weights import shards
 from instar.weights.table import WeightTable
@@ -128,12 +129,13 @@ class EngineContract:
                 assert chunk.offset == len(reply.token_ids)
                 reply.extend(chunk)
 
-        new = served_model(seed=1)
-        reading = asyncio.gather(*(read(seed, reply) for seed, reply in enumerate(replies)))
-        while not reading.done() and min(len(reply.token_ids) for reply in replies) < 5:
-            await asyncio.sleep(0.001)
-        models[await push(engine, new)] = new
-        await reading
+        def start_reading():  # once the group has formed, or the replies might end before the swap
+            reading.extend(asyncio.run_coroutine_threadsafe(read(*pair), loop) for pair in enumerate(replies))
+            wait_until(lambda: min(len(reply.token_ids) for reply in replies) >= 5, 30)
+
+        new, reading, loop = served_model(seed=1), [], asyncio.get_running_loop()
+        models[await push(engine, new, halfway=start_reading)] = new
+        await asyncio.gather(*map(asyncio.wrap_future, reading))
         for reply in replies:
             assert len(reply.token_ids) == 300
             assert reply.versions == sorted(reply.versions) and set(reply.versions) == set(models)

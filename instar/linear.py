@@ -1,4 +1,4 @@
-"""Float32 linear layers through oneDNN on x86 CPUs. torch's own choice, MKL, has half the speed on AMD's AVX-512."""
+"""Quicker float32 linear layers on x86 CPUs."""
 
 import functools
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 _USABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+# Only AMD has SSE4a. There oneDNN has twice the rate of torch's own choice, MKL; on Intel it is the slower one.
+_THROUGH_ONEDNN = torch.cpu.get_capabilities().get("sse4a", False)
 _MIN_WEIGHTS = 2**16  # below, compiling a kernel for each new shape costs more than it gains
-_FEW_ROWS = 64
+_FEW_ROWS = range(65) if _THROUGH_ONEDNN else range(4, 49)
 
 
 def speed_up_linear_layers(model: torch.nn.Module, device: torch.device) -> None:
@@ -21,9 +23,10 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     if not (_USABLE and weight.is_cpu and in_float32 and weight.numel() >= _MIN_WEIGHTS and inputs.numel()):
         return torch.nn.functional.linear(inputs, weight, bias)
     rows = inputs.reshape(-1, weight.shape[1]).contiguous()
-    multiply = _Product.apply if torch.is_grad_enabled() else _multiply
+    onednn = _Product.apply if torch.is_grad_enabled() else _multiply
+    multiply = onednn if _THROUGH_ONEDNN else torch.nn.functional.linear
     # The right operand is repacked at each call, so in a decode step the large one goes left.
-    product = multiply(weight, rows).T.contiguous() if len(rows) <= _FEW_ROWS else multiply(rows, weight)
+    product = multiply(weight, rows).T.contiguous() if len(rows) in _FEW_ROWS else multiply(rows, weight)
     output: torch.Tensor = product.view(*inputs.shape[:-1], len(weight))
     return output if bias is None else output + bias
 

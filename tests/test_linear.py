@@ -13,14 +13,15 @@ from instar.engines.builtin.engine import BuiltinEngine
 from tiny import batch_of, plain_logprobs, segment, tiny_model, tiny_tokenizer
 
 
-@pytest.fixture(autouse=True, scope="module")
-def at_every_size():
+@pytest.fixture(autouse=True, scope="module", params=["onednn", "mkl"])
+def each_kernel_at_every_size(request):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(linear, "_THROUGH_ONEDNN", request.param == "onednn")
         patch.setattr(linear, "_MIN_WEIGHTS", 0)
         yield
 
 
-SIZES = st.sampled_from([1, 2, 7, 33, 64, 65, 130])
+SIZES = st.sampled_from([1, 2, 7, 48, 49, 64, 65, 130])
 LAYOUTS = [lambda t: t, lambda t: t.mT.contiguous().mT, lambda t: torch.cat([t, t], -1)[..., ::2], lambda t: t[:0]]
 
 

@@ -8,12 +8,13 @@ import threading
 import time
 
 import numpy as np
+import openai
 import pytest
 import torch
 
 from cluster import metric, wait_until
 from instar import InstarError, Policy, Prompt, SamplingParams, algorithms
-from instar.agents import Env, Result
+from instar.agents import ChatAgent, Env, Result
 from instar.algorithms import grpo, policy_loss, token_mean
 from instar.engines import dispatch
 from instar.engines.builtin import engine as builtin
@@ -21,7 +22,7 @@ from instar.engines.builtin.engine import BuiltinEngine
 from instar.reading.export import export
 from instar.tokens.conversation import Conversation
 from instar_protocol import bus, roster
-from instar_protocol.messages import PushPlan, Sampling, Task, VersionReady
+from instar_protocol.messages import PushPlan, Sampling, Task, Tokens, VersionReady
 from instar_services import agent_pool, trainer
 from instar_services import engine as engine_service
 from instar_services.config import EngineConfig, load_config
@@ -156,6 +157,33 @@ def test_a_group_sticks_to_one_of_two_engines_that_share_the_load(cluster, polic
         next(run.batches(PROMPTS, groups=4, samples=7, ahead=0, sampling=SamplingParams(30)))
     sent = [metric(cluster.actors["router"], "requests_sent_total", to=f"engine-{i}") for i in (0, 1)]
     assert sum(sent) == 28 and all(count and count % 7 == 0 for count in sent)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_tokens_travel_in_parts_only_while_an_agent_reads_along(stream, cluster, policy, monkeypatch):
+    monkeypatch.setattr(dispatch, "STREAM_SECONDS", 0)
+    monkeypatch.setattr(dispatch, "CHUNK_SECONDS", 600)
+
+    class Reader(ChatAgent):
+        def run(self, ctx):
+            with openai.OpenAI(base_url=ctx.base_url, api_key=ctx.api_key) as client:
+                reply = client.chat.completions.create(model=ctx.model_name, messages=ctx.messages, stream=stream)
+                return Result(sum(bool(chunk.choices[0].delta.content) for chunk in reply) if stream else 1)
+
+    cluster.start(Reader)
+    engine, parts = cluster.actors["engine-0"], []
+
+    async def counted(subject, message, send=engine.send):
+        parts.append(isinstance(message, Tokens))
+        await send(subject, message)
+
+    with cluster.connect() as run:
+        run.publish(policy)
+        monkeypatch.setattr(engine, "send", counted)
+        batch = next(run.batches(PROMPTS, groups=1, samples=1, ahead=0, steps=1, sampling=SamplingParams(200)))
+    ((_, segment),) = batch.segments()
+    assert sum(parts) == (segment.loss_mask.sum() if stream else 1)
+    assert (batch.rewards[0] > 2) == stream
 
 
 def test_a_request_goes_on_elsewhere_when_its_engine_dies(cluster, policy, monkeypatch):

@@ -1,8 +1,8 @@
 """A step of a four-turn tool task behind a 500-token system prompt: Instar, and a plain loop that shares nothing.
 
 TRL's tool loop needs a model with a tool template, and cannot be held to four turns. The plain loop does as TRL does:
-`generate` on the whole padded history at each turn, and then a padded update. The learning rate is 0, so that each
-step of both samples the same policy. This file is also the run's agent.
+`generate` on the whole padded history at each turn, and then a padded update, in the micro-batch size that wins a
+trial. The learning rate is 0, so that each step of both samples the same policy. This file is also the run's agent.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import re
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from common import MODEL, distinct_prefixes, live_services, restart_tuned, scrape
@@ -20,7 +21,7 @@ import instar
 from instar.agents import Env, Result, StepEnvRunner
 
 TURNS, GROUPS, SAMPLES, NEW_TOKENS, SYSTEM_TOKENS = 4, 4, 8, 16, 500
-PLAIN_MICRO_BATCH = 4
+PLAIN_MICRO_BATCHES = (4, 2, 1)
 
 
 def problem(rng: random.Random) -> tuple[str, list[int]]:
@@ -59,10 +60,8 @@ class Calculator(Env):
 AgentRunner = StepEnvRunner(Calculator)
 
 
-def plain_step(model, tokenizer, optimizer, rows: list[dict]) -> None:
+def plain_episodes(model, tokenizer, rows: list[dict]) -> tuple:
     import torch
-
-    from instar.algorithms import grpo
 
     rows = [row for row in rows for _ in range(SAMPLES)]
     ids = tokenizer.apply_chat_template([row["prompt"] for row in rows], add_generation_prompt=True)["input_ids"]
@@ -79,9 +78,18 @@ def plain_step(model, tokenizer, optimizer, rows: list[dict]) -> None:
             ids[index] += reply + added
             trained[index] += [1] * len(reply) + [0] * len(added)
             rewards[index] += reward
+    return ids, trained, rewards
 
-    advantages = grpo(rewards, torch.arange(len(rows)) // SAMPLES)
-    for part in torch.arange(len(rows)).split(PLAIN_MICRO_BATCH):
+
+def plain_update(model, optimizer, episodes: tuple, micro_batch: int) -> float:
+    """Returns its seconds."""
+    import torch
+
+    from instar.algorithms import grpo
+
+    (ids, trained, rewards), started = episodes, time.monotonic()
+    advantages = grpo(rewards, torch.arange(len(ids)) // SAMPLES)
+    for part in torch.arange(len(ids)).split(micro_batch):
         # Padding on the right needs no mask, which leaves attention its fastest kernel.
         tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(ids[i]) for i in part], batch_first=True)
         mask = torch.nn.utils.rnn.pad_sequence([torch.tensor(trained[i][1:]) for i in part], batch_first=True)
@@ -91,7 +99,9 @@ def plain_step(model, tokenizer, optimizer, rows: list[dict]) -> None:
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    print(f"  {sum(map(sum, trained))} sampled tokens, {sum(map(len, ids))} in the update")
+    seconds = time.monotonic() - started
+    print(f"  {sum(map(len, ids))} tokens, {sum(map(sum, trained))} sampled, {micro_batch} at a time: {seconds:.1f} s")
+    return seconds
 
 
 def measure_plain(tokenizer, rows: list[dict], steps: int) -> float:
@@ -100,10 +110,12 @@ def measure_plain(tokenizer, rows: list[dict], steps: int) -> float:
 
     model, seconds = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
-    plain_step(model, tokenizer, optimizer, rows[-1:])  # to warm up
+    trial = partial(plain_update, model, optimizer, plain_episodes(model, tokenizer, rows[-1:]))
+    trial(max(PLAIN_MICRO_BATCHES))  # to warm up
+    best = min(PLAIN_MICRO_BATCHES, key=trial)
     for step in range(steps):
         started = time.monotonic()
-        plain_step(model, tokenizer, optimizer, rows[step * GROUPS : (step + 1) * GROUPS])
+        plain_update(model, optimizer, plain_episodes(model, tokenizer, rows[step * GROUPS :][:GROUPS]), best)
         seconds.append(time.monotonic() - started)
         print(f"Plain loop: {seconds[-1]:.1f} s")
     return statistics.median(seconds)

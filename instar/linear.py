@@ -10,7 +10,7 @@ _ON_AMD = torch.cpu.get_capabilities().get("sse4a", False)  # only AMD has SSE4a
 # On AMD with AVX-512, oneDNN has twice the rate of torch's own choice, MKL. Elsewhere it is the slower one.
 _THROUGH_ONEDNN = _ON_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _MIN_WEIGHTS = 2**16  # below, compiling a kernel for each new shape costs more than it gains
-_FEW_ROWS = range(65) if _ON_AMD else range(4, 49)
+_FEW_ROWS = range(65) if _ON_AMD else range(4, 49)  # as measured: where weights on the left are quicker
 
 
 def speed_up_linear_layers(model: torch.nn.Module, device: torch.device) -> None:

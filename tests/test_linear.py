@@ -17,6 +17,7 @@ from tiny import batch_of, plain_logprobs, segment, tiny_model, tiny_tokenizer
 def each_kernel_at_every_size(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(linear, "_THROUGH_ONEDNN", request.param == "onednn")
+        patch.setattr(linear, "_FEW_ROWS", range(65))  # the widest of any CPU
         patch.setattr(linear, "_MIN_WEIGHTS", 0)
         yield
 

@@ -29,6 +29,8 @@ class SimulatedEngine:
         swap_seconds: float = 0.0,
     ) -> None:
         self.version, self.gpus, self.keeps_kv, self.has_experts = 0, [None], False, False
+        self.max_length = 2**20
+        self.takes_images = False
         self.tokenizer, self.stats = tokenizer, EngineStats()
         self._reply, self._token_seconds, self._slots = reply, token_seconds, slots
         self._push_seconds, self._swap_seconds = push_seconds, swap_seconds
@@ -64,7 +66,7 @@ class SimulatedEngine:
     async def pause(self) -> None:
         pass
 
-    resume = close = pause
+    prepare_for_pushes = resume = close = pause
 
 
 def long_tailed(median: int, longest: int, words: list[int]) -> Callable[[Generate], list[int]]:

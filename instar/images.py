@@ -125,5 +125,6 @@ def image_inputs(processor: Any, images: list[Image], input_ids: "torch.Tensor")
     inputs = dict(processor(text=[text], images=[pictures], return_tensors="pt"))
     for name in ("token_type_ids", "mm_token_type_ids"):
         if name in inputs:
-            inputs[name] = input_ids.new_tensor(processor.create_mm_token_type_ids(input_ids.tolist()))
+            types = input_ids.new_tensor(processor.create_mm_token_type_ids(input_ids.tolist()))
+            inputs[name] = (types == 1).long()  # a video's placeholder that the model has sampled is only text
     return {name: t.to(input_ids.device) for name, t in inputs.items() if name not in ("input_ids", "attention_mask")}

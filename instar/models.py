@@ -1,6 +1,7 @@
 """What the trainer and the engines need to know about a Transformers model."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from instar.image_positions import GRID_MODELS
 from instar_protocol.errors import InstarError
 
 
@@ -39,6 +41,33 @@ def load_config(name: str) -> Any:
     return config
 
 
+def longest_sequence(config: Any) -> int | None:
+    """The length beyond which the model scores a sequence's start in another way, if there is one.
+
+    LongRoPE and dynamic RoPE choose their frequencies by the longest input of a pass. Past that length, a token's
+    log-prob would depend on what comes after it and on its neighbours in a batch, so no trainer could match an engine.
+    """
+    text = config.get_text_config()
+    settings = getattr(text, "rope_parameters", None) or {}
+    by_layer_kind = [rope for rope in settings.values() if isinstance(rope, dict)]
+    limits = []
+    for rope in by_layer_kind or [settings]:
+        if rope.get("rope_type") == "longrope":
+            limits.append(rope["original_max_position_embeddings"])
+        elif "dynamic" in rope.get("rope_type", ""):
+            limits.append(text.max_position_embeddings)
+    return min(limits, default=None)
+
+
+def check_length(config: Any, length: int) -> None:
+    """Refuses sequences beyond `longest_sequence`."""
+    if (limit := longest_sequence(config)) and length > limit:
+        raise InstarError(
+            f"this model changes its rotary frequencies beyond {limit} tokens, so a sequence of {length} has no one "
+            f"log-prob for each token. Set rollout.max_length to {limit} or less"
+        )
+
+
 def sees_images(config: Any) -> bool:
     return hasattr(config, "vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
@@ -51,8 +80,9 @@ def load_processor(name: str, arguments: dict[str, Any] | None = None) -> Any:
 
 
 def shares_images(model: Any) -> bool:
-    """Whether an image is just some input embeddings to it, with no positions or attention of their own."""
-    return model.config.model_type in ("idefics3", "smolvlm", "llava")
+    """Whether its images can be in a prefix tree: their tokens attend as text does, and we know their positions."""
+    known = model.config.model_type in ("idefics3", "smolvlm", "llava", *GRID_MODELS)
+    return known and attention_windows(model) is not None
 
 
 def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
@@ -66,16 +96,35 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
 
 def blank_model(name: str) -> Any:
     """The model in float32, with no data in its parameters. Buffers are real: no checkpoint holds some."""
-
-    def without_data(_: Any, __: str, parameter: Any) -> Any:
-        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
     config = load_config(name)
-    with _loading(name), register_module_parameter_registration_hook(without_data):
+    with _loading(name), parameters_without_data():
         model = _model_class(config).from_config(config, dtype=torch.float32)
     with contextlib.suppress(OSError):  # not every model has one
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     return model.eval()
+
+
+def eager_twin(model: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """A new instance of Transformers' class of a model, however that has been wrapped, with eager kernels."""
+    kind: Any = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return kind._from_config(copy.deepcopy(model.config), dtype=dtype, **eager).eval()
+
+
+def parameters_without_data() -> contextlib.AbstractContextManager[Any]:
+    """Modules that are made inside have their parameters on the meta device, and real buffers."""
+
+    def without_data(_: Any, __: str, parameter: Any) -> Any:
+        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    return register_module_parameter_registration_hook(without_data)
+
+
+def layers_of(model: Any) -> list[torch.nn.Module]:
+    """The repeated blocks of each stack: the items of the outermost module lists."""
+    if isinstance(model, torch.nn.ModuleList | torch.nn.ModuleDict):
+        return list(model.children())
+    return [layer for child in model.children() for layer in layers_of(child)]
 
 
 def _model_class(config: Any) -> Any:

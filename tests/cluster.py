@@ -7,7 +7,7 @@ import time
 from types import SimpleNamespace
 
 import instar
-from instar.agents import ChatAgent, ChatAgentRunner, StepEnvRunner
+from instar.agents import ChatAgent, ChatAgentRunner, Env, Result, StepEnvRunner
 from instar.agents.workers.worker import Kit, Worker
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.tokens.chat import ChatFormat
@@ -20,6 +20,14 @@ from instar_services.config import AgentConfig
 from instar_services.engine import EngineService
 from instar_services.router import Router
 from tiny import tiny_model, tiny_tokenizer
+
+
+class Letters(Env):
+    """Rewards the share of ASCII letters, which a random model can learn in a few steps."""
+
+    async def step(self, state):
+        text = state["action_message"]["content"]
+        return Result(sum(c.isascii() and c.isalpha() for c in text) / max(len(text), 1))
 
 
 def wait_until(condition, timeout=60):

@@ -12,7 +12,7 @@ from cluster import wait_until
 from instar import Lora, Policy
 from instar.weights import shards
 from instar.weights.table import WeightTable
-from instar.weights.transfer import Sender
+from instar.weights.transfer import PROVED, Sender
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Generate, PushPlan, Sampling, Tokens
 from tiny import plain_logprobs, tiny_model, tiny_tokenizer
@@ -42,7 +42,7 @@ async def push(engine, model, version=None, break_off=False, staging="auto", hal
     """As the engine service does it. `halfway` runs on the sender's thread. Returns the version."""
     table, sender = WeightTable(model), Sender("127.0.0.1", model.device)
     offer = sender.offer(next(VERSIONS) if version is None else version, table.specs(), timeout=60)
-    plan = PushPlan("push", offer, uuid.uuid4().hex, "gloo", 1 + len(engine.gpus), {"engine": 1})
+    plan = PushPlan(uuid.uuid4().hex, offer, uuid.uuid4().hex, "gloo", 1 + len(engine.gpus), {"engine": 1})
 
     def buckets():
         for index, pieces in enumerate(shards.plan_buckets(offer.tensors)):
@@ -61,6 +61,7 @@ async def push(engine, model, version=None, break_off=False, staging="auto", hal
             await engine.resume()
 
     await asyncio.gather(asyncio.to_thread(sender.send, plan, buckets()), load(), return_exceptions=break_off)
+    assert break_off or list(sender.take_receipts(plan).values()) == [PROVED] * len(engine.gpus)
     return offer.version
 
 

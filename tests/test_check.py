@@ -28,19 +28,18 @@ def failures(findings):
 
 def test_a_sound_moe_passes_with_full_expert_agreement(cluster):
     findings = findings_on(cluster, moe)
-    assert list(findings) == ["token identity", "log-prob gap", "expert agreement", "push"]
+    assert list(findings) == ["token identity", "log-prob gap", "plain forward", "expert agreement", "push"]
     assert not failures(findings) and findings["expert agreement"].detail.startswith("100.0% with replay")
 
 
 @pytest.mark.parametrize("name", ["model.layers.1.self_attn.k_proj.weight", "model.embed_tokens.weight"])
 def test_a_skipped_tensor_is_named(cluster, name):
     class Skipping(BuiltinEngine):
-        async def load_weights(self, plan, first_rank):
-            kept = self._model.get_parameter(name).data.clone()
-            await super().load_weights(plan, first_rank)
-            self._model.get_parameter(name).data.copy_(kept)
+        async def prepare_for_pushes(self):
+            write = self._weights.write
+            self._weights.write = lambda pushed, *rows: pushed == name or write(pushed, *rows)
 
-    assert failures(findings_on(cluster, kind=Skipping))["push"].endswith(f"the engine skips the tensor {name}")
+    assert failures(findings_on(cluster, kind=Skipping))["push"].endswith(f"other values than were pushed for {name}")
 
 
 def test_a_stale_tied_head_is_named(cluster):
@@ -49,7 +48,7 @@ def test_a_stale_tied_head_is_named(cluster):
             super().__init__(model, tokenizer)
             model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
 
-    assert "tied output head stays stale" in failures(findings_on(cluster, kind=StaleHead))["push"]
+    assert "did not write lm_head.weight" in failures(findings_on(cluster, kind=StaleHead))["push"]
 
 
 @pytest.mark.parametrize(("engines_own", "runs"), [(1.0, 1.0), (1.0, 0.7), (0.6, 1.0)])

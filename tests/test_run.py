@@ -12,7 +12,7 @@ import openai
 import pytest
 import torch
 
-from cluster import metric, wait_until
+from cluster import Letters, metric, wait_until
 from instar import InstarError, Policy, Prompt, SamplingParams, algorithms
 from instar.agents import ChatAgent, Env, Result
 from instar.algorithms import grpo, policy_loss, token_mean
@@ -30,14 +30,6 @@ from tiny import plain_logprobs, tiny_model, tiny_tokenizer
 
 PROMPTS = [Prompt(f"what is {number}", number) for number in range(16)]
 SHORT = {"groups": 2, "samples": 4, "sampling": SamplingParams(max_tokens=6)}
-
-
-class Letters(Env):
-    """Rewards the share of ASCII letters, which a random model can learn in a few steps."""
-
-    async def step(self, state):
-        text = state["action_message"]["content"]
-        return Result(sum(c.isascii() and c.isalpha() for c in text) / max(len(text), 1))
 
 
 @pytest.fixture
@@ -277,7 +269,7 @@ def test_an_engine_with_another_model_config_stops_the_run(cluster, policy):
         run.publish(policy)
 
 
-def test_an_engine_that_misses_a_tensor_of_a_later_push_stops_the_run(cluster, policy):
+def test_an_engine_that_goes_back_on_a_proved_push_stops_the_run(cluster, policy):
     class Forgetful(BuiltinEngine):
         async def load_weights(self, plan, first_rank):
             kept = self._model.model.norm.weight.data.clone()
@@ -289,7 +281,7 @@ def test_an_engine_that_misses_a_tensor_of_a_later_push_stops_the_run(cluster, p
     with cluster.connect(engines=2) as run:
         run.publish(policy)
         policy.model.model.norm.weight.data *= 1.05
-        with pytest.raises(InstarError, match=r"engine-1 .* missed part of the push"):
+        with pytest.raises(InstarError, match=r"engine-1 .* still uses something"):
             run.publish(policy)
 
 

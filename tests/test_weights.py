@@ -1,7 +1,5 @@
 """Checkpoint names, buckets, files and sharded checkpoints, on one rank."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -10,8 +8,6 @@ from transformers import AutoModelForCausalLM
 from instar import InstarError, OffloadedAdamW, Policy
 from instar.weights import files, shards
 from instar.weights.table import WeightTable
-from instar.weights.transfer import Receiver, Sender
-from instar_protocol.messages import PushPlan
 from test_policy import packed_losses
 from tiny import batch_of, segment, tiny_model, tiny_tokenizer
 
@@ -92,23 +88,6 @@ def test_activation_checkpointing_keeps_fewer_activations_for_the_same_step():
             results.append((train(policy, torch.optim.SGD(policy.parameters(), lr=1), 1), len(saved)))
     torch.testing.assert_close(results[0][0], results[1][0])
     assert results[1][1] < results[0][1] / 2
-
-
-@pytest.mark.gpu
-def test_a_push_over_nccl():
-    """With one GPU the group has only its sender, which still builds it, broadcasts and leaves."""
-    table, sender = WeightTable(tiny_model().cuda()), Sender("127.0.0.1", torch.device("cuda", 0))
-    size, offer = min(2, torch.cuda.device_count()), sender.offer(0, table.specs(), timeout=60)
-    receiver = Receiver("127.0.0.1", torch.device("cuda", size - 1))
-    for group, staging in [("first", "none"), ("first", "auto"), ("second", "host")]:
-        plan = PushPlan("push", offer, group, "nccl", size, {})
-        with ThreadPoolExecutor() as threads:
-            sending = threads.submit(sender.send, plan, map(table.gather, shards.plan_buckets(offer.tensors)))
-            assert size == 1 or receiver.stage(plan, 1, staging) == (staging != "none")
-            for name, tensor in shards.whole_tensors(receiver.receive(plan, 1) if size > 1 else ()):
-                assert torch.equal(tensor.cpu(), table.source(name).cpu())
-            sending.result()
-        assert sender._group.size() == size
 
 
 def test_a_quantized_checkpoint_is_refused(tmp_path):

@@ -40,7 +40,7 @@ FAMILIES = {
 }
 
 
-def tiny_tokenizer(chat_template=CHATML):
+def tiny_tokenizer(chat_template=CHATML, **settings):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -53,7 +53,7 @@ def tiny_tokenizer(chat_template=CHATML):
     words = "the user assistant system tool what is answer number again thing next that saw was right wrong"
     backend.train_from_iterator([words, "the\nuser\nassistant"], trainer)
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<|bos|>", eos_token="<|im_end|>", chat_template=chat_template
+        tokenizer_object=backend, bos_token="<|bos|>", eos_token="<|im_end|>", chat_template=chat_template, **settings
     )
 
 

@@ -21,6 +21,8 @@ class Engine(Protocol):
     gpus: list[str | None]  # one entry for each rank that receives shards
     keeps_kv: bool  # whether running requests keep their keys and values across a push
     has_experts: bool  # whether requests may set `experts_from`
+    takes_images: bool
+    max_length: int  # of a request's context and reply together
     tokenizer: Any
     stats: EngineStats
 
@@ -36,6 +38,9 @@ class Engine(Protocol):
     async def keep_loaded_weights(self) -> None:
         """Serves the weights that it started with as version 0, in place of waiting for a push."""
 
+    async def prepare_for_pushes(self) -> None:
+        """Comes once, before the first. Raises InstarError, naming the tensor, if a push could not be proved."""
+
     async def stage_weights(self, plan: PushPlan, first_rank: int, staging: Staging) -> bool:
         """Receives a push beside the weights that it goes on serving. Returns False if it has no room."""
 
@@ -43,7 +48,10 @@ class Engine(Protocol):
         """Returns once no token is being sampled. Open requests stay open, and new ones wait."""
 
     async def load_weights(self, plan: PushPlan, first_rank: int) -> None:
-        """While paused, takes the staged push, or else receives it. If that breaks off, `version` is None."""
+        """While paused, takes the staged push, or else receives it, and reads its weights back.
+
+        If that breaks off or they differ, `version` is None.
+        """
 
     async def resume(self) -> None: ...
 

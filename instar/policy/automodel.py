@@ -10,31 +10,38 @@ from nemo_automodel._transformers.model_init import get_is_hf_model
 from nemo_automodel.components.distributed import DistributedSetup, FSDP2Config, MoEParallelizerConfig, ParallelismSizes
 from nemo_automodel.components.distributed.context_parallel import ContextParallelSharder
 from nemo_automodel.components.distributed.tp_replicas import synchronize_tp_replica_gradients
-from nemo_automodel.components.models.common.utils import BackendConfig
 from nemo_automodel.components.training.utils import get_expert_tp_replication_factor, scale_grads_and_clip_grad_norm
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from instar import ranks
-from instar.models import load_config, sees_images
-from instar.policy.backbone import Backbone, layers_of, recompute_layers
+from instar.models import blank_model, layers_of, load_config, sees_images
+from instar.policy.backbone import Backbone, recompute_layers
 from instar.routing import Routing
 from instar_protocol.errors import InstarError
 
-# AutoModel's own implementations each treat a mask in their own way. These are tested with a tree's.
-_NATIVE_TREE_MODELS = {"qwen3_moe"}
+# AutoModel's own classes for these add only kernels that take no tree's mask, so we have it load Transformers'.
+_FROM_TRANSFORMERS = {"llama", "qwen2", "qwen3", "qwen3_vl"}
+# Its own classes each treat a mask in their own way. These are tested with a tree's.
+_NATIVE_TREE_MODELS = {"qwen3_moe", "qwen3_vl_moe", "deepseek_v3", "glm4_moe"}
 
 
 class AutoModelBackbone(Backbone):
-    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device, mesh: Any, native: bool) -> None:
+    """Adds tensor, expert and context parallelism."""
+
+    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device, mesh: Any, architecture: Any) -> None:
+        """`architecture` is Transformers' class of the model, or None if the model is of that class itself."""
         adapter = getattr(model, "state_dict_adapter", None)
-        super().__init__(model, dtype, device, adapter.convert_single_tensor_to_hf if adapter else None)
+        super().__init__(model, dtype, device, architecture, adapter.convert_single_tensor_to_hf if adapter else None)
         self._mesh = mesh
-        self.native = native
+        self.native = architecture is not None
         self._context_ranks: int = mesh.cp_size if mesh else 1
         sharing = mesh.tp_size * mesh.cp_size if mesh else 1  # neighbours in the mesh, which get the same parts
         self.data_rank, self.data_ranks = ranks.rank() // sharing, ranks.count() // sharing
         self.needs_finishing = bool(mesh) and (mesh.tp_size > 1 or mesh.ep_size > 1)
         self._ring = contextlib.ExitStack()
+        if self.native and self.windows():
+            decoder = getattr(model.model, "language_model", model.model)
+            decoder.register_forward_pre_hook(_declare_no_padding, with_kwargs=True)
 
     def windows(self) -> dict[str, int | None] | None:
         config = self.model.config
@@ -44,11 +51,6 @@ class AutoModelBackbone(Backbone):
             plain = config.model_type in _NATIVE_TREE_MODELS and not getattr(config, "sliding_window", None)
             return {"full_attention": None} if plain else None
         return super().windows()
-
-    def forward(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        if self.native and inputs.get("attention_mask") is not None:  # or it would read padding off the mask
-            inputs = inputs | {"padding_mask": torch.zeros_like(inputs["input_ids"], dtype=torch.bool)}
-        return super().forward(inputs)
 
     def hidden_states(self, inputs: dict[str, Any], routing: Routing | None) -> torch.Tensor:
         if self._context_ranks == 1:
@@ -88,12 +90,20 @@ class AutoModelBackbone(Backbone):
         return float(norm)
 
 
+def _declare_no_padding(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A tree has none. Unless it is told so, the model reads padding off the mask as if that had two dimensions."""
+    if (mask := kwargs.get("attention_mask")) is None:
+        return None
+    return args, kwargs | {"padding_mask": mask.new_zeros(1, mask.shape[-1], dtype=torch.bool)}
+
+
 def load_automodel(
     name: str, dtype: torch.dtype, device: torch.device, recompute: bool, tensor: int, expert: int, context: int
 ) -> AutoModelBackbone:
+    """The last three are the sizes of the tensor, expert and context parallel groups."""
     config = load_config(name)
     # Its own implementations split a context only with Transformer Engine, and only they split experts.
-    force_hf = context > 1 and expert == 1
+    force_hf = config.model_type in _FROM_TRANSFORMERS or (context > 1 and expert == 1)
     native = not get_is_hf_model(config, force_hf)
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     setup = None
@@ -103,10 +113,7 @@ def load_automodel(
             ParallelismSizes(tp_size=tensor, ep_size=expert, cp_size=context),
             moe_parallel_config=MoEParallelizerConfig(mp_policy=precision) if expert > 1 else None,
         )
-    settings = {}
-    if native and config.model_type in _NATIVE_TREE_MODELS and context == 1:
-        # Fused attention and rotary kernels would ignore a tree's mask and positions.
-        settings["backend"] = BackendConfig(attn="sdpa", rope_fusion=False)
+    settings = _native_settings(config.model_type, dtype, expert, context) if native else {}
     loader = NeMoAutoModelForImageTextToText if sees_images(config) else NeMoAutoModelForCausalLM
     try:
         model = loader.from_pretrained(
@@ -129,5 +136,21 @@ def load_automodel(
         raise InstarError(f"AutoModel keeps {rounded[0]} below float32, where updates would be rounded away")
     if recompute:
         recompute_layers(layers_of(model))
+    architecture = blank_model(name) if native else None
     # The backbone keeps eval mode, which also keeps AutoModel's load-balancing loss out of the gradient.
-    return AutoModelBackbone(model, dtype, device, setup.mesh_context if setup else None, native)
+    return AutoModelBackbone(model, dtype, device, setup.mesh_context if setup else None, architecture)
+
+
+def _native_settings(model_type: str, dtype: torch.dtype, expert: int, context: int) -> dict[str, Any]:
+    """Left to itself, AutoModel chooses kernels by what is installed."""
+    backend: dict[str, Any] = {}
+    if expert == 1 or dtype != torch.bfloat16:  # DeepEP works only between experts' ranks, and only in bfloat16
+        backend["dispatcher"] = "torch"
+    if model_type in _NATIVE_TREE_MODELS and context == 1:
+        backend |= {"attn": "sdpa", "rope_fusion": False}  # fused kernels would ignore a tree's mask and positions
+    if model_type == "gpt_oss":
+        backend["attn"] = "flex"  # its class's own default, which any backend of ours replaces
+    settings: dict[str, Any] = {"backend": backend}
+    if model_type.startswith("qwen3_5"):
+        settings["num_nextn_predict_layers"] = 0  # no engine samples from the head for multi-token prediction
+    return settings

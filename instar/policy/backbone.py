@@ -12,12 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 from instar import ranks
 from instar.linear import speed_up_linear_layers
-from instar.models import attention_windows, blank_model, load_model
+from instar.models import attention_windows, blank_model, layers_of, load_model
 from instar.policy.lora import Lora, add_adapters, start_adapters
 from instar.policy.tree_masks import BACKEND
 from instar.routing import Routing
-from instar.weights.files import read_weights
-from instar.weights.table import ToCheckpoint, WeightTable, whole
+from instar.weights.files import read_weights, stored_shapes
+from instar.weights.naming import CheckpointForm, ToCheckpoint
+from instar.weights.table import WeightTable, whole
 from instar_protocol.errors import InstarError
 
 # It warns against changing the whole model's output in place, which we never do. Layers' warnings still show.
@@ -30,12 +31,20 @@ class Backbone:
     native = False  # whether the model is AutoModel's own implementation
 
     def __init__(
-        self, model: Any, dtype: torch.dtype, device: torch.device, to_checkpoint: ToCheckpoint | None = None
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        device: torch.device,
+        architecture: Any = None,
+        adapter: ToCheckpoint | None = None,
     ) -> None:
+        """For another library's implementation, `architecture` is Transformers' and `adapter` converts to that."""
         self.model = model.eval()
         self.dtype = dtype
         self.device = device
-        self.weights = WeightTable(model, to_checkpoint)
+        self.architecture = model if architecture is None else architecture
+        stored = stored_shapes(self.architecture.config.name_or_path)
+        self.weights = WeightTable(model, CheckpointForm(self.architecture, stored, adapter))
         self.data_rank, self.data_ranks = ranks.rank(), ranks.count()  # among those that get different parts
         self.needs_finishing = False  # whether gradients are wrong until clip_gradients has run
         self._sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
@@ -86,7 +95,9 @@ def _force_again(routing: Routing, experts: torch.Tensor | None, _: torch.Tensor
 
 def load_backbone(name: str, dtype: torch.dtype, device: torch.device, recompute: bool, lora: Lora | None) -> Backbone:
     if not ranks.joined():
-        return wrap_backbone(load_model(name, torch.float32, device), dtype, recompute, lora)
+        # Under LoRA it goes to the GPU only once its frozen weights have shrunk.
+        model = load_model(name, torch.float32, torch.device("cpu") if lora else device)
+        return wrap_backbone(model, dtype, recompute, lora, device)
     # The model starts with no data and is sharded first, so that no rank ever holds all of it.
     model = blank_model(name)
     buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -99,13 +110,28 @@ def load_backbone(name: str, dtype: torch.dtype, device: torch.device, recompute
     return Backbone(model, dtype, device)
 
 
-def wrap_backbone(model: Any, dtype: torch.dtype, recompute: bool, lora: Lora | None) -> Backbone:
-    device = model.device
+def wrap_backbone(
+    model: Any, dtype: torch.dtype, recompute: bool, lora: Lora | None, device: torch.device | None = None
+) -> Backbone:
+    """Takes over a model that has its weights. By default it stays on its device."""
+    device = device or model.device
     model.config.architectures = model.config.architectures or [type(model).__name__]
     _prepare(model.float(), dtype, device, recompute, lora)
     if lora:
         start_adapters(model)
+    if not ranks.joined():
+        _shrink_frozen_matrices(model, dtype)
+        model.to(device)
     return Backbone(model, dtype, device)
+
+
+def _shrink_frozen_matrices(model: Any, dtype: torch.dtype) -> None:
+    """Float32 is for small updates. A matrix that gets none can be held as it is computed with, if no bit is lost."""
+    for parameter in model.parameters():
+        if not parameter.requires_grad and parameter.ndim > 1 and parameter.is_floating_point():
+            rounded = parameter.data.to(dtype)
+            if torch.equal(rounded.float(), parameter.data):
+                parameter.data = rounded
 
 
 def recompute_layers(layers: list[torch.nn.Module]) -> None:
@@ -132,10 +158,3 @@ def _prepare(model: Any, dtype: torch.dtype, device: torch.device, recompute: bo
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32)
         for module in (*layers, model):
             fully_shard(module, mesh=mesh, mp_policy=precision)
-
-
-def layers_of(model: Any) -> list[torch.nn.Module]:
-    """The repeated blocks of each stack: the items of the outermost module lists."""
-    if isinstance(model, torch.nn.ModuleList | torch.nn.ModuleDict):
-        return list(model.children())
-    return [layer for child in model.children() for layer in layers_of(child)]

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from instar.linear import linear
 
-LOGITS_PER_CHUNK = 2**25
+# Each chunk reads the whole head and adds to its gradient, so on a GPU it needs many rows to be worth that.
+LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
 
 
 class OutputHead:
@@ -26,15 +27,30 @@ class OutputHead:
 
     def gathered(self) -> Callable[[torch.Tensor], torch.Tensor]:
         """Gathers the weights once, so that ranks need not apply the head equally often."""
-        tensors = [gather_for_compute(tensor).to(self._dtype) for tensor in self._tensors]
+        weights = [gather_for_compute(tensor) for tensor in self._tensors]
+        rounded = [weight.detach().to(self._dtype) for weight in weights]
 
         def head(hidden: torch.Tensor) -> torch.Tensor:
+            tensors = [_Rounded.apply(*pair) for pair in zip(weights, rounded, strict=True)]
             logits = linear(hidden.to(self._dtype), *tensors)
             if self._scale != 1:
                 logits = logits * self._scale
             return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
 
         return head
+
+
+class _Rounded(torch.autograd.Function):
+    """A cast whose result is at hand. With one for each chunk, the chunks' gradients add up in the weight's float32."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
+        ctx.dtype = weight.dtype
+        return rounded.view_as(rounded)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return gradient.to(ctx.dtype), None
 
 
 def gather_for_compute(tensor: torch.Tensor) -> torch.Tensor:
@@ -72,7 +88,7 @@ def chosen_logprobs(
     keys, rows = (predictors * kinds + heat_ids).unique(return_inverse=True)
     states, heat = hidden[keys // kinds], heats[keys % kinds]
 
-    size = max(1, LOGITS_PER_CHUNK // vocabulary)
+    size = max(1, LOGITS_PER_CHUNK["cuda" if hidden.is_cuda else "cpu"] // vocabulary)
     if len(keys) <= size:
         return score(states, heat, rows, token_ids)
     logprobs = temperatures.new_empty(len(token_ids), 1 + entropy)

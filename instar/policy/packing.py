@@ -62,15 +62,24 @@ class _Sequence:
     def images(self) -> list[Image]:
         return [image for image in self.segment.images if image.end <= self.length]
 
-    @cached_property
+    @property
     def routes(self) -> np.ndarray | None:
+        """[inputs, layers, top-k]. Not kept: every rank has every sequence, and forwards few of them."""
         return None if self.segment.experts is None else np.sort(self.segment.experts[: self.length], -1)
 
     @cached_property
     def nodes(self) -> np.ndarray:
         """A row for each input. Two sequences can share an input only if its token, image and route agree."""
-        routes = [] if self.routes is None else [self.routes.reshape(self.length, -1)]
-        return np.concatenate([node_keys(self.inputs, self.images)[:, None], *routes], 1)
+        columns = [node_keys(self.inputs, self.images)]
+        if (routes := self.routes) is not None:
+            columns.append(_route_hashes(routes.reshape(self.length, -1)))
+        return np.stack(columns, 1)
+
+
+def _route_hashes(routes: np.ndarray) -> np.ndarray:
+    """An int64 for each row, in place of hundreds of expert ids. Two rows that differ collide once in 2**48 or less."""
+    multipliers = np.random.default_rng(0).integers(2**64, size=routes.shape[1], dtype=np.uint64)
+    return np.einsum("ij,j->i", routes, multipliers).view(np.int64)
 
 
 @dataclass
@@ -100,7 +109,7 @@ def pack(
         for (episode, segment, trained), end in zip(masks, itertools.accumulate(counts), strict=True)
         if len(trained) and keep[episode]
     ]
-    if len({sequence.routes is None for sequence in sequences}) > 1:
+    if len({sequence.segment.experts is None for sequence in sequences}) > 1:
         raise InstarError("a batch mixes segments with and without expert ids")
 
     texts = [sequence for sequence in sequences if not sequence.images]
@@ -187,8 +196,8 @@ def _tree(members: list[_Sequence], device: torch.device) -> Layout:
         images += [image for image in sequence.images if image.start >= shared]
         positions.append(np.arange(shared, sequence.length))
         predictors.append(path[sequence.trained - 1])
-        if sequence.routes is not None:
-            routes.append(sequence.routes[shared:].astype(np.int64))
+        if (own := sequence.routes) is not None:
+            routes.append(own[shared:].astype(np.int64))
     return Layout(
         input_ids=_join(ids, device).long()[None],
         position_ids=_join(positions, device)[None],
@@ -219,7 +228,8 @@ def _rows(members: list[_Sequence], device: torch.device) -> Layout:
     length = members[0].length
     padded = [np.minimum(np.arange(length), sequence.length - 1) for sequence in members]
     ids = _join([s.inputs[index][None] for s, index in zip(members, padded, strict=True)], device).long()
-    routes = [s.routes[rows].astype(np.int64) for s, rows in zip(members, padded, strict=True) if s.routes is not None]
+    by_row = zip((sequence.routes for sequence in members), padded, strict=True)
+    routes = [own[index].astype(np.int64) for own, index in by_row if own is not None]
     return Layout(
         input_ids=ids,
         position_ids=torch.arange(length, device=device).expand_as(ids),

@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from instar import ranks
 from instar.batch import Batch
+from instar.image_positions import GRID_MODELS, tree_grid_positions
 from instar.images import image_inputs
-from instar.models import choose_device, choose_dtype, load_processor, sees_images, shares_images
+from instar.models import check_length, choose_device, choose_dtype, load_processor, sees_images, shares_images
 from instar.policy import checkpoints, tree_masks
 from instar.policy.backbone import Backbone, load_backbone, wrap_backbone
 from instar.policy.logprobs import OutputHead, chosen_logprobs, gather_for_compute
@@ -56,13 +57,14 @@ class Policy:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.routing = Routing.of(self.model)
         self.unfinished = False  # whether there are gradients that only `step` can make right
-        self._processor = processor
+        self.processor = processor
         self._template_args = template_args
         self.value_head = _new_value_head(self.model) if value_head else None  # weights, and then a bias
         extra = {} if self.value_head is None else {"value_head": self.value_head}
         self.state = (adapter_tensors(self.model) or backbone.weights.tensors) | extra  # all that can change
         self._parameters = [*self.model.parameters(), *extra.values()]
         self._windows = backbone.windows()
+        self.trains_on_trees = self._windows is not None  # and else on padded rows, which share no prefix
         fits_kernel = self._windows is not None and not backbone.native and tree_masks.use_tree_attention(self.model)
         self._sparse = fits_kernel and self.device.type == "cuda"
         self._head = OutputHead(self.model, self.dtype)
@@ -121,7 +123,7 @@ class Policy:
     @functools.cached_property
     def chat(self) -> ChatFormat:
         settings = getattr(self.model, "generation_config", None) or self.model.config.get_text_config()
-        return ChatFormat(self._processor, settings.eos_token_id, template_args=self._template_args)
+        return ChatFormat(self.processor, settings.eos_token_id, template_args=self._template_args)
 
     def parameters(self) -> list[torch.nn.Parameter]:
         """Those that train."""
@@ -138,6 +140,10 @@ class Policy:
             raise InstarError(f"there is no vision tower to freeze: {type(self.model).__name__} sees no images")
         self.model.get_encoder(modality="image").requires_grad_(False)
 
+    def check_length(self, length: int) -> None:
+        """Raises InstarError if the model cannot be trained exactly on a sequence of so many tokens."""
+        check_length(self.model.config, length)
+
     def pack(self, batch: Batch, keep: torch.Tensor | None = None, *, max_tokens: int = 4096) -> Iterator[Part]:
         """Cuts the batch into parts of at most `max_tokens` inputs, and yields this rank's.
 
@@ -147,9 +153,18 @@ class Policy:
         flags = [True] * len(batch.episodes) if keep is None else keep.tolist()
         if len(flags) != len(batch.episodes):
             raise InstarError(f"keep has {len(flags)} entries for {len(batch.episodes)} episodes")
+        self.check_length(max((len(segment.token_ids) for _, segment in batch.segments()), default=0))
         share = (self.backbone.data_rank, self.backbone.data_ranks)
-        as_tree = self._windows is not None
-        return pack(batch, flags, max_tokens, as_tree, as_tree and shares_images(self.model), self.device, *share)
+        as_tree = self.trains_on_trees
+        return pack(
+            batch,
+            flags,
+            max_tokens,
+            as_tree,
+            as_tree and shares_images(self.backbone.architecture),
+            self.device,
+            *share,
+        )
 
     def logprobs(self, part: Part) -> torch.Tensor:
         """The log-prob of each of the part's trained tokens, at the temperature that it was sampled at."""
@@ -161,8 +176,10 @@ class Policy:
         if self.routing:
             self.routing.force(layout.experts if replay else None)
         hidden = self.backbone.hidden_states(self._inputs(layout), self.routing).flatten(0, 1)
-        head, width = self._head.gathered(), self._head.width
-        table = chosen_logprobs(head, width, hidden, layout.predictors, part.token_ids, part.temperatures, entropy)
+        head = self._head.gathered()
+        table = chosen_logprobs(
+            head, self._head.width, hidden, layout.predictors, part.token_ids, part.temperatures, entropy
+        )
         if self.value_head is not None:
             weights = gather_for_compute(self.value_head)
             values = hidden[layout.predictors].float() @ weights[:-1] + weights[-1]
@@ -218,7 +235,7 @@ class Policy:
             if ranks.rank() == 0:
                 self.model.config.dtype = torch.float32
                 generation = getattr(self.model, "generation_config", None)
-                for item in filter(None, (self.model.config, generation, self._processor)):
+                for item in filter(None, (self.model.config, generation, self.processor)):
                     item.save_pretrained(partial)
 
     def save_checkpoint(
@@ -238,18 +255,22 @@ class Policy:
 
     def _inputs(self, layout: Layout) -> dict[str, Any]:
         inputs = {"input_ids": layout.input_ids}
+        positions = layout.position_ids
         if layout.images:
-            if self._processor is self.tokenizer:
+            if self.processor is self.tokenizer:
                 raise InstarError("a segment has images, and this policy's model takes none")
-            inputs |= image_inputs(self._processor, layout.images, layout.input_ids)
-            if layout.subtree_ends is None:  # some families give images positions and attention of their own
+            inputs |= image_inputs(self.processor, layout.images, layout.input_ids)
+            # Given by us, also for one sequence: left to itself, AutoModel's Qwen3.5-MoE puts an image in a row.
+            if self.model.config.model_type in GRID_MODELS:
+                positions = tree_grid_positions(self.model, layout.input_ids, inputs, layout.subtree_ends)
+            elif layout.subtree_ends is None:  # other families may give images positions and attention of their own
                 return inputs
-        return {**inputs, "position_ids": layout.position_ids, "attention_mask": self._mask(layout)}
+        return {**inputs, "position_ids": positions, "attention_mask": self._mask(layout)}
 
     def _mask(self, layout: Layout) -> Any:
         if (ends := layout.subtree_ends) is None or self._windows is None:
             return None
-        sparse = self._sparse and len(ends) >= tree_masks.MIN_SPARSE_NODES and not layout.images
+        sparse = self._sparse and len(ends) >= tree_masks.MIN_SPARSE_NODES
         build = tree_masks.block_mask if sparse else functools.partial(tree_masks.dense_mask, dtype=self.dtype)
         masks = {kind: build(ends, layout.position_ids[0], window) for kind, window in self._windows.items()}
         return masks if len(masks) > 1 else masks.popitem()[1]

@@ -10,7 +10,7 @@ from pathlib import Path
 from threading import Thread
 from typing import IO, Any, TypeVar
 
-from instar.engines.dispatch import Dispatcher, GenerationError, ServerLost
+from instar.engines.dispatch import Dispatcher, GenerationError
 from instar.run import records
 from instar_protocol import messages
 from instar_protocol.actor import CONNECT_SECONDS, Actor, Placement
@@ -219,7 +219,7 @@ class TrainerActor(Actor):
                 return PolicyEvent(plan.push_id, version, loaded, failed, 0.0)
 
     async def probe(self, engine_ids: list[str], requests: list[Generate]) -> dict[str, list[Tokens]]:
-        """Has each engine answer each request. An engine that has gone since its push is left out."""
+        """Has each engine answer each request. One that has gone since its push is left out, unchecked."""
 
         async def ask(engine_id: str) -> list[Tokens]:
             try:
@@ -227,9 +227,11 @@ class TrainerActor(Actor):
                     return await asyncio.gather(*(self._engines.generate(r, engine_id) for r in requests))
             except (GenerationError, TimeoutError) as error:
                 engine = (await self.engines()).get(engine_id)
-                if engine is None or engine.version != requests[0].min_version or isinstance(error, ServerLost):
+                if engine is None or engine.version != requests[0].min_version:
                     return []
-                raise InstarError(f"{engine_id} cannot sample from its new weights: {error or 'no answer'}") from None
+                raise InstarError(
+                    f"{engine_id} cannot sample from its new weights: {str(error) or 'no answer'}"
+                ) from None
 
         replies = await asyncio.gather(*map(ask, engine_ids))
         return {engine_id: answers for engine_id, answers in zip(engine_ids, replies, strict=True) if answers}

@@ -15,7 +15,9 @@ from instar.seeds import derive_seed
 from instar.tokens.chat import ChatFormat
 from instar.tokens.conversation import Conversation
 from instar.tokens.ledger import to_segments
+from instar.weights.proof import WrongWeights
 from instar.weights.table import local_shard
+from instar_protocol.errors import InstarError
 from instar_protocol.messages import Tokens
 
 _TOKENS = 16  # in each of a probe's replies
@@ -75,9 +77,14 @@ class _EngineCheck:
         conversation = Conversation(chat, consistency.PROBE_TEXT, None)
         conversation.start()
         self._context = conversation.context.token_ids().tolist()
-        self._perturbed: set[str] = set()
 
     def findings(self) -> Iterator[Finding]:
+        try:
+            yield from self._findings()
+        except WrongWeights as error:
+            yield Finding("push", False, str(error))
+
+    def _findings(self) -> Iterator[Finding]:
         self._publisher.publish(check=False)
         tolerance = self._publisher.tolerance
         original, cold = self._probe(self._temperature), self._probe(_COLD)
@@ -92,9 +99,19 @@ class _EngineCheck:
             yield Finding("log-prob gap", False, f"{detail}. Cause: {cause}")
             return
         yield Finding("log-prob gap", True, detail)
+        yield self._reference()
         if self._crew.policy.routing:
             yield self._experts(original)
         yield self._push(original)
+
+    def _reference(self) -> Finding:
+        try:
+            gap = self._publisher.check_reference(self._engine_ids()[0])
+        except InstarError as error:
+            return Finding("plain forward", False, str(error))
+        if gap is None:
+            return Finding("plain forward", False, "the engine did not answer")
+        return Finding("plain forward", True, f"engine and trainer are within {gap:.2g} of Transformers' eager forward")
 
     def _experts(self, probe: Batch) -> Finding:
         if not self._publisher.replays:
@@ -105,38 +122,28 @@ class _EngineCheck:
         return Finding("expert agreement", replayed.expert_agreement in (None, 1), detail)
 
     def _push(self, original: Batch) -> Finding:
-        tensors = self._crew.policy.backbone.weights.tensors
-        names = [name for name, tensor in tensors.items() if tensor.is_floating_point()]
-        probe = self._push_perturbed(names)
-        gap, moved = self._gap(probe), self._gap(original)
-        if gap <= self._publisher.tolerance and gap < moved / 2:
-            return Finding(
-                "push", True, f"perturbed weights moved log-probs by {moved:.2g}; the engine followed within {gap:.2g}"
-            )
-        # The engine holds the original of whatever it misses, so it disagrees just when that is perturbed.
-        while len(names) > 1:
-            half = names[: len(names) // 2]
-            names = half if self._gap(self._push_perturbed(half)) > self._publisher.tolerance else names[len(half) :]
-        alone, model = self._push_perturbed(names), self._crew.policy.model
-        if self._gap(alone) <= self._publisher.tolerance:
-            cause = "no single tensor explains it"
-        elif tensors[names[0]] is model.get_output_embeddings().weight and _samples(alone) != _samples(original):
-            cause = f"the engine takes {names[0]} as its embedding, but its tied output head stays stale"
-        else:
-            cause = f"the engine skips the tensor {names[0]}"
-        return Finding("push", False, f"after a push of perturbed weights the gap is {gap:.2g}. Cause: {cause}")
-
-    def _push_perturbed(self, names: list[str]) -> Batch:
-        self._crew.together(_add_noise, sorted(self._perturbed - set(names)), -1)
-        self._crew.together(_add_noise, sorted(set(names) - self._perturbed), +1)
-        self._perturbed = set(names)
+        self._crew.together(_add_noise)
         self._publisher.publish(check=False)
-        return self._probe(self._temperature)
+        gap = self._gap(self._probe(self._temperature))
+        moved = self._gap(original)
+        detail = f"perturbed weights arrived bit for bit and moved log-probs by {moved:.2g}; the engine "
+        if gap <= self._publisher.tolerance and gap < moved / 2:
+            return Finding("push", True, f"{detail}followed within {gap:.2g}")
+        return Finding("push", False, f"{detail}is off by {gap:.2g}. Cause: {consistency.USES_OLD_WEIGHTS}")
 
     def _probe(self, temperature: float) -> Batch:
         publisher = self._publisher
         requests = consistency.probe_requests(self._context, publisher.version, _TOKENS, publisher.replays, temperature)
-        return publisher.probe(requests, list(self._actor.call(self._actor.engines())))
+        engine_ids = self._engine_ids()
+        probe = publisher.probe(requests, engine_ids)
+        if silent := set(engine_ids) - {group.task_id for group in probe.groups}:
+            raise InstarError(f"{min(silent)} did not take version {publisher.version}, or did not answer its probe")
+        return probe
+
+    def _engine_ids(self) -> list[str]:
+        if not (engines := self._actor.call(self._actor.engines())):
+            raise InstarError("no engine is left to check")
+        return list(engines)
 
     def _gap(self, probe: Batch, temperature: float | None = None) -> float:
         return max(found.gap for found in self._crew.together(consistency.compare, probe, temperature))
@@ -146,13 +153,9 @@ def _share(comparison: consistency.Comparison) -> str:
     return "not measured" if comparison.expert_agreement is None else f"{comparison.expert_agreement:.1%}"
 
 
-def _samples(probe: Batch) -> list[list[int]]:
-    return [segment.token_ids.tolist() for _, segment in probe.segments()]
-
-
-def _add_noise(crew: Crew, names: list[str], sign: int) -> None:
-    """Scales each element by a seeded factor, which the other sign undoes, so that no copy is needed."""
-    for name in names:
-        shard, offset = local_shard(crew.policy.backbone.weights.tensors[name])
-        generator = torch.Generator(shard.device).manual_seed(derive_seed(name, offset))
-        shard.mul_((sign * _NOISE * torch.randn(shard.shape, generator=generator, device=shard.device)).exp())
+def _add_noise(crew: Crew) -> None:
+    for name, tensor in crew.policy.backbone.weights.tensors.items():
+        if tensor.is_floating_point():
+            shard, offset = local_shard(tensor)
+            generator = torch.Generator(shard.device).manual_seed(derive_seed(name, offset))
+            shard.mul_((_NOISE * torch.randn(shard.shape, generator=generator, device=shard.device)).exp())

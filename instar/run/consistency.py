@@ -10,6 +10,7 @@ import torch
 from instar.batch import Batch, Tally
 from instar.run.crew import Crew
 from instar.tokens.ledger import Context, Exchange, checksum, to_segments
+from instar.weights.shards import Piece
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, Generate, Group, Prompt, Sampling, Tokens
 
@@ -18,6 +19,7 @@ MIN_TOKENS = 16
 PROBE_TEXT = "The next thing that I saw was"  # leaves many continuations open
 PROBE_TEMPERATURE = 0.8  # not 1, which would hide an engine that ignores temperature
 IGNORES_TEMPERATURE = "the engine does not apply the sampling temperature as the trainer does"
+USES_OLD_WEIGHTS = "the engine has the new weights, but still uses something that it made from the old ones"
 RUNS_DIFFERENTLY = "the two run the model differently: compare their model configs, dtypes and versions"
 
 
@@ -41,10 +43,16 @@ def probe_batch(requests: list[Generate], replies: dict[str, list[Tokens]], vers
     for engine, answers in replies.items():
         episodes = []
         for request, reply in zip(requests, answers, strict=True):
-            exchange = Exchange(Context(request.token_ids.tolist()), reply, request.sampling.temperature)
+            context = Context(request.token_ids.tolist(), images=request.images)
+            exchange = Exchange(context, reply, request.sampling.temperature)
             episodes.append(Episode(request.request_id, 0.0, 0.0, "done", *to_segments([exchange])))
         groups.append(Group(engine, "eval", Prompt(""), episodes))
     return Batch(0, version, groups, max_lag=0)
+
+
+def gather_bucket(crew: Crew, pieces: list[Piece]) -> torch.Tensor:
+    """These parts of the policy's weights, whole on rank 0. Every rank must call."""
+    return crew.policy.backbone.weights.gather(pieces)
 
 
 @torch.no_grad()
@@ -78,13 +86,13 @@ def check_engines(crew: Crew, batch: Batch, tolerance: float, first: bool) -> fl
         elif first:
             cause = RUNS_DIFFERENTLY
         else:
-            cause = "the engine missed part of the push, such as a tensor or its copy of a tied output head"
+            cause = USES_OLD_WEIGHTS
         raise InstarError(
             f"{batch.groups[index].task_id} and the trainer disagree at version {batch.version}: their "
             f"log-probs differ by {gap:.2g} on average, and {tolerance:g} is allowed. Likely cause: {cause}. "
             "`instar check` can tell more."
         )
-    return max(gaps, default=0.0)
+    return max(gaps)
 
 
 def check_fresh_tokens(batch: Batch, tally: Tally, tolerance: float) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from instar import ranks
 from instar.batch import Batch
 from instar.policy.policy import Policy
-from instar_protocol.errors import InstarError
+from instar_protocol.errors import InstarError, OutOfMemory
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,6 +38,8 @@ class Crew:
         if ranks.rank() == 0:
             try:
                 result = work()
+            except OutOfMemory:  # the others may be inside a collective, where they cannot hear us
+                raise
             except InstarError as error:
                 ranks.broadcast(("raise", error.args[0]))
                 raise

@@ -47,13 +47,14 @@ def connect(
     push_timeout: float | None = None,
     delta_pushes: bool | None = None,
     retention_gb: float | None = None,
+    reference_check: bool | None = None,
 ) -> "Run":
     """Joins a run as its trainer. In a `train.loop` file, every argument comes from the config.
 
     Elsewhere the first four default to INSTAR_BUS_URL, INSTAR_RUN_NAME, INSTAR_RUN_DIR and INSTAR_BUS_TOKEN.
     The first publish waits for `engines` engines (1), which reach this process at `host` (loopback); `port`
     serves its metrics. `timeout` (1800) bounds each wait for a service or for the next group. By default,
-    routing is replayed if the model has experts and the engines can report them. The last three are as in the config.
+    routing is replayed if the model has experts and the engines can report them. The last four are as in the config.
     """
     given = {argument: value for argument, value in locals().items() if value is not None}
     return _open({key: os.environ.get(name) for key, name in _VARIABLES.items()} | preset | given)

@@ -127,6 +127,7 @@ class Leader:
         if steps == 0:
             return
         self._require_weights()
+        self._crew.policy.check_length(orders.max_length)
         self._tasks.train_on(prompts)
         loop, first = object(), self._steps
         self._loop, self._step_started = loop, time.monotonic()

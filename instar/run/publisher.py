@@ -2,20 +2,24 @@
 
 import logging
 import math
+from collections.abc import Iterator
 
 import torch
 
 from instar import ranks
 from instar.batch import Batch
-from instar.run import consistency
+from instar.run import consistency, reference
 from instar.run.actor import TrainerActor
 from instar.run.crew import Crew
 from instar.run.settings import RunSettings
-from instar.weights.shards import Piece, plan_buckets
+from instar.weights.group import PushBroken
+from instar.weights.memory import is_out_of_memory
+from instar.weights.proof import WrongWeights
+from instar.weights.shards import plan_buckets
 from instar.weights.table import local_shard
-from instar.weights.transfer import Sender
-from instar_protocol.errors import InstarError
-from instar_protocol.messages import Generate
+from instar.weights.transfer import PROVED, Sender
+from instar_protocol.errors import InstarError, OutOfMemory, describe
+from instar_protocol.messages import Generate, PushPlan
 
 log = logging.getLogger("instar.run")
 
@@ -28,7 +32,7 @@ class Publisher:
     def __init__(self, actor: TrainerActor, crew: Crew, settings: RunSettings) -> None:
         self.version = actor.first_version - 1
         self.started = False
-        self.gap = 0.0  # what the last check measured
+        self.gap = math.nan  # what the last check measured
         self.replays = False
         self._actor = actor
         self._crew = crew
@@ -36,13 +40,16 @@ class Publisher:
         self._failures = 0
         self._sender: Sender | None = None
         self._fingerprint: list[list[float]] = []
-        self._checked: set[str] = set()
+        self._checked: set[str] = set()  # engines that have passed a probe at any version
+        self._unproved: set[str] = set()  # engines whose last push has no receipt, or no answer to its probe
+        self._needs_reference = settings.reference_check
 
     @property
     def tolerance(self) -> float:
         return self._settings.consistency_tolerance or consistency.TOLERANCE[self._crew.policy.dtype]
 
     def publish(self, check: bool = True) -> None:
+        """Pushes a new version. Its bits are always proved, and with `check` its log-probs are compared too."""
         if not self.started:
             self._actor.call(self._actor.wait_for_engines(self._settings.engines))
             self.replays = self._decide_replay()
@@ -53,16 +60,29 @@ class Publisher:
 
     def catch_up(self) -> None:
         """Serves engines that joined, or lost their weights, since the last push."""
-        if all(engine.version == self.version for engine in self._actor.call(self._actor.engines()).values()):
+        engines = self._actor.call(self._actor.engines())
+        holders = {name for name, engine in engines.items() if engine.version == self.version}
+        if holders & self._unproved:  # it was away, and only a new version is pushed to an engine that has this one
+            self.publish()
+        elif holders == engines.keys():
             return
-        if self._take_fingerprint() == self._fingerprint:
+        elif self._take_fingerprint() == self._fingerprint:
             self._push(check=True)
         else:  # the loop has changed the weights since, and a version number is never reused for others
             self.publish()
 
     def probe(self, requests: list[Generate], engine_ids: list[str]) -> Batch:
+        """A group of replies for each of these engines that is still there."""
         replies = self._actor.call_unless_hurried(self._actor.probe(engine_ids, requests)) or {}
         return consistency.probe_batch(requests, replies, self.version)
+
+    def check_reference(self, engine_id: str) -> float | None:
+        """Compares an engine and the trainer with Transformers. Returns the gap, or None if the engine has gone."""
+        if not (engine := self._actor.call(self._actor.engines()).get(engine_id)):
+            return None
+        requests = reference.reference_requests(self._crew.policy, engine, self.version, self.replays)
+        probe = self.probe(requests, [engine_id])
+        return reference.check_against_plain_model(self._crew, probe, self.tolerance) if probe.groups else None
 
     def _decide_replay(self) -> bool:
         asked = self._settings.routing_replay
@@ -94,15 +114,12 @@ class Publisher:
         plan = actor.call_unless_hurried(actor.plan_push(offer))
         if not (plan and plan.first_ranks):
             return
-        # In float32 nearly every value changes at each step. An engine with weights but no base has no room for one.
-        staged = all(e.base is not None or e.version is None for e in actor.call(actor.engines()).values())
-        remember = self._settings.delta_pushes and policy.dtype == torch.bfloat16 and staged
-        try:
-            self._sender.send(plan, (self._crew.together(_bucket, b) for b in plan_buckets(offer.tensors)), remember)
-        except RuntimeError:  # the outcome tells which engine was the cause
-            log.info("sending version %d broke off", self.version, exc_info=True)
+        self._unproved.update(plan.first_ranks)
+        self.gap = math.nan
+        self._send(self._sender, plan)
         if not (outcome := actor.call_unless_hurried(actor.push_outcome(plan))):
             return
+        _check_receipts(plan, self._sender.take_receipts(plan), outcome.loaded)
         self._failures = 0 if outcome.loaded else self._failures + 1
         if problem := "; ".join(outcome.failed.values()):
             if self._failures >= ATTEMPTS:
@@ -111,17 +128,55 @@ class Publisher:
         if check and outcome.loaded:
             self._check(outcome.loaded)
 
+    def _send(self, sender: Sender, plan: PushPlan) -> None:
+        # In float32 nearly every value changes at each step. An engine with weights but no base has no room for one.
+        engines = self._actor.call(self._actor.engines()).values()
+        staged = all(engine.base is not None or engine.version is None for engine in engines)
+        remember = self._settings.delta_pushes and self._crew.policy.dtype == torch.bfloat16 and staged
+
+        def buckets() -> Iterator[torch.Tensor]:
+            for pieces in plan_buckets(plan.offer.tensors):
+                yield self._crew.together(consistency.gather_bucket, pieces)
+
+        try:
+            sender.send(plan, buckets(), remember)
+        except PushBroken:  # the outcome tells which engine was the cause
+            log.info("sending version %d broke off", self.version, exc_info=True)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemory(
+                f"the trainer ran out of memory in the push of version {self.version}. Use more train.ranks, or set "
+                f"train.offload_optimizer=true or engine.delta_pushes=false. {describe(error).splitlines()[0]}"
+            ) from error
+
     def _check(self, engine_ids: list[str]) -> None:
         # Two tokens cover prefill and decode at little cost. An engine's first check can afford to go deeper.
         first = not self._checked.issuperset(engine_ids)
         context = self._crew.policy.tokenizer.encode(consistency.PROBE_TEXT, add_special_tokens=False)
         requests = consistency.probe_requests(context, self.version, 8 if first else 2, self.replays)
-        self.gap = consistency.check_engines(self._crew, self.probe(requests, engine_ids), self.tolerance, first)
-        self._checked.update(engine_ids)
+        probe = self.probe(requests, engine_ids)
+        if not (answered := [group.task_id for group in probe.groups]):
+            return
+        self.gap = consistency.check_engines(self._crew, probe, self.tolerance, first)
+        if self._needs_reference:
+            if (gap := self.check_reference(answered[0])) is None:
+                return
+            log.info("%s and the trainer are within %.2g of Transformers' plain forward", answered[0], gap)
+            self._needs_reference = False
+        self._checked.update(answered)
+        self._unproved.difference_update(answered)
 
 
-def _bucket(crew: Crew, pieces: list[Piece]) -> torch.Tensor:
-    return crew.policy.backbone.weights.gather(pieces)
+def _check_receipts(plan: PushPlan, receipts: dict[int, str], loaded: list[str]) -> None:
+    """Each rank of an engine that claims the version must have read its weights back and found them right."""
+    ends = [*plan.first_ranks.values(), plan.world_size][1:]
+    for (engine_id, first_rank), end in zip(plan.first_ranks.items(), ends, strict=True):
+        ignored = "it reports the new version, but has not loaded the push"
+        for rank in range(first_rank, end):
+            receipt = receipts.get(rank, ignored if engine_id in loaded else PROVED)
+            if receipt != PROVED:
+                raise WrongWeights(f"{engine_id} does not hold version {plan.offer.version}: {receipt}")
 
 
 def _shard_sums(crew: Crew) -> list[list[float]]:

@@ -15,3 +15,4 @@ class RunSettings:
     push_timeout: float = 60.0  # for one bucket, or for the group to form
     delta_pushes: bool = True
     retention_gb: float = 1.0
+    reference_check: bool = True

@@ -22,7 +22,3 @@ def apply_changes(bucket: torch.Tensor, delta: torch.Tensor) -> None:
     else:
         words, gaps = delta.to(bucket.device).tensor_split([len(delta) // 3 * 2])
         bucket.view(torch.int16)[gaps.cumsum(0)] = words.view(torch.int16)
-
-
-def checksum(bucket: torch.Tensor) -> int:
-    return int(bucket.view(torch.int64).sum())

@@ -1,5 +1,6 @@
 """Reads and writes Hugging Face weight files, a tensor at a time."""
 
+import contextlib
 import json
 import math
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from instar import ranks
+from instar.weights.naming import CheckpointForm
+from instar.weights.proof import some_of
 from instar.weights.shards import Piece, plan_buckets, whole_tensors
 from instar.weights.table import WeightTable
 from instar_protocol.errors import InstarError
@@ -21,32 +24,40 @@ FILE_BYTES = 2**30
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
+def stored_shapes(model_name: str) -> dict[str, list[int]]:
+    """Of each tensor in a model's safetensors files. Empty if this machine has none, for it downloads nothing."""
+    shapes = {}
+    with contextlib.suppress(OSError, ValueError):
+        for path in _weight_files(model_name, download=False):
+            with safe_open(path, "pt") as stored:
+                shapes |= {key: stored.get_slice(key).get_shape() for key in stored.keys()}  # noqa: SIM118
+    return shapes
+
+
 def read_weights(model: Any, model_name: str) -> None:
     """Each rank takes only its share."""
-    folder = Path(model_name)
-    if not folder.is_dir():
-        folder = Path(snapshot_download(model_name, allow_patterns=["model*.safetensors", _INDEX]))
-    index = json.loads((folder / _INDEX).read_text())["weight_map"] if (folder / _INDEX).exists() else {}
-    paths = [folder / file for file in sorted(set(index.values()) or {_SINGLE})]
+    paths = _weight_files(model_name, download=True)
     if absent := [path for path in paths if not path.exists()]:
         raise InstarError(f"several ranks load safetensors files only, and {absent[0]} does not exist")
-    missing = _read(WeightTable(model), paths, model.base_model_prefix)
-    # A checkpoint may also hold the tensors just as they are in memory.
-    if missing and _read(WeightTable(model, lambda name, tensor: [(name, tensor)]), paths, model.base_model_prefix):
-        raise InstarError(f"the model {model_name!r} has no weights that fit {', '.join(missing[:5])}")
-
-
-def _read(table: WeightTable, paths: list[Path], prefix: str) -> list[str]:
-    """Returns the names that it did not find. A base model's checkpoint leaves `prefix` out of its own."""
+    table = WeightTable(model, CheckpointForm(model, stored_shapes(model_name)))
     missing = {spec.name: spec.shape for spec in table.specs()}
     for path in paths:
         with safe_open(path, "pt") as stored:
             for key in stored.keys():  # noqa: SIM118
-                name = key if key in missing else f"{prefix}.{key}"
-                if missing.get(name) == stored.get_slice(key).get_shape():
-                    table.write(name, stored.get_tensor(key))
-                    del missing[name]
-    return list(missing)
+                if missing.get(key) == stored.get_slice(key).get_shape():
+                    table.write(key, stored.get_tensor(key))
+                    del missing[key]
+    if missing:
+        raise InstarError(f"the model {model_name!r} has no weights that fit {some_of(list(missing))}")
+
+
+def _weight_files(model_name: str, download: bool) -> list[Path]:
+    folder = Path(model_name)
+    if not (model_name and folder.is_dir()):  # a model that was made from a config has no name
+        patterns = ["model*.safetensors", _INDEX]
+        folder = Path(snapshot_download(model_name, allow_patterns=patterns, local_files_only=not download))
+    index = json.loads((folder / _INDEX).read_text())["weight_map"] if (folder / _INDEX).exists() else {}
+    return [folder / file for file in sorted(set(index.values()) or {_SINGLE})]
 
 
 def write_weights(table: WeightTable, folder: Path) -> None:

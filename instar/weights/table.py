@@ -4,9 +4,7 @@ In memory, libraries fuse experts and ranks hold shards. But each checkpoint ten
 one tensor in memory, so a rank can read or write its share of it without ever building the whole.
 """
 
-import copy
 import dataclasses
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,13 +13,11 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.overrides import TorchFunctionMode
-from transformers.core_model_loading import revert_weight_conversion
 
 from instar import ranks
+from instar.weights.naming import CheckpointForm, ToCheckpoint
 from instar.weights.shards import Piece, bucket_bytes
 from instar_protocol.messages import TensorSpec
-
-ToCheckpoint = Callable[[str, torch.Tensor], Iterable[tuple[str, torch.Tensor]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +29,8 @@ class _Cut:
 
 
 class WeightTable:
+    """Reads and writes this rank's share of each checkpoint tensor."""
+
     def __init__(self, model: Any, to_checkpoint: ToCheckpoint | None = None) -> None:
         """`to_checkpoint` turns one tensor in memory into a checkpoint's; by default as Transformers does."""
         first_names: dict[int, str] = {}  # tied tensors appear once
@@ -45,7 +43,7 @@ class WeightTable:
         for name, tensor in state.items():
             first_names.setdefault(id(tensor), name)
         self.tensors: dict[str, torch.Tensor] = {name: state[name] for name in first_names.values()}
-        convert = to_checkpoint or _as_transformers_saves(model)
+        convert = to_checkpoint or CheckpointForm(model)
         self._cuts: dict[str, _Cut] = {}
         for name, tensor in self.tensors.items():
             self._cuts |= _find_cuts(name, tensor, convert)
@@ -68,9 +66,19 @@ class WeightTable:
         if pair := self._overlap(name, rows, first_row, *local_shard(self.source(name))):
             pair[1].copy_(pair[0])
 
+    def view(self, piece: Piece) -> torch.Tensor:
+        """The memory that holds a piece, in the piece's shape. Only for a model that is not sharded."""
+        cut = self._cuts[piece.spec.name]
+        source = self.tensors[cut.source].detach()
+        strides = [0 if axis is None else source.stride(axis) for axis in cut.axes]
+        start = sum(index * stride for index, stride in zip(cut.corner, source.stride(), strict=True))
+        start += piece.first_row * strides[0] if strides else 0
+        return source.as_strided(piece.shape, strides, int(source.storage_offset()) + start)
+
     def gather(self, pieces: list[Piece]) -> torch.Tensor:
         """One bucket, whole on rank 0. Every rank must call."""
-        allocate, device = torch.zeros if ranks.joined() else torch.empty, self.source(pieces[0].spec.name).device
+        allocate = torch.zeros if ranks.joined() else torch.empty
+        device = self.source(pieces[0].spec.name).device
         bucket = allocate(bucket_bytes(pieces), dtype=torch.uint8, device=device)
         for piece in pieces:
             pair = self._overlap(piece.spec.name, piece.view(bucket), piece.first_row, *self._merged(piece.spec.name))
@@ -85,7 +93,7 @@ class WeightTable:
         local, offset = local_shard(self.source(name))
         if layer := self._adapters.get(self._cuts[name].source):
             up, down = local_shard(layer.lora_B["default"].weight)[0], whole(layer.lora_A["default"].weight)
-            local = torch.addmm(local, up, down, alpha=layer.scaling["default"])
+            local = torch.addmm(local.float(), up, down, alpha=layer.scaling["default"])
         return local, offset
 
     def _overlap(
@@ -106,14 +114,6 @@ class WeightTable:
                 return None
             rows, local = rows.narrow(axis, start - ours, length), local.narrow(axis, start - theirs, length)
         return rows, local
-
-
-def _as_transformers_saves(model: Any) -> ToCheckpoint:
-    """Asks a blank twin, so that names depend on the architecture alone, and not on how a rank loaded it."""
-    kind: Any = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
-    with torch.device("meta"):
-        twin = kind._from_config(copy.deepcopy(model.config), attn_implementation="eager")
-    return lambda name, tensor: revert_weight_conversion(twin, {name: tensor}).items()
 
 
 def adapted_layers(model: Any) -> dict[str, Any]:

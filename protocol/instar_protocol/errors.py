@@ -6,6 +6,10 @@ class MalformedMessage(InstarError):
     """Bytes that are not a message which this version can read."""
 
 
+class OutOfMemory(InstarError):
+    """One process had no memory left for a step that its peers may be in the middle of."""
+
+
 def describe(error: BaseException) -> str:
     """One phrase for any exception, also for those whose own text is empty."""
     if isinstance(error, InstarError):

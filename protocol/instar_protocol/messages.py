@@ -69,6 +69,8 @@ class EngineState(Struct):
     frozen: bool = False  # whether it serves the frozen model, which takes no pushes
     vocabulary: str = ""  # a digest of its tokenizer's
     base: int | None = None  # the version to which it could apply a delta
+    max_length: int | None = None  # of a request's context and reply together
+    takes_images: bool = False
 
 
 class Heartbeat(Message):

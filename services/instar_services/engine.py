@@ -43,6 +43,8 @@ class EngineService(Actor):
         self._vocabulary = await asyncio.to_thread(vocabulary_digest, self._engine.tokenizer)
         if self._job in ("eval", "frozen"):
             await self._engine.keep_loaded_weights()
+        else:
+            await self._engine.prepare_for_pushes()
         self._responder = Responder(self, self._generate, coalesce=True)
         self.registry.register(self)
         self.spawn(self._watch_progress())
@@ -79,6 +81,10 @@ class EngineService(Actor):
             try:
                 async with self._loading:
                     await self._load_weights(request.plan)
+            except (RuntimeError, MemoryError) as error:
+                from instar.weights.memory import describe_push_failure  # needs torch, which has loaded by now
+
+                raise InstarError(describe_push_failure(error)) from error
             finally:
                 alarm.cancel()
                 await self.beat()
@@ -122,9 +128,17 @@ class EngineService(Actor):
     def engine_state(self) -> EngineState | None:
         if self.state == "starting":
             return None
-        engine, frozen = self._engine, self._job == "frozen"
+        engine = self._engine
         return EngineState(
-            engine.version, engine.gpus, engine.keeps_kv, engine.has_experts, frozen, self._vocabulary, self._base
+            version=engine.version,
+            gpus=engine.gpus,
+            keeps_kv=engine.keeps_kv,
+            has_experts=engine.has_experts,
+            frozen=self._job == "frozen",
+            vocabulary=self._vocabulary,
+            base=self._base,
+            max_length=engine.max_length,
+            takes_images=engine.takes_images,
         )
 
     def collect(self) -> Iterator[Metric]:

@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import torch
+from nemo_automodel.components.attention.flex_attention import FlexAttention
 from nemo_automodel.components.distributed.context_parallel import utils
 from nemo_automodel.components.distributed.context_parallel.sharder import round_robin_local_indices
 from torch.distributed.nn.functional import all_gather as torch_all_gather
@@ -51,6 +52,15 @@ def plain_ring(cp_mesh, cp_buffers, cp_seq_dims, **_):
         yield
 
 
+def plain_flex(query, key, value, block_mask, enable_gqa, return_lse):
+    """What FlexAttention computes, for it has no backward pass on a CPU."""
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    places = torch.arange(query.shape[2])
+    scores = (query @ key.mT).float() / query.shape[-1] ** 0.5
+    scores = scores.masked_fill(~block_mask.mask_mod(0, 0, places[:, None], places), -torch.inf)
+    return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
+
+
 @contextlib.contextmanager
 def automodel_anywhere():
     if torch.cuda.is_available():
@@ -60,9 +70,10 @@ def automodel_anywhere():
         CudaIsCpu(),
         mock.patch("torch.distributed.nn.functional.all_gather", all_gather),
         mock.patch.object(utils, "create_context_parallel_ctx", plain_ring),
+        mock.patch.object(FlexAttention, "flex_attn", plain_flex),
         mock.patch("torch.cuda.current_device", lambda: 0),
         mock.patch.object(policy, "_use_automodel", lambda loader, *_: loader == "automodel"),
-        torch._dynamo.config.patch(disable=True),
+        torch.compiler.set_stance("force_eager"),
     ):
         yield
 

@@ -2,33 +2,22 @@
 
 import asyncio
 import contextlib
-import os
-import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import pytest_asyncio
-import torch
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, RequestOutput, WeightVersionSpan
 
 from engine_contract import PROMPT, EngineContract, complete, gaps, push, request, served_model
-from instar import InstarError, Policy
+from instar import InstarError
 from instar.engines.vllm import engine as vllm_engine
 from instar.engines.vllm.engine import VllmEngine, engine_arguments
-from instar.engines.vllm.worker import WorkerExtension
-from instar.run.check import check
-from instar.tokens.chat import ChatFormat
 from instar_protocol.messages import PushPlan, VersionReady
-from instar_services.broadcaster import Broadcaster
-from instar_services.engine import EngineService
 from replay import plain_routes
 from tiny import picture, saved, tiny_model, tiny_tokenizer, tiny_vision_model
-
-ARGUMENTS = {"enforce_eager": True, "max_num_seqs": 16}
-if torch.cuda.is_available():
-    ARGUMENTS["gpu_memory_utilization"] = 0.2
+from vllm_models import ARGUMENTS
 
 
 def start(folder, model, tokenizer=None, keeps_kv=False, **arguments):
@@ -40,6 +29,7 @@ def start(folder, model, tokenizer=None, keeps_kv=False, **arguments):
 async def running(*args, **kwargs):
     engine = start(*args, **kwargs)
     try:
+        await engine.prepare_for_pushes()
         yield engine
     finally:
         await engine.close()
@@ -85,34 +75,16 @@ async def test_routed_experts_are_those_of_transformers(tmp_path):
     np.testing.assert_array_equal(reply.experts, plain_routes(model, (PROMPT + reply.token_ids)[:-1])[3:])
 
 
-async def test_images_reach_the_model_under_the_requests_own_ids(tmp_path):
-    (other, processor), (model, _) = tiny_vision_model(seed=99), tiny_vision_model()
-    async with running(tmp_path, other, processor) as engine:
-        await push(engine, model)
-        for seed in (0, 1):
+async def test_images_reach_the_model_under_the_requests_own_ids_also_with_kept_kv(tmp_path):
+    other, processor = tiny_vision_model(seed=99)
+    async with running(tmp_path, other, processor, keeps_kv=True) as engine:
+        for weights, seed in [(0, 0), (0, 1), (1, 1)]:  # at last an image that vLLM has seen under the old weights
+            await push(engine, model := tiny_vision_model(weights)[0])
             image, ids, pixels = picture(seed)
             reply = await complete(engine, request(prompt := [3, *ids, 4, 5], 4, images=[image]))
             assert gaps(model, prompt, reply, **pixels).max() < 1e-3
         with pytest.raises(InstarError, match="other token ids"):
             await complete(engine, request([3, *ids[1:], 4, 5], images=[image]))
-
-
-class StaleHeadWorker(WorkerExtension):
-    def instar_repack(self):
-        pass
-
-
-@pytest.mark.cpu_build
-def test_the_check_finds_the_stale_head_that_vllm_keeps_on_a_cpu_unless_told(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm_engine, "WORKER", f"{__name__}.StaleHeadWorker")
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    engine = start(tmp_path / "model", served_model())
-    cluster.add("broadcaster", Broadcaster)
-    cluster.add("engine", EngineService, lambda: engine)
-    with cluster.connect() as run:
-        *others, pushed = check(run, Policy.wrap(served_model(), tiny_tokenizer()), ChatFormat(tiny_tokenizer()), 1.0)
-    assert all(finding.passed for finding in others)
-    assert not pushed.passed and "tied output head stays stale" in pushed.detail
 
 
 def test_arguments_that_only_a_gpu_build_runs_are_vllms_own():
@@ -127,7 +99,7 @@ class Scripted:
     """Stands in for AsyncLLM, with vLLM's own output types, to force what its CPU build cannot produce."""
 
     errored = False
-    model_config = SimpleNamespace(max_model_len=2048)
+    model_config = SimpleNamespace(max_model_len=2048, multimodal_config=None)
     vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(world_size_across_dp=1))
 
     def __init__(self, version, routes):
@@ -144,7 +116,7 @@ class Scripted:
 
 
 async def scripted_reply(folder, monkeypatch, llm):
-    monkeypatch.setattr(vllm_engine.AsyncLLM, "from_engine_args", lambda _: llm)
+    monkeypatch.setattr(vllm_engine.AsyncLLM, "from_engine_args", lambda *_, **__: llm)
     engine = start(folder, served_moe())
     engine.version, engine.has_experts = 7, True
     engine._serving.set()

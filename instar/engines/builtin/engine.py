@@ -15,11 +15,15 @@ from instar.engines.builtin.sequence import Sequence, sample
 from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
 from instar.linear import speed_up_linear_layers
-from instar.models import attention_windows, gpu_uuid, layer_kinds, shares_images
+from instar.models import attention_windows, gpu_uuid, layer_kinds, longest_sequence, shares_images
 from instar.routing import Routing
+from instar.weights.files import stored_shapes
+from instar.weights.memory import free_bytes
+from instar.weights.naming import CheckpointForm
+from instar.weights.proof import ReadBack, WrongWeights, some_of
 from instar.weights.shards import check_tensors
 from instar.weights.table import WeightTable
-from instar.weights.transfer import Receiver
+from instar.weights.transfer import Pieces, Receiver
 from instar_protocol.errors import InstarError, describe
 from instar_protocol.messages import Generate, PushPlan, Staging, TensorSpec, Tokens
 
@@ -47,13 +51,15 @@ class BuiltinEngine:
         self.version: int | None = None
         self.gpus = [gpu_uuid(model.device)]
         self.keeps_kv = keeps_kv
+        self.max_length = min(cache_tokens, longest_sequence(model.config) or cache_tokens)
+        self.takes_images = shares_images(model)
         self.stats = EngineStats()
         self._model = model
+        self._cache_tokens = cache_tokens
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self._max_batch = max_batch
-        self._cache_tokens = cache_tokens
         self._receiver = Receiver(host, model.device)
-        self._weights = WeightTable(model)
+        self._weights = WeightTable(model, CheckpointForm(model, stored_shapes(model.config.name_or_path)))
         speed_up_linear_layers(model, model.device)
         routing = _observable_routing(model)
         self.has_experts = routing is not None
@@ -72,8 +78,9 @@ class BuiltinEngine:
 
     async def generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
         vocabulary = self._model.get_input_embeddings().num_embeddings
-        check_request(request, vocabulary, self._cache_tokens, "engine.cache_tokens", self.has_experts)
-        if request.images and not (shares_images(self._model) and isinstance(self._forward, SharedForward)):
+        limit = "engine.cache_tokens" if self.max_length == self._cache_tokens else "the model's limit"
+        check_request(request, vocabulary, self.max_length, limit, self.has_experts)
+        if request.images and not self.takes_images:
             raise InstarError(f"the built-in engine takes no images for {type(self._model).__name__}")
         sequence = Sequence(request, request.token_ids.tolist(), routed=request.experts_from or 0)
         queue = self._open[sequence] = asyncio.Queue()
@@ -90,25 +97,31 @@ class BuiltinEngine:
             self._open.pop(sequence, None)
 
     def check_weights(self, tensors: list[TensorSpec]) -> None:
-        check_tensors(tensors, self._weights.specs())
+        offered = {spec.name: spec.shape for spec in tensors}
+        if offered != {spec.name: spec.shape for spec in self._weights.specs()}:
+            # The trainer's checkpoint may store the same model in another form than ours.
+            table = WeightTable(self._model, CheckpointForm(self._model, offered))
+            check_tensors(tensors, table.specs())
+            self._weights = table
 
     async def keep_loaded_weights(self) -> None:
         self.version = 0
 
+    async def prepare_for_pushes(self) -> None:
+        pass  # it writes each tensor to its place itself, so it has no loader to rehearse
+
     async def stage_weights(self, plan: PushPlan, first_rank: int, staging: Staging) -> bool:
-        return await asyncio.wrap_future(self._staging.submit(self._receiver.stage, plan, first_rank, staging))
+        device = self._model.device
+        spare = free_bytes(device) // 3 if device.type == "cuda" else 0  # the cache may be yet to come
+        return await asyncio.wrap_future(self._staging.submit(self._receiver.stage, plan, first_rank, staging, spare))
 
     async def pause(self) -> None:
         await self._turn.acquire()
 
     async def load_weights(self, plan: PushPlan, first_rank: int) -> None:
-        def receive() -> None:
-            for piece, rows in self._receiver.receive(plan, first_rank):
-                self._weights.write(piece.spec.name, rows, piece.first_row)
-
         self.check_weights(plan.offer.tensors)
         self.version = None
-        await self._on_compute_thread(receive)
+        await self._on_compute_thread(self._receiver.load, plan, first_rank, self._write)
         self._forward.forget(keep_running=self.keeps_kv)
         self.version = plan.offer.version
 
@@ -121,6 +134,20 @@ class BuiltinEngine:
             self._stepping.cancel()
         self._compute.shutdown(wait=False, cancel_futures=True)
         self._staging.shutdown(wait=False, cancel_futures=True)
+
+    def _write(self, pieces: Pieces) -> None:
+        read_back = ReadBack()
+        unwritten = {spec.name for spec in self._weights.specs()}
+        for piece, rows in pieces:
+            unwritten.discard(piece.spec.name)
+            self._weights.write(piece.spec.name, rows, piece.first_row)
+            read_back.expect(piece.spec.name, rows, self._weights.view(piece))
+        # The model might have got tensors that the table does not know, such as a head that is no longer tied.
+        written = {tensor.data_ptr() for tensor in self._weights.tensors.values()}
+        unwritten |= {name for name, tensor in self._model.named_parameters() if tensor.data_ptr() not in written}
+        if unwritten:
+            raise WrongWeights(f"the push did not write {some_of(sorted(unwritten))}")
+        read_back.verify()
 
     def _wake(self) -> None:
         if self._stepping is None or self._stepping.done():

@@ -9,6 +9,7 @@ from instar.engines.builtin.attention import BACKEND, Span, Step, plan_blocks
 from instar.engines.builtin.prefix_cache import PrefixCache
 from instar.engines.builtin.sequence import Sequence
 from instar.engines.interface import EngineStats
+from instar.image_positions import GRID_MODELS, grid_positions
 from instar.images import image_inputs
 from instar.models import sees_images
 from instar.routing import Routing, compact
@@ -63,6 +64,7 @@ class SharedForward:
         spans: list[Span] = []
         ready: list[Sequence] = []
         images: list[Image] = []
+        extended: list[tuple[Sequence, int]] = []  # each with the place of its first new token
         for sequence in sequences:
             self._reuse(sequence, rows)
             missing = len(sequence.tokens) - sequence.cached
@@ -77,6 +79,7 @@ class SharedForward:
                 tokens += sequence.tokens[start : sequence.cached]
                 images += [image for image in sequence.request.images if start <= image.start < sequence.cached]
                 spans.append(Span(sequence.slots[: sequence.cached], count))
+                extended.append((sequence, start))
             if count < missing:
                 break
             ready.append(sequence)
@@ -91,7 +94,7 @@ class SharedForward:
         logits = self._model(
             input_ids=input_ids,
             **(image_inputs(self._processor, images, input_ids) if images else {}),
-            position_ids=torch.from_numpy(self._cache.positions[row_slots]).to(device)[None],
+            position_ids=self._position_ids(row_slots, extended).to(device),
             use_cache=False,
             logits_to_keep=distinct,
             cache_step=step,
@@ -100,6 +103,19 @@ class SharedForward:
             self._routes[row_slots] = used.cpu().numpy()
         self._stats.computed_tokens += len(tokens)
         return ready, logits[0, inverse]
+
+    def _position_ids(self, row_slots: np.ndarray, extended: list[tuple[Sequence, int]]) -> torch.Tensor:
+        has_images = any(sequence.request.images for sequence, _ in extended)
+        if not (has_images and self._model.config.model_type in GRID_MODELS):
+            return torch.from_numpy(self._cache.positions[row_slots])[None]
+        for sequence, _ in extended:
+            if sequence.request.images and sequence.grid is None:
+                context = torch.tensor(sequence.request.token_ids, dtype=torch.long)[None]
+                inputs = image_inputs(self._processor, sequence.request.images, context)
+                sequence.grid = grid_positions(self._model, context, inputs, torch.arange(context.shape[1]))
+        return torch.cat([sequence.rotary_positions(start, sequence.cached) for sequence, start in extended], 1)[
+            :, None
+        ]
 
     def _reuse(self, sequence: Sequence, rows: dict[int, int]) -> None:
         """Follows the sequence down the tree for as far as its nodes exist."""

@@ -18,6 +18,7 @@ class Sequence:
     cached: int = 0  # how many of them have their keys and values in the cache
     slots: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # where, in the shared cache
     cache: Any = None  # what the forward pass keeps to tell whether `cached` still holds
+    grid: torch.Tensor | None = None  # [3, context]: its rotary positions, if its images lie on a grid
     routed: int = 0  # how many inputs' experts have been reported
 
     def __post_init__(self) -> None:
@@ -29,6 +30,15 @@ class Sequence:
     def image_around(self, boundary: int) -> Image | None:
         """The image that would be cut in two there."""
         return next((image for image in self.request.images if image.start < boundary < image.end), None)
+
+    def rotary_positions(self, start: int, end: int) -> torch.Tensor:
+        """[3, tokens], for a model that gives each token a time, a height and a width."""
+        places = torch.arange(start, end)
+        if self.grid is None:
+            return places.expand(3, -1)
+        context = self.grid.shape[1]
+        after_context = self.grid.max() + 1 + places[places >= context] - context
+        return torch.cat([self.grid[:, start:end], after_context.expand(3, -1)], 1)
 
     @property
     def sampled(self) -> int:

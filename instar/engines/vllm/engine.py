@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import itertools
+import logging
 import math
 import os
 import time
@@ -10,6 +11,7 @@ import uuid
 from collections.abc import AsyncGenerator
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from transformers import AutoProcessor, AutoTokenizer
@@ -18,19 +20,24 @@ from vllm.inputs import TokensPrompt
 from vllm.outputs import CompletionOutput
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
-from instar.images import open_image
-from instar.models import blank_model, gpu_uuid, sees_images
+from instar.engines.vllm.images import prompt_with_images
+from instar.models import blank_model, gpu_uuid, longest_sequence, sees_images
 from instar.routing import Routing, compact, expert_blocks
 from instar.seeds import derive_seed
+from instar.weights.files import stored_shapes
+from instar.weights.naming import CheckpointForm
 from instar.weights.shards import check_tensors
 from instar.weights.table import WeightTable
 from instar_protocol.codec import encode
 from instar_protocol.errors import InstarError, describe
 from instar_protocol.messages import Generate, PushPlan, Staging, TensorSpec, Tokens
+
+log = logging.getLogger("instar.engine")
 
 WORKER = "instar.engines.vllm.worker.WorkerExtension"
 Chunks = asyncio.Queue[Tokens | Exception]
@@ -39,7 +46,15 @@ Chunks = asyncio.Queue[Tokens | Exception]
 def engine_arguments(
     model_name: str, dtype: str, max_length: int, experts: bool, extra: dict[str, Any]
 ) -> AsyncEngineArgs:
-    defaults = {"max_model_len": max_length, "enable_prefix_caching": True, "disable_log_stats": True}
+    """vLLM's arguments. The user's `extra` ones replace our defaults, but not those that the invariants need."""
+    defaults = {
+        "max_model_len": max_length,
+        "enable_prefix_caching": True,
+        "disable_log_stats": True,
+        # Mistral's checkpoints also come in a form of their own, which vLLM prefers and the trainer does not push.
+        "config_format": "hf",
+        "load_format": "hf",
+    }
     if current_platform.is_cpu():  # there, vLLM dies on a request with a seed whose prompt it has cut in two
         defaults |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(max_length, 2048)}
     fixed = {
@@ -73,14 +88,14 @@ class VllmEngine:
     ) -> None:
         """`experts` asks for routed experts where the model has them and vLLM can capture them."""
         blank = blank_model(model_name)
-        text_config, routing = blank.config.get_text_config(), Routing.of(blank)
+        text_config = blank.config.get_text_config()
+        routing = Routing.of(blank)
         self.version: int | None = None
         self.keeps_kv = keeps_kv
         can_capture = not current_platform.is_cpu() and (arguments or {}).get("enable_prefix_caching", True)
         self.has_experts = experts and routing is not None and can_capture
         self.stats = EngineStats()
         self._host = host
-        self._tensors = WeightTable(blank).specs()
         self._vocabulary: int = text_config.vocab_size
         self._expert_count = routing.experts if routing else 0
         self._expert_layers = list(expert_blocks(blank))  # vLLM also returns rows for dense layers
@@ -94,8 +109,18 @@ class VllmEngine:
         if self.has_experts:
             os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "1")
         max_length = min(max_length, getattr(text_config, "max_position_embeddings", max_length))
+        max_length = min(max_length, longest_sequence(blank.config) or max_length)
+        if blank._is_stateful and current_platform.is_cpu():  # caching a recurrent state needs chunked prefill
+            arguments = {"enable_prefix_caching": False} | (arguments or {})
         settings = engine_arguments(model_name, dtype, max_length, self.has_experts, arguments or {})
-        self._llm = AsyncLLM.from_engine_args(settings)
+        # For batch work, vLLM sizes its prefill budget by the GPU. In its default context that is 2,048 tokens on any.
+        self._llm = AsyncLLM.from_engine_args(settings, usage_context=UsageContext.LLM_CLASS)
+        self.max_length: int = self._llm.model_config.max_model_len
+        modalities = self._llm.model_config.multimodal_config
+        self.takes_images = bool(placeholder and modalities and modalities.get_limit_per_prompt("image"))
+        table = WeightTable(blank, CheckpointForm(blank, stored_shapes(model_name)))  # vLLM has fetched the files
+        self._tensors = table.specs(getattr(torch, dtype))
+        self._required = _language_tensors(blank, table)
         workers = range(self._llm.vllm_config.parallel_config.world_size_across_dp)
         self.gpus = [gpu_uuid(torch.device(current_platform.device_type, index)) for index in workers]
 
@@ -106,15 +131,12 @@ class VllmEngine:
         self._busy_since = 0.0
 
     async def generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
-        limit = self._llm.model_config.max_model_len
-        check_request(request, self._vocabulary, limit, "vLLM's max_model_len", self.has_experts)
-        prompt = await asyncio.to_thread(self._prompt, request) if request.images else self._prompt(request)
+        check_request(request, self._vocabulary, self.max_length, "vLLM's max_model_len", self.has_experts)
         while not self._serving.is_set():  # the caller's timeout bounds this
             await self._serving.wait()
-        prompt["cache_salt"] = f"version {self.version}"  # with keeps_kv, old blocks are still in the cache
         # A task of its own takes each token from vLLM at once, however slow our caller is, and stamps it.
         chunks: Chunks = asyncio.Queue()
-        pump = asyncio.create_task(self._pump(request, prompt, chunks))
+        pump = asyncio.create_task(self._pump(request, chunks))
         try:
             while True:
                 if isinstance(chunk := await chunks.get(), Exception):
@@ -133,12 +155,22 @@ class VllmEngine:
         self.version = 0
         self._serving.set()
 
+    async def prepare_for_pushes(self) -> None:
+        if method := self._llm.model_config.quantization:
+            log.warning("with quantization=%s, pushes are checked by log-probs alone, and not bit for bit", method)
+        try:
+            await self._on_workers("instar_start", self._host, msgspec.msgpack.encode(self._tensors), self._required)
+        except InstarError as error:
+            raise InstarError(
+                f'vLLM cannot take pushes for this model: {error}. Try engine.backend="builtin"'
+            ) from None
+
     async def stage_weights(self, plan: PushPlan, first_rank: int, staging: Staging) -> bool:
         # Two NCCL groups that run at once on the same GPUs can deadlock, so that is left to the user's choice.
         risky = staging == "auto" and plan.backend == "nccl" and len(self.gpus) > 1
         if risky or self._llm.vllm_config.parallel_config.data_parallel_size > 1:  # only one of those would report
             return False
-        await self._llm.collective_rpc("instar_stage", args=(encode(plan), first_rank, self._host, staging))
+        await self._llm.collective_rpc("instar_stage", args=(encode(plan), first_rank, staging))
         # The push has a timeout. A rank without room joins it only in load_weights, and the others wait for that.
         while None in (outcomes := await self._llm.collective_rpc("instar_staged")) and False not in outcomes:
             await asyncio.sleep(0.01)
@@ -160,7 +192,7 @@ class VllmEngine:
     async def load_weights(self, plan: PushPlan, first_rank: int) -> None:
         self.check_weights(plan.offer.tensors)
         self.version = None
-        await self._llm.collective_rpc("instar_load_weights", args=(encode(plan), first_rank, self._host))
+        await self._on_workers("instar_load_weights", encode(plan), first_rank)
         await self._llm.update_weight_version(str(plan.offer.version))
         self.version = plan.offer.version
 
@@ -173,20 +205,23 @@ class VllmEngine:
     async def close(self) -> None:
         self._llm.shutdown()
 
-    def _prompt(self, request: Generate) -> TokensPrompt:
-        ids = request.token_ids.tolist()
-        if not request.images:
-            return TokensPrompt(prompt_token_ids=ids)
-        if self._image_token is None:
-            raise InstarError("a request has images, and this model takes none")
-        for image in reversed(request.images):  # vLLM expands each placeholder itself
-            ids[image.start : image.end] = [self._image_token]
-        images = [open_image(image.data) for image in request.images]
-        return TokensPrompt(prompt_token_ids=ids, multi_modal_data={"image": images})
+    async def _on_workers(self, method: str, *args: Any) -> None:
+        for problem in filter(None, await self._llm.collective_rpc(method, args=args)):
+            raise InstarError(problem)
 
-    async def _pump(self, request: Generate, prompt: TokensPrompt, chunks: Chunks) -> None:
+    async def _prompt(self, request: Generate) -> Any:
+        # With keeps_kv, vLLM's caches still hold what the old weights made of tokens and images.
+        salt = f"version {self.version}"
+        if not request.images:
+            return TokensPrompt(prompt_token_ids=request.token_ids.tolist(), cache_salt=salt)
+        if not self.takes_images:
+            raise InstarError("a request has images, and this model takes none")
+        return await prompt_with_images(self._llm.renderer, request, self._image_token, salt)
+
+    async def _pump(self, request: Generate, chunks: Chunks) -> None:
         self._count_open(+1)
         try:
+            prompt = await self._prompt(request)
             await (self._score if request.forced else self._read_reply)(request, prompt, chunks)
         except Exception as error:
             fatal = self._llm.errored or isinstance(error, AssertionError)  # only an InstarError spares the service
@@ -194,7 +229,7 @@ class VllmEngine:
         finally:
             self._count_open(-1)
 
-    async def _read_reply(self, request: Generate, prompt: TokensPrompt, chunks: Chunks) -> None:
+    async def _read_reply(self, request: Generate, prompt: Any, chunks: Chunks) -> None:
         name, tokens = uuid.uuid4().hex, request.token_ids.tolist()
         versions: list[int] = []
         chunk = Tokens(request.request_id, request.sampled)
@@ -205,7 +240,7 @@ class VllmEngine:
                 completion = output.outputs[0]
                 if not versions:
                     if output.prompt_token_ids != tokens:
-                        raise InstarError("vLLM expanded an image to other token ids than the request has")
+                        raise InstarError("vLLM read other token ids than the request has")
                     self.stats.reused_tokens += output.num_cached_tokens or 0
                     self.stats.computed_tokens += len(tokens) - (output.num_cached_tokens or 0) - 1
                 if not chunk.finish:
@@ -224,7 +259,7 @@ class VllmEngine:
             chunk.experts = self._routes(completion.routed_experts, len(tokens) - 1 - request.experts_from)
         chunks.put_nowait(chunk)
 
-    async def _score(self, request: Generate, prompt: TokensPrompt, chunks: Chunks) -> None:
+    async def _score(self, request: Generate, prompt: Any, chunks: Chunks) -> None:
         """Reads the forced ids as more prompt, in one pass."""
         forced, version = request.forced[request.sampled :], self.version
         prompt["prompt_token_ids"] += forced
@@ -265,6 +300,13 @@ class VllmEngine:
         now = time.monotonic()
         self.stats.busy_seconds += now - self._busy_since if self._open else 0
         self._open, self._busy_since = self._open + change, now
+
+
+def _language_tensors(model: Any, table: WeightTable) -> list[str]:
+    """The pushed tensors that vLLM must use. It may leave out a vision tower, or those of its layers that are idle."""
+    parts = (model.get_decoder(), model.get_output_embeddings())
+    language = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
+    return [spec.name for spec in table.specs() if id(table.source(spec.name)) in language]
 
 
 def _sampling_params(request: Generate) -> SamplingParams:

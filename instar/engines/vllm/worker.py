@@ -1,67 +1,127 @@
 """The receiving end of a push, which vLLM mixes into each of its workers."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import math
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import msgspec
 import torch
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+import torch.distributed as dist
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_world_group
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
+from instar.engines.vllm.reload import Reloader
+from instar.weights.memory import describe_push_failure, free_bytes
+from instar.weights.proof import WrongWeights, some_of
 from instar.weights.shards import whole_tensors
-from instar.weights.transfer import Receiver
-from instar_protocol.codec import decode
-from instar_protocol.errors import describe
-from instar_protocol.messages import PushPlan, Staging
+from instar.weights.transfer import Pieces, Receiver
+from instar_protocol.messages import PushPlan, Staging, TensorSpec
+
+_GPU_HEADROOM = 2 * 2**30  # beside a staged copy, for NCCL's buffers and the tensor that is being loaded
 
 
 class WorkerExtension:
-    def instar_stage(self: Any, encoded_plan: bytes, first_rank: int, host: str, staging: Staging) -> None:
-        """On a thread, since vLLM runs no step during a call."""
-        plan, rank = _join(self, encoded_plan, first_rank, host)
-        self.instar_staging = self.instar_thread.submit(self.instar_receiver.stage, plan, rank, staging)
+    """Arguments come as msgpack. Errors go back as text, since vLLM's executor can lose step after an exception."""
+
+    def instar_start(self: Any, host: str, encoded_tensors: bytes, required: list[str]) -> str | None:
+        """Rehearses a push of these tensors. Some rank must use each of the `required` ones."""
+        self.instar_pushes = _Pushes(self, host)
+        tensors = msgspec.msgpack.decode(encoded_tensors, type=list[TensorSpec])
+        return _problem(self, lambda: self.instar_pushes.rehearse(tensors, required))
+
+    def instar_stage(self: Any, encoded_plan: bytes, first_rank: int, staging: Staging) -> None:
+        """Starts to receive a push beside the model."""
+        self.instar_pushes.stage(msgspec.msgpack.decode(encoded_plan, type=PushPlan), first_rank, staging)
 
     def instar_staged(self: Any) -> bool | str | None:
-        """None until it has ended, and then its result or its error."""
-        if not self.instar_staging.done():
+        """None until that has ended, and then whether there was room, or its error."""
+        staging = self.instar_pushes.staging
+        if not staging.done():
             return None
-        return describe(error) if (error := self.instar_staging.exception()) else self.instar_staging.result()
+        return describe_push_failure(error) if (error := staging.exception()) else staging.result()
 
-    def instar_load_weights(self: Any, encoded_plan: bytes, first_rank: int, host: str) -> None:
+    def instar_load_weights(self: Any, encoded_plan: bytes, first_rank: int) -> str | None:
         """Every rank receives every tensor, and vLLM's loaders keep that rank's share."""
-        plan, rank = _join(self, encoded_plan, first_rank, host)
-        staging, self.instar_staging = self.instar_staging, None
+        plan = msgspec.msgpack.decode(encoded_plan, type=PushPlan)
+        return _problem(self, lambda: self.instar_pushes.load(plan, first_rank))
+
+
+def _problem(worker: Any, work: Callable[[], None]) -> str | None:
+    try:
+        with set_current_vllm_config(worker.vllm_config):
+            work()
+    except Exception as error:
+        if worker.vllm_config.parallel_config.data_parallel_index:  # vLLM passes on only the first one's result
+            raise
+        return describe_push_failure(error)
+    return None
+
+
+class _Pushes:
+    """What one worker keeps from push to push."""
+
+    def __init__(self, worker: Any, host: str) -> None:
+        self.staging: Future[bool] | None = None
+        self._model = worker.get_model()
+        self._config = worker.vllm_config
+        self._device = worker.device
+        parallel = self._config.parallel_config
+        self._rank = parallel.data_parallel_index * parallel.world_size + worker.rank % parallel.world_size
+        self._receiver = Receiver(host, self._device)
+        self._reloader = Reloader(self._model, self._config, self._device)
+        self._thread = ThreadPoolExecutor(1, "staging")  # vLLM runs no step during a call
+
+    def rehearse(self, tensors: list[TensorSpec], required: list[str]) -> None:
+        if self._config.model_config.quantization:
+            return
+        used = Counter[str]()
+        try:
+            used = self._reloader.rehearse(tensors)
+        finally:  # the other ranks wait here, also if this one has failed
+            world = get_world_group()
+            used_by_rank = [used] * world.world_size
+            dist.all_gather_object(used_by_rank, used, world.cpu_group)
+        totals = sum(used_by_rank, Counter[str]())
+        sizes = {spec.name: math.prod(spec.shape) for spec in tensors}
+        if all(used_by_rank) and (unused := [name for name in required if totals[name] < sizes[name]]):
+            raise WrongWeights(f"vLLM's loader would ignore all or part of {some_of(unused)}")
+
+    def stage(self, plan: PushPlan, first_rank: int, staging: Staging) -> None:
+        rank = first_rank + self._rank
+        self.staging = self._thread.submit(self._receiver.stage, plan, rank, staging, self._spare_gpu_bytes())
+
+    def load(self, plan: PushPlan, first_rank: int) -> None:
+        staging, self.staging = self.staging, None
         if staging:  # it is still at work if another rank had no room
             staging.result()
+        write = self._load_quantized if self._config.model_config.quantization else self._load_proved
+        self._receiver.load(plan, first_rank + self._rank, write)
+
+    def _load_proved(self, pieces: Pieces) -> None:
+        self._reloader.load(whole_tensors(pieces))
+
+    def _load_quantized(self, pieces: Pieces) -> None:
+        """By vLLM's own reload, which quantizes each layer as it arrives. No pushed bits are left to read back."""
         errors: list[RuntimeError] = []
 
-        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        def tensors() -> Any:
             try:
-                yield from whole_tensors(self.instar_receiver.receive(plan, rank))
+                yield from whole_tensors(pieces)
             except RuntimeError as error:
                 # vLLM must finish its reload, or its layers would count this one's tensors towards the next.
                 errors.append(error)
 
-        self.reload_weights(weights_iterator=tensors())
+        reload_weights(self._config, self._model, tensors(), weights_path=None, is_checkpoint_format=True)
         if errors:
             raise errors[0]
-        if self.device.type == "cpu":
-            self.instar_repack()
 
-    def instar_repack(self: Any) -> None:
-        """CPU kernels read weights in a packed form, and vLLM's reload forgets to pack two kinds again."""
-        tied = self.vllm_config.model_config.hf_text_config.tie_word_embeddings
-        for name, module in self.get_model().named_modules():
-            if name.endswith("lm_head") and tied:
-                module.quant_method.process_weights_after_loading(module)
-            elif isinstance(module, RoutedExperts):
-                method: Any = module.quant_method
-                method.moe_kernel.fused_experts.process_weights_after_loading(module)
-
-
-def _join(worker: Any, encoded_plan: bytes, first_rank: int, host: str) -> tuple[PushPlan, int]:
-    plan, parallel = decode(encoded_plan), worker.vllm_config.parallel_config
-    assert isinstance(plan, PushPlan)
-    if not hasattr(worker, "instar_receiver"):
-        worker.instar_receiver, worker.instar_staging = Receiver(host, worker.device), None
-        worker.instar_thread = ThreadPoolExecutor(1, "staging")
-    return plan, first_rank + parallel.data_parallel_index * parallel.world_size + worker.rank % parallel.world_size
+    def _spare_gpu_bytes(self) -> int:
+        """Memory inside vLLM's share may be free now, and needed by its next large batch."""
+        if self._device.type != "cuda":
+            return 0
+        total = torch.cuda.get_device_properties(self._device).total_memory
+        outside_its_share = int(total * (1 - self._config.cache_config.gpu_memory_utilization))
+        return min(outside_its_share, free_bytes(self._device)) - _GPU_HEADROOM

@@ -193,6 +193,7 @@ class TrainConfig(Struct):
     gate: tuple[NotNegative, NotNegative] = (0.5, 2.0)
     micro_batch_tokens: Positive = 4096
     consistency_tolerance: AboveZero | None = None
+    reference_check: bool = True
     checkpoint_every: Count = 50
     keep_checkpoints: Positive = 2
     ranks: Positive = 1
@@ -295,6 +296,7 @@ def run_arguments(config: Config, bus: BusAddress) -> dict[str, Any]:
         "engines": config.engine.replicas,
         "timeout": max(1800, 2 * config.agent.timeout),
         "consistency_tolerance": config.train.consistency_tolerance,
+        "reference_check": config.train.reference_check,
         "routing_replay": config.train.routing_replay,
         "push_timeout": config.engine.push_timeout,
         "delta_pushes": config.engine.delta_pushes,

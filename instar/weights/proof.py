@@ -1,0 +1,79 @@
+"""Shows that an engine holds the very bits that the trainer pushed.
+
+The trainer states a checksum for each bucket, which the engine compares with what arrived. After loading, the engine
+reads its own parameters back and compares them with what arrived, tensor by tensor.
+"""
+
+import functools
+
+import torch
+
+from instar_protocol.errors import InstarError
+
+# A prime, so that rows or tensors which swap places land in other columns.
+_COLUMNS = 509
+_WORD_BYTES = 8
+_NAMES_SHOWN = 5
+
+
+class WrongWeights(InstarError):
+    """An engine took a whole push and does not hold it. That is a bug, so trying again would not help."""
+
+
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """An int64 scalar of the tensor's bits and their order, made in one pass on the tensor's own device.
+
+    A plain sum would not do. An update moves a few bfloat16 values by one step, as many up as down.
+    """
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    if len(data) % _WORD_BYTES or data.storage_offset() % _WORD_BYTES or not len(data):
+        data = torch.cat([data, data.new_zeros(_WORD_BYTES - len(data) % _WORD_BYTES)])
+    words = data.view(torch.int64)
+    left_over = len(words) % _COLUMNS
+    sums = words[left_over:].view(-1, _COLUMNS).sum(0)
+    sums[:left_over] += words[:left_over]
+    mixed = sums ^ (sums >> 29)  # the product carries a change only upwards, so bring the high bits down too
+    return (mixed * _column_weights(tensor.device)).sum()
+
+
+@functools.cache
+def _column_weights(device: torch.device) -> torch.Tensor:
+    weights = torch.randint(2**62, (_COLUMNS,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return (2 * weights + 1).to(device)
+
+
+class ReadBack:
+    """Notes what each part of an engine's weights should hold while a push streams by, and then looks."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._targets: list[torch.Tensor] = []
+        self._expected: list[torch.Tensor] = []
+
+    def expect(self, name: str, pushed: torch.Tensor, target: torch.Tensor) -> None:
+        """`target` is a view of the engine's weights, and `pushed` the values of the same shape that belong there."""
+        self._names.append(name)
+        self._targets.append(target)
+        self._expected.append(checksum(pushed.to(target.device, target.dtype)))
+
+    def matches(self) -> list[bool]:
+        """For each expectation in order, whether its target meets it now."""
+        found = [checksum(target) for target in self._targets]
+        return [bool(ours == theirs) for ours, theirs in zip(_numbers(found), _numbers(self._expected), strict=True)]
+
+    def verify(self) -> None:
+        """Raises WrongWeights with the names of the tensors that differ."""
+        if wrong := [name for name, matches in zip(self._names, self.matches(), strict=True) if not matches]:
+            raise WrongWeights(f"it holds other values than were pushed for {some_of(wrong)}")
+
+
+def some_of(names: list[str]) -> str:
+    """The first few distinct names, for a message."""
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - _NAMES_SHOWN} more" if len(distinct) > _NAMES_SHOWN else ""
+    return ", ".join(distinct[:_NAMES_SHOWN]) + more
+
+
+def _numbers(checksums: list[torch.Tensor]) -> list[int]:
+    """Waits for the GPU once, and not for each. Offloaded weights may lie on another device than the rest."""
+    return torch.stack([each.to(checksums[0].device) for each in checksums]).tolist() if checksums else []

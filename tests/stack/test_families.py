@@ -1,0 +1,182 @@
+"""Each supported model family, with both loaders and both engines. The table in docs/models.md is what this finds."""
+
+import asyncio
+import contextlib
+import functools
+import io
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from automodel_on_cpu import automodel_anywhere
+from cluster import Letters
+from engine_contract import PROMPT, complete, gaps, request
+from families import FAMILIES, family_checkpoint
+from instar import Policy, Prompt, SamplingParams
+from instar.algorithms import policy_loss, token_mean
+from instar.engines.builtin.engine import BuiltinEngine
+from instar.images import image_inputs
+from instar.models import attention_windows, choose_device, load_model, load_processor, shares_images
+from instar.weights.files import stored_shapes
+from instar_protocol.messages import Image
+from instar_services.engine import EngineService
+from tiny import batch_of, plain_logprobs, segment
+
+LOADERS = ("transformers", "automodel")
+DEVICE = choose_device("auto")
+DOCS = Path(__file__).parents[2] / "docs" / "models.md"
+
+pytestmark = pytest.mark.any_device
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return functools.cache(lambda family: family_checkpoint(family, tmp_path_factory.mktemp("model")))
+
+
+@contextlib.contextmanager
+def loaded(folder, loader, dtype):
+    with automodel_anywhere() if loader == "automodel" else contextlib.nullcontext():
+        yield Policy.load(folder, dtype=dtype, loader=loader, activation_checkpointing=True)
+
+
+def picture(seed):
+    pixels = np.random.default_rng(seed).integers(256, size=(16, 16 + 8 * (seed % 2), 3), dtype=np.uint8)
+    PIL.Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def prompts(with_images):
+    def content(number):
+        image = [{"type": "image", "image": picture(number)}] if with_images else []
+        return [{"role": "user", "content": [*image, {"type": "text", "text": f"what is {number}"}]}]
+
+    return [Prompt(content(number) if with_images else f"what is {number}") for number in range(4)]
+
+
+def train_two_steps(cluster, folder, loader, with_images):
+    """In bfloat16 and at a rate that changes every tensor. Each `publish` is proved and checked. Returns `final`."""
+    with loaded(folder, loader, "bfloat16") as policy, cluster.connect(dir=cluster.folder / loader) as run:
+        optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-2)
+        run.publish(policy)
+        settings = {"groups": 2, "samples": 4, "ahead": 0, "steps": 2, "max_length": 256}
+        for batch in run.batches(prompts(with_images), **settings, sampling=SamplingParams(6)):
+            advantages = torch.linspace(-1, 1, len(batch.episodes))
+            for part in policy.pack(batch):
+                policy_loss(policy.logprobs(part), part, advantages).backward()
+            assert policy.step(optimizer) > 0
+            run.publish(policy)
+        policy.save(final := run.dir / "final")
+    assert stored_shapes(str(final)).items() <= stored_shapes(folder).items()
+    return str(final)
+
+
+def assert_serves(cluster, engine, final, start):
+    reply = asyncio.run_coroutine_threadsafe(complete(engine, request(max_tokens=48)), cluster.loop).result(120)
+    now, before = (gaps(load_model(name, torch.float32, DEVICE), PROMPT, reply).mean() for name in (final, start))
+    assert now < min(0.1, before / 4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_builtin_engine_ends_with_the_bits_of_final(cluster, checkpoint, family):
+    folder = checkpoint(family)
+    model, processor = load_model(folder, torch.bfloat16, DEVICE), load_processor(folder)
+    cluster.start(Letters, engines=0, processor=processor)
+    engine = cluster.add_engine(model=model, kind=BuiltinEngine, processor=processor)
+    for loader in LOADERS:
+        final = train_two_steps(cluster, folder, loader, with_images=shares_images(model))
+        fresh = load_model(final, torch.bfloat16, DEVICE)
+        torch.testing.assert_close(model.state_dict(), fresh.state_dict(), atol=0, rtol=0)
+        assert_serves(cluster, engine, final, folder)
+
+
+@pytest.mark.needs("vllm")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vllm_ends_with_the_bits_of_final(cluster, checkpoint, family, monkeypatch):
+    from vllm_models import fingerprints, inspectable_engine, vllm_model
+
+    folder = checkpoint(family)
+    cluster.start(Letters, engines=0, processor=load_processor(folder))
+    with inspectable_engine(folder, monkeypatch) as engine:
+        cluster.add("engine-0", EngineService, lambda: engine)
+        held = {}
+        for loader in LOADERS:
+            final = train_two_steps(cluster, folder, loader, with_images=bool(FAMILIES[family].vision))
+            held[final] = asyncio.run_coroutine_threadsafe(engine.fingerprints(), cluster.loop).result(120)
+            assert_serves(cluster, engine, final, folder)
+    for final, bits in held.items():
+        with vllm_model(as_pushed(final)) as (fresh, _):
+            assert bits == fingerprints(fresh)
+
+
+def as_pushed(final):
+    """Matrices travel in bfloat16, also the few that vLLM holds in float32."""
+    path = Path(final, "model.safetensors")
+    save_file({name: t.bfloat16() if t.ndim > 1 else t for name, t in load_file(path).items()}, path, {"format": "pt"})
+    return final
+
+
+def branching_batch(processor):
+    """Sequences that share their starts. With a vision model some share an image, and one has a second."""
+    rows = [([3, 4, 5, *range(10, 30)], []), ([3, 4, 5, 6, 7], []), ([8, *range(40, 52)], [])]
+    if hasattr(processor, "image_token"):
+        first, second = (image_ids(processor, picture(seed)) for seed in (0, 1))
+        one = Image(picture(0), 2, 2 + len(first))
+        two = Image(picture(1), one.end + 2, one.end + 2 + len(second))
+        other = Image(picture(1), 2, 2 + len(second))
+        rows += [
+            ([3, 4, *first, 5, 6, 7, 8], [one]),
+            ([3, 4, *first, 5, 9, *second, 10, 11, 12], [one, two]),
+            ([3, 4, *second, 5, 6, 7], [other]),
+        ]
+    return batch_of(
+        *(
+            segment(ids, np.arange(len(ids)) > max([0, *(image.end for image in images)]), images=images)
+            for ids, images in rows
+        )
+    )
+
+
+def image_ids(processor, data):
+    images = [[PIL.Image.open(io.BytesIO(data))]]
+    return list(processor(text=[processor.image_token], images=images, add_special_tokens=False)["input_ids"][0])
+
+
+def plain_step(folder, batch):
+    """One step of SGD at a rate of 1, in Transformers alone and a sequence at a time."""
+    model, processor = load_model(folder, torch.float32, DEVICE), load_processor(folder)
+    model.set_attn_implementation("eager")
+    tokens = sum(each.loss_mask.sum() for _, each in batch.segments())
+    for _, each in batch.segments():
+        input_ids = torch.tensor(each.token_ids[None, :-1], device=DEVICE).long()
+        inputs = image_inputs(processor, each.images, input_ids) if each.images else {}
+        (plain_logprobs(model, each.token_ids, **inputs)[each.loss_mask].sum() / tokens).backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_gradients_are_plain_ones_and_the_docs_say_how_they_are_packed(checkpoint, family, tmp_path):
+    folder = checkpoint(family)
+    batch = branching_batch(load_processor(folder))
+    expected = plain_step(folder, batch)
+    packing = []
+    for loader in LOADERS:
+        with loaded(folder, loader, "float32") as policy:
+            parts = list(policy.pack(batch))
+            for part in parts:
+                token_mean(policy.logprobs(part), part).backward()
+            policy.step(torch.optim.SGD(policy.parameters(), lr=1))
+            policy.save(tmp_path / loader)
+        found = load_model(str(tmp_path / loader), torch.float32, DEVICE)
+        torch.testing.assert_close(found.state_dict(), expected, atol=1e-3 if DEVICE.type == "cuda" else 1e-4, rtol=0)
+        text_trees, *image_trees = [part.layout.subtree_ends is not None for part in parts]
+        packing.append("Trees" if text_trees and all(image_trees) else "Trees, for text" if text_trees else "Rows")
+
+    builtin = "Batches" if attention_windows(found) else "One request at a time"
+    builtin += ", no images" if FAMILIES[family].vision and not shares_images(found) else ""
+    assert f"| {family} | {' | '.join(packing)} | {builtin} |" in DOCS.read_text()

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 STACK := .venv-stack
 AUTOMODEL := nemo-automodel==0.7.0
 # Each process that these start imports torch anew, which takes most of their time.
-PROCESS_TESTS := tests/test_cli.py tests/test_ranks.py
+PROCESS_TESTS := tests/test_cli.py tests/test_push_group.py tests/test_ranks.py tests/test_sizes.py
 
 .PHONY: setup setup-gpu demo test test-processes test-faults test-deploy test-stack test-gpu lint lint-stack bench constraints
 
@@ -63,9 +63,10 @@ lint-stack: $(STACK)/.installed
 test-stack: lint-stack test-deploy
 	$(STACK)/bin/pytest -q tests/stack/test_*.py
 
+# Its models are tiny and random. After 15 minutes it starts no further test.
 test-gpu: setup-gpu
-	$(BIN)/pytest -q -m gpu
-	$(BIN)/pytest -q -m 'gpu or not cpu_build' tests/stack/test_*.py
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -p gpu_report --tb=short --session-timeout 900 -m 'gpu or any_device' \
+		tests/test_*.py tests/stack/test_*.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ import multiprocessing
 import statistics
 import tempfile
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -15,6 +16,7 @@ from common import ADDITION, MODEL, live_services, restart_tuned, scrape
 
 import instar
 from instar.models import load_model
+from instar.weights.proof import checksum
 from instar.weights.shards import plan_buckets
 from instar.weights.table import WeightTable
 from instar.weights.transfer import Receiver, Sender
@@ -65,22 +67,32 @@ def time_pushes(run: instar.Run, policy: instar.Policy) -> None:
     print(f"Until it serves them: {push:.3f} s, {bare / push:.0%}. It pauses for {pause:.3f} s, {pause / push:.0%}")
     print(f"A whole publish, with its checks: {publish:.3f} s")
 
+    # Trainer and engine each sum every bucket, and the engine each tensor as it came and as it holds it.
+    table = policy.backbone.weights
+    buckets = [table.gather(pieces) for pieces in plan_buckets(table.specs())]
+    tensors = 2 * [*buckets, *table.tensors.values()]
+    proof = statistics.median(timeit.repeat(lambda: [checksum(each) for each in tensors], number=1, repeat=ROUNDS))
+    print(f"The proof's checksums, run alone: {proof:.3f} s, {proof / publish:.0%} of a publish")
+
 
 def weigh_deltas(run: instar.Run, learner: Learner) -> None:
     ours, theirs = learner.policy.backbone.weights, WeightTable(load_model(MODEL, torch.bfloat16, CPU))
     sender, receiver = Sender("127.0.0.1", CPU), Receiver("127.0.0.1", CPU)
 
+    def write(pieces) -> None:
+        for piece, rows in pieces:
+            theirs.write(piece.spec.name, rows, piece.first_row)
+
     def push(version: int) -> tuple[int, float]:
         offer = sender.offer(version, ours.specs(torch.bfloat16), timeout=60)
-        plan = PushPlan("push", offer, "group", "gloo", 2, {}, delta=offer.base is not None)
+        plan = PushPlan(f"push-{version}", offer, "group", "gloo", 2, {}, delta=offer.base is not None)
         before, started = sender.sent_bytes, time.monotonic()
         with ThreadPoolExecutor() as threads:
             sending = threads.submit(sender.send, plan, map(ours.gather, plan_buckets(offer.tensors)), True)
             assert receiver.stage(plan, 1, "auto")
             sending.result()
         seconds = time.monotonic() - started
-        for piece, rows in receiver.receive(plan, 1):
-            theirs.write(piece.spec.name, rows, piece.first_row)
+        receiver.load(plan, 1, write)
         for name, tensor in ours.tensors.items():
             assert torch.equal(theirs.tensors[name].view(torch.int16), tensor.bfloat16().view(torch.int16)), name
         return sender.sent_bytes - before, seconds

@@ -24,4 +24,4 @@ trainer:
   tolerations: *gpu
 
 storage:
-  run: { size: 500Gi }
+  run: { size: 500Gi } # enough for a model of 14B, or for LoRA on any that fits

@@ -20,6 +20,7 @@ plan:
   engine: { replicas: 1, gpus: 0 }
   frozen: { replicas: 0, gpus: 0 }
   trainer: { replicas: 1, ranks: 1, gpus: 0 } # pods, and each one's ranks and GPUs
+  diskGiB: 0 # what checkpoints and the final model take; a smaller storage.run.size is refused
 
 # Each workload takes resources, nodeSelector, tolerations, affinity and sharedMemory. The plan adds its GPUs.
 agentPool:

@@ -29,6 +29,15 @@ def choose_dtype(dtype: str, device: torch.device) -> torch.dtype:
     return getattr(torch, dtype)
 
 
+def avoid_cudnn_attention(device: torch.device) -> None:
+    """cuDNN builds a plan for each new shape, and nearly every pass of ours has one.
+
+    The switch holds for the whole process, as it must for layers that the backward pass computes again.
+    """
+    if device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def gpu_uuid(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 

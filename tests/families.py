@@ -40,6 +40,8 @@ DEEPSEEK_YARN = {
     "rope_type": "yarn",
     "rope_theta": 10_000.0,
     "factor": 40.0,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
     "original_max_position_embeddings": 4096,

@@ -47,6 +47,14 @@ def weights_in(folder):
     return load_file(Path(folder) / "final" / "model.safetensors")
 
 
+def place_of(rank, count):
+    """With too few GPUs, all ranks take the first. NCCL allows that if each claims to be on a host of its own."""
+    if 0 < torch.cuda.device_count() < count:
+        apart = {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        return {"RANK": str(rank), "LOCAL_RANK": "0"} | apart
+    return {"RANK": str(rank), "LOCAL_RANK": str(rank), "NCCL_SOCKET_IFNAME": "lo"}
+
+
 def train_on_ranks(count, folder, cases, program=__file__, device="cpu"):
     """Returns each case's result."""
     folder.mkdir(exist_ok=True)
@@ -55,9 +63,7 @@ def train_on_ranks(count, folder, cases, program=__file__, device="cpu"):
     shared |= {"INSTAR_RENDEZVOUS": f"file://{folder}/store", "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"PYTHONPATH": os.pathsep.join(sys.path)} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
     processes = [
-        subprocess.Popen(
-            [sys.executable, program, folder], env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-        )
+        subprocess.Popen([sys.executable, program, folder], env=os.environ | shared | place_of(rank, count))
         for rank in range(count)
     ]
     try:

@@ -1,5 +1,6 @@
 """The launch plan, and its renderings that need no cluster."""
 
+import os
 import subprocess
 import sys
 import tomllib
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 from instar import InstarError
 from instar_services.config import load_config
 from instar_services.launch.helm import helm_values
-from instar_services.launch.machine import compute_environment
-from instar_services.launch.plan import Node, lent_engines, most_engines, plan_services, vllm_memory_share
+from instar_services.launch.launcher import _planner
+from instar_services.launch.machine import Machine, compute_environment
+from instar_services.launch.plan import Node, lent_engines, most_engines, plan_services, this_node, vllm_memory_share
 
 ROOT = Path(__file__).parents[1]
 
@@ -56,6 +58,34 @@ def test_a_filled_cluster_gives_no_gpu_twice_and_has_no_room_left(count, gpus, r
     assert len(set(seats)) == len(seats) == ranks + width * sum(free // width for free in left)
 
 
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 3)), min_size=2, max_size=6), st.integers(1, 2))
+def test_scaling_gives_no_gpu_twice_and_moves_no_running_engine(counts, width):
+    machine = Machine()
+    machine.nodes = [Node(16, 8)]
+    config = config_of("frozen.model=teacher", f"frozen.tensor_parallel={width}")
+    plan, seats = _planner(config, "train", machine, fixed_memory=True), {}
+    for engines, frozen in [(2, 1), (2, 2), *counts]:
+        if 1 + engines + width * frozen > 8:
+            with pytest.raises(InstarError, match="does not fit"):
+                plan({"engine": engines, "frozen": frozen})
+            continue
+        # As the supervisor does, it starts only the services that are new.
+        seats = {s.id: seats.get(s.id, s.gpus) for s in plan({"engine": engines, "frozen": frozen})}
+        gpus = [gpu for taken in seats.values() for gpu in taken]
+        assert len(set(gpus)) == len(gpus) == 1 + engines + width * frozen
+
+
+def test_a_gpus_memory_is_that_of_the_smallest_visible_one(tmp_path, monkeypatch):
+    (tool := tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\necho '0, GPU-a, 81559\n1, GPU-b, 40960\n2, GPU-c, [N/A]'\n"
+    )
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for visible, gpus, mebibytes in [("0", 1, 81559), ("GPU-a,1", 2, 40960), ("2", 1, 0), ("MIG-x", 1, 0), ("", 0, 0)]:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        assert (this_node().gpus, this_node().gpu_bytes) == (gpus, mebibytes * 2**20)
+
+
 def test_a_service_gets_the_gpus_that_its_own_node_shows(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "a,b,c,d")
     services = computing([Node(8, 4)] * 3, "train.ranks=6", "engine.tensor_parallel=2")
@@ -69,7 +99,9 @@ def test_a_dry_run_prints_the_plan_or_refuses_and_leaves_nothing(tmp_path):
     def dry_run(nodes):
         command = [sys.executable, "-m", "instar_services", "run", ROOT / "examples/maths/gpu.toml", "run.dir=run"]
         command += ["--dry-run", "--nodes", nodes, "--gpus", "8"]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+        return subprocess.run(
+            command, cwd=tmp_path, capture_output=True, text=True, timeout=60, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+        )
 
     lines = [line.split() for line in dry_run("2").stdout.splitlines()]
     assert ["engine-7", "1", "7"] in [line[:3] for line in lines] and lines[-1][:3] == ["16", "of", "16"]
@@ -80,7 +112,9 @@ def test_a_dry_run_prints_the_plan_or_refuses_and_leaves_nothing(tmp_path):
 def test_helm_values_carry_small_files_and_name_the_others(tmp_path):
     (tmp_path / "large.jsonl").write_text("x" * 10**6)
     notes, scheme = [], ROOT / "examples/changes/estimator.py"
-    config = config_of(f"data.eval={tmp_path}/large.jsonl", "train.ranks=12", f"train.estimator={scheme}:mine")
+    config = config_of(
+        f"data.eval={tmp_path}/large.jsonl", "train.ranks=12", "run.check_sizes=false", f"train.estimator={scheme}:mine"
+    )
     values = helm_values(config, 8, [], notes.append)
     packed = tomllib.loads(values["config"])
     assert values["plan"]["trainer"] == {"replicas": 2, "ranks": 6, "gpus": 6}

@@ -49,8 +49,7 @@ def trained(request, tmp_path_factory):
         "bfloat16": {"model": llama, "batch": THREE, "dtype": "bfloat16"},
     }
     cases = {name: case | {"device": device} for name, case in cases.items()}
-    count = 2 if device == "cpu" else min(2, torch.cuda.device_count())  # one GPU still runs FSDP2 and NCCL
-    return cases, train_on_ranks(count, root / "two", cases, device=device), root / "two"
+    return cases, train_on_ranks(2, root / "two", cases, device=device), root / "two"
 
 
 @pytest.mark.parametrize(

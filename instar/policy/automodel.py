@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from nemo_automodel import NeMoAutoModelForCausalLM, NeMoAutoModelForImageTextToText
+from nemo_automodel._transformers.capabilities import ModelSupports
+from nemo_automodel._transformers.model_capabilities import query_capabilities
 from nemo_automodel._transformers.model_init import get_is_hf_model
 from nemo_automodel.components.distributed import DistributedSetup, FSDP2Config, MoEParallelizerConfig, ParallelismSizes
 from nemo_automodel.components.distributed.context_parallel import ContextParallelSharder
@@ -102,8 +104,7 @@ def load_automodel(
 ) -> AutoModelBackbone:
     """The last three are the sizes of the tensor, expert and context parallel groups."""
     config = load_config(name)
-    # Its own implementations split a context only with Transformer Engine, and only they split experts.
-    force_hf = config.model_type in _FROM_TRANSFORMERS or (context > 1 and expert == 1)
+    force_hf = _needs_transformers_class(config, expert, context)
     native = not get_is_hf_model(config, force_hf)
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     setup = None
@@ -121,6 +122,7 @@ def load_automodel(
             dtype=torch.float32,
             attn_implementation="sdpa",
             use_liger_kernel=False,
+            use_sdpa_patching=context > 1,  # otherwise it would only bring cuDNN's attention back
             force_hf=force_hf,
             distributed_setup=setup,
             **settings,
@@ -139,6 +141,27 @@ def load_automodel(
     architecture = blank_model(name) if native else None
     # The backbone keeps eval mode, which also keeps AutoModel's load-balancing loss out of the gradient.
     return AutoModelBackbone(model, dtype, device, setup.mesh_context if setup else None, architecture)
+
+
+def check_parallel_sizes(model: Any, tensor: int, expert: int, context: int) -> None:
+    """From Transformers' class with no weights: raises InstarError if AutoModel says that it cannot split it so."""
+    is_native = not get_is_hf_model(model.config, _needs_transformers_class(model.config, expert, context))
+    abilities: Any = query_capabilities(model.config) if is_native else ModelSupports(model, None)
+    sizes = {
+        "tensor": (tensor, abilities.supports_tp),
+        "expert": (expert, abilities.supports_ep),
+        "context": (context, abilities.supports_cp),
+    }
+    for kind, (size, is_supported) in sizes.items():
+        if size > 1 and not is_supported:
+            raise InstarError(
+                f"AutoModel has no {kind} parallelism for {type(model).__name__}: set train.{kind}_parallel=1"
+            )
+
+
+def _needs_transformers_class(config: Any, expert: int, context: int) -> bool:
+    # AutoModel's own classes split a context only with Transformer Engine, and only they split experts.
+    return config.model_type in _FROM_TRANSFORMERS or (context > 1 and expert == 1)
 
 
 def _native_settings(model_type: str, dtype: torch.dtype, expert: int, context: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from instar import ranks
 from instar.linear import speed_up_linear_layers
-from instar.models import attention_windows, blank_model, layers_of, load_model
+from instar.models import attention_windows, avoid_cudnn_attention, blank_model, layers_of, load_model
 from instar.policy.lora import Lora, add_adapters, start_adapters
 from instar.policy.tree_masks import BACKEND
 from instar.routing import Routing
@@ -39,6 +39,7 @@ class Backbone:
         adapter: ToCheckpoint | None = None,
     ) -> None:
         """For another library's implementation, `architecture` is Transformers' and `adapter` converts to that."""
+        avoid_cudnn_attention(device)
         self.model = model.eval()
         self.dtype = dtype
         self.device = device

@@ -26,9 +26,10 @@ from instar_services import logs
 from instar_services.config import Config, load_config, run_arguments
 from instar_services.launch import slurm as slurm_target
 from instar_services.launch.display import print_table, printable
-from instar_services.launch.launcher import launch, plan_for, prepare, stand_in
+from instar_services.launch.dry_run import show_plan
+from instar_services.launch.launcher import launch, stand_in
 from instar_services.launch.machine import Machine
-from instar_services.launch.plan import Node, Service, most_engines
+from instar_services.launch.plan import Service
 from instar_services.launch.supervisor import Outside
 
 app = typer.Typer(
@@ -41,7 +42,10 @@ app = typer.Typer(
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="The run's config.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.lr=1e-5.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")]
-
+GpuMemory = Annotated[
+    float | None,
+    typer.Option(min=1, metavar="GIB", help="For another place: assume so much on each GPU. By default 80."),
+]
 
 _UNTRACKED = ("log.tensorboard=false", "log.wandb=")
 
@@ -64,13 +68,15 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and start nothing.")] = False,
     nodes: Annotated[int | None, typer.Option(min=1, max=4096, help="For --dry-run: assume so many nodes.")] = None,
     gpus: Annotated[int | None, typer.Option(min=0, max=256, help="For --dry-run: assume so many on each.")] = None,
+    gpu_memory: GpuMemory = None,
 ) -> None:
     """Train: start a private bus and all five services, and watch over them."""
-    settings, imagined = load_config(config, overrides or ()), nodes is not None or gpus is not None
+    settings = load_config(config, overrides or ())
+    imagined = (nodes, gpus, gpu_memory) != (None, None, None)
     if (ray and slurm) or (host and not (ray or slurm)) or (imagined and (ray or slurm or not dry_run)):
         raise InstarError(
-            "give at most one of --ray and --slurm, --host with one of them, --nodes and --gpus only "
-            "with --dry-run and neither"
+            "give at most one of --ray and --slurm, --host with one of them, --nodes, --gpus and "
+            "--gpu-memory only with --dry-run and neither"
         )
     if slurm and (index := slurm_target.node_index()):
         if not dry_run:
@@ -78,7 +84,7 @@ def run(
         return
     target = slurm_target.Allocation(host) if slurm else _ray_cluster(ray, host) if ray else Machine()
     if dry_run:
-        _show_plan(settings, target, nodes, gpus)
+        show_plan(settings, target, nodes, gpus, gpu_memory)
         return
     _launch(settings, "train", target)
     print(f"Finished. The model is in {Path(settings.run.dir, 'final')}")
@@ -98,12 +104,15 @@ def helm_values(
     include: Annotated[
         list[Path] | None, typer.Option(exists=True, help="Another text file or folder that the agent needs.")
     ] = None,
+    gpu_memory: GpuMemory = None,
 ) -> None:
     """Print the Helm chart's values for a config: its plan, itself, and its small files."""
     from instar_services.launch import helm
 
     settings = load_config(config, overrides or ())
-    values = helm.helm_values(settings, gpus, include or (), lambda note: print(printable(note), file=sys.stderr))
+    values = helm.helm_values(
+        settings, gpus, include or (), lambda note: print(printable(note), file=sys.stderr), gpu_memory
+    )
     print(helm.as_text(values))
 
 
@@ -331,24 +340,6 @@ def _ray_cluster(address: str, host: str) -> Machine:
     from instar_services.launch.ray_cluster import RayCluster
 
     return RayCluster(address, host)
-
-
-def _show_plan(config: Config, target: Machine, nodes: int | None, gpus: int | None) -> None:
-    if nodes is None and gpus is None:
-        prepare(config, "train", target)
-    else:  # of another place, whose files and packages cannot be checked from here
-        target.nodes = [Node(target.nodes[0].cores, target.nodes[0].gpus if gpus is None else gpus)] * (nodes or 1)
-    services = plan_for(config, "train", target)
-    print_table(
-        [
-            {"service": s.id, "node": str(s.node), "GPUs": ",".join(map(str, s.gpus)), "threads": s.threads}
-            for s in services
-        ]
-    )
-    if total := sum(node.gpus for node in target.nodes):
-        print(f"{len({(s.node, gpu) for s in services for gpu in s.gpus})} of {total} GPUs are used")
-        if nodes and (most := most_engines(config, target.nodes)) > config.engine.replicas:
-            print(f"Under Slurm, engines fill the rest: {most} in all")
 
 
 def _launch(config: Config, job: str, target: Machine, outside: Outside | None = None) -> None:

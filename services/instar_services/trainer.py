@@ -125,6 +125,8 @@ def _prepare(placement: Placement, config: Config) -> None:
     if ranks.count() != config.train.ranks:
         problem = f"train.ranks is {config.train.ranks}, but {ranks.count()} started"
         raise instar.InstarError(f"{problem}: use `instar run`, or torchrun")
+    if config.train.gpu_memory_utilization and torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(config.train.gpu_memory_utilization)
     if ranks.rank():
         logging.getLogger("instar").setLevel(logging.ERROR)  # rank 0 says the same
     handle.preset.update(run_arguments(config, placement.bus), host=placement.host, port=placement.port)

@@ -7,6 +7,7 @@ import torch
 from nemo_automodel.components.attention.flex_attention import FlexAttention
 from nemo_automodel.components.distributed.context_parallel import utils
 from nemo_automodel.components.distributed.context_parallel.sharder import round_robin_local_indices
+from nemo_automodel.components.models.common.utils import BackendConfig
 from torch.distributed.nn.functional import all_gather as torch_all_gather
 from torch.overrides import TorchFunctionMode
 
@@ -70,6 +71,7 @@ def automodel_anywhere():
         CudaIsCpu(),
         mock.patch("torch.distributed.nn.functional.all_gather", all_gather),
         mock.patch.object(utils, "create_context_parallel_ctx", plain_ring),
+        mock.patch.dict(BackendConfig.__init__.__kwdefaults__, dispatcher="deepep"),  # as where deep_ep imports
         mock.patch.object(FlexAttention, "flex_attn", plain_flex),
         mock.patch("torch.cuda.current_device", lambda: 0),
         mock.patch.object(policy, "_use_automodel", lambda loader, *_: loader == "automodel"),

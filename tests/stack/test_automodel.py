@@ -11,6 +11,8 @@ from ranks_program import train, train_on_ranks, weights_in
 from replay import assert_replay_restores_the_engines_experts, sampled_batch
 from tiny import saved, tiny_model
 
+pytestmark = pytest.mark.any_device
+
 GPUS = torch.cuda.device_count()
 MODELS = {
     "qwen3_moe": lambda seed=0: tiny_model(
@@ -78,7 +80,7 @@ LAYOUTS = {
 def on_two_ranks(cases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     layouts = {name: cases[family] | settings | {"loader": "automodel"} for name, (family, settings) in LAYOUTS.items()}
-    return train_on_ranks(2, folder, layouts, automodel_on_cpu.__file__, "cuda" if GPUS > 1 else "cpu"), folder
+    return train_on_ranks(2, folder, layouts, automodel_on_cpu.__file__, "cuda" if GPUS else "cpu"), folder
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

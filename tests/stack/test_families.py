@@ -12,25 +12,30 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import automodel_on_cpu
 from automodel_on_cpu import automodel_anywhere
 from cluster import Letters
 from engine_contract import PROMPT, complete, gaps, request
 from families import FAMILIES, family_checkpoint
-from instar import Policy, Prompt, SamplingParams
+from instar import InstarError, Policy, Prompt, SamplingParams
 from instar.algorithms import policy_loss, token_mean
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.images import image_inputs
-from instar.models import attention_windows, choose_device, load_model, load_processor, shares_images
+from instar.models import attention_windows, blank_model, choose_device, load_model, load_processor, shares_images
+from instar.policy import automodel
 from instar.weights.files import stored_shapes
 from instar_protocol.messages import Image
 from instar_services.engine import EngineService
+from ranks_program import train, train_on_ranks, weights_in
 from tiny import batch_of, plain_logprobs, segment
 
 LOADERS = ("transformers", "automodel")
 DEVICE = choose_device("auto")
 DOCS = Path(__file__).parents[2] / "docs" / "models.md"
 
-pytestmark = pytest.mark.any_device
+# Each start of vLLM takes most of a minute. So `make test-gpu` has time for these, and for the others' weight loaders.
+VLLM_ON_GPUS = ("Qwen3", "Qwen3-VL-MoE", "Qwen3.5-MoE", "gpt-oss")
+any_device = pytest.mark.any_device
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +86,7 @@ def assert_serves(cluster, engine, final, start):
     assert now < min(0.1, before / 4)
 
 
+@any_device
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_builtin_engine_ends_with_the_bits_of_final(cluster, checkpoint, family):
     folder = checkpoint(family)
@@ -94,8 +100,7 @@ def test_the_builtin_engine_ends_with_the_bits_of_final(cluster, checkpoint, fam
         assert_serves(cluster, engine, final, folder)
 
 
-@pytest.mark.needs("vllm")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [pytest.param(f, marks=[any_device] if f in VLLM_ON_GPUS else []) for f in FAMILIES])
 def test_vllm_ends_with_the_bits_of_final(cluster, checkpoint, family, monkeypatch):
     from vllm_models import fingerprints, inspectable_engine, vllm_model
 
@@ -111,6 +116,15 @@ def test_vllm_ends_with_the_bits_of_final(cluster, checkpoint, family, monkeypat
     for final, bits in held.items():
         with vllm_model(as_pushed(final)) as (fresh, _):
             assert bits == fingerprints(fresh)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vllms_loader_passes_its_rehearsal_with_a_gpus_layouts(checkpoint, family):
+    from vllm_models import rehearse, vllm_model
+
+    with vllm_model(checkpoint(family)) as (model, config):
+        assert not rehearse(model, config, checkpoint(family))._computed
 
 
 def as_pushed(final):
@@ -159,6 +173,7 @@ def plain_step(folder, batch):
     return model.state_dict()
 
 
+@any_device
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_gradients_are_plain_ones_and_the_docs_say_how_they_are_packed(checkpoint, family, tmp_path):
     folder = checkpoint(family)
@@ -180,3 +195,50 @@ def test_packed_gradients_are_plain_ones_and_the_docs_say_how_they_are_packed(ch
     builtin = "Batches" if attention_windows(found) else "One request at a time"
     builtin += ", no images" if FAMILIES[family].vision and not shares_images(found) else ""
     assert f"| {family} | {' | '.join(packing)} | {builtin} |" in DOCS.read_text()
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(checkpoint, tmp_path_factory):
+    folder, cases = tmp_path_factory.mktemp("two"), {}
+    for family in FAMILIES:
+        case = {"model": checkpoint(family), "batch": branching_batch(load_processor(checkpoint(family)))}
+        cases |= {f"{family} {loader}": case | {"loader": loader} for loader in LOADERS}
+        if "experts" in str(FAMILIES[family].text):
+            cases[f"{family} experts"] = case | {"loader": "automodel", "expert_parallel": 2}
+    train_on_ranks(2, folder, cases, automodel_on_cpu.__file__, "cpu")
+    return cases, folder
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_ranks_read_the_published_form_and_train_as_one(on_two_ranks, family, tmp_path):
+    cases, folder = on_two_ranks
+    train(tmp_path, **cases[f"{family} transformers"])
+    for name in (name for name in cases if name.rpartition(" ")[0] == family):
+        torch.testing.assert_close(
+            weights_in(folder / name),
+            weights_in(tmp_path),
+            atol=2e-4,
+            rtol=1e-4,
+            msg=lambda text, name=name: f"{name}: {text}",
+        )
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen2.5", "Qwen3", "Qwen3-VL"])
+def test_a_checkpoint_of_automodels_own_dense_class_restores(checkpoint, family, tmp_path, monkeypatch):
+    """Format 1 has such checkpoints."""
+    case = {"model": checkpoint(family), "batch": batch_of(segment([3, 4, 5], [0, 1, 1])), "loader": "automodel"}
+    with automodel_anywhere():
+        with monkeypatch.context() as patch:
+            patch.setattr(automodel, "_FROM_TRANSFORMERS", set())
+            train(tmp_path / "old", **case)
+        policy = Policy.load(checkpoint(family), dtype="float32", loader="automodel")
+        policy.load_checkpoint(tmp_path / "old" / "checkpoint", torch.optim.SGD(policy.parameters()))
+        policy.save(tmp_path / "new" / "final")
+    torch.testing.assert_close(weights_in(tmp_path / "new"), weights_in(tmp_path / "old"), atol=0, rtol=0)
+
+
+def test_parallel_sizes_that_automodel_lacks_are_refused_from_the_config(checkpoint):
+    for family, sizes in [("Qwen3", (2, 1, 2)), ("Qwen3-MoE", (1, 2, 1)), ("Qwen3-MoE", (1, 1, 2))]:
+        automodel.check_parallel_sizes(blank_model(checkpoint(family)), *sizes)
+    with pytest.raises(InstarError, match=r"set train\.tensor_parallel=1"):
+        automodel.check_parallel_sizes(blank_model(checkpoint("Qwen3-VL-MoE")), 2, 1, 1)

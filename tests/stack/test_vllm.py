@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import pytest_asyncio
+import torch
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, RequestOutput, WeightVersionSpan
 
@@ -40,6 +41,7 @@ def served_moe(seed=0):
     return tiny_model("qwen3_moe", seed, **sizes, mlp_only_layers=[0], num_hidden_layers=3)
 
 
+@pytest.mark.any_device
 class TestContract(EngineContract):
     @pytest_asyncio.fixture(scope="class", loop_scope="class")
     async def engine(self, tmp_path_factory):
@@ -47,7 +49,10 @@ class TestContract(EngineContract):
             yield engine
 
 
-@pytest.mark.parametrize("split", ["tensor_parallel_size", "data_parallel_size"])
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="an engine of two ranks needs two GPUs")
+@pytest.mark.parametrize(
+    "split", [pytest.param("tensor_parallel_size", marks=pytest.mark.any_device), "data_parallel_size"]
+)
 async def test_a_push_reaches_both_ranks_of_an_engine(tmp_path, split):
     async with running(tmp_path, served_model(seed=99), **{split: 2}) as engine:
         assert len(engine.gpus) == 2
@@ -75,6 +80,7 @@ async def test_routed_experts_are_those_of_transformers(tmp_path):
     np.testing.assert_array_equal(reply.experts, plain_routes(model, (PROMPT + reply.token_ids)[:-1])[3:])
 
 
+@pytest.mark.any_device
 async def test_images_reach_the_model_under_the_requests_own_ids_also_with_kept_kv(tmp_path):
     other, processor = tiny_vision_model(seed=99)
     async with running(tmp_path, other, processor, keeps_kv=True) as engine:
@@ -93,6 +99,17 @@ def test_arguments_that_only_a_gpu_build_runs_are_vllms_own():
     assert arguments.enable_return_routed_experts and arguments.enable_expert_parallel
     with pytest.raises(InstarError, match="no argument enforce_eagre"):
         engine_arguments("model", "bfloat16", 64, False, {"enforce_eagre": True})
+
+
+def test_the_prefill_budget_is_the_one_that_vllm_takes_for_batch_work(tmp_path, monkeypatch):
+    def remember(arguments, usage_context):
+        budgets.append(arguments.get_batch_defaults(1)[0][usage_context])
+        return Scripted("0", None)
+
+    budgets = []
+    monkeypatch.setattr(vllm_engine.AsyncLLM, "from_engine_args", remember)
+    start(tmp_path, served_model())
+    assert budgets[0] > 2048
 
 
 class Scripted:

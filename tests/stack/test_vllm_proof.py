@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 from instar.engines.vllm import layouts
-from instar.engines.vllm.reload import Reloader
 from instar.engines.vllm.worker import _Pushes
 from instar.weights.proof import WrongWeights
 from instar.weights.shards import Piece
@@ -17,7 +16,7 @@ from instar_services.broadcaster import Broadcaster
 from instar_services.engine import EngineService
 from planted_faults import FAULTS, NORM, SKIPPED, assert_stops_the_run, tied_moe
 from tiny import saved, tiny_model
-from vllm_models import DEVICE, InspectableWorker, fingerprints, inspectable_engine, vllm_model
+from vllm_models import DEVICE, InspectableWorker, fingerprints, inspectable_engine, rehearse, vllm_model
 
 pytestmark = pytest.mark.any_device
 
@@ -75,7 +74,7 @@ def pushes_of(model, config):
 def test_the_rehearsal_names_a_parameter_that_no_push_would_write(folders):
     with vllm_model(folders[0]) as (model, config), pytest.raises(WrongWeights, match=f"would not write {NORM}"):
         skip_in_loader(model, NORM)
-        Reloader(model, config, DEVICE).rehearse(specs_in(folders[0]))
+        rehearse(model, config, folders[0])
 
 
 def test_the_rehearsal_names_a_tensor_that_the_loader_reads_only_in_part(tmp_path):
@@ -93,13 +92,13 @@ def test_the_rehearsal_names_a_parameter_that_ends_in_another_layout_than_from_d
 
     monkeypatch.setattr(layouts, "_process", shuffle_twice)
     with vllm_model(folders[0]) as (model, config), pytest.raises(WrongWeights, match=r"other bits.*w2_weight"):
-        Reloader(model, config, DEVICE).rehearse(specs_in(folders[0]))
+        rehearse(model, config, folders[0])
 
 
 @pytest.mark.parametrize("fault", ["untied head", "lost tensor"])
 def test_a_fault_after_the_rehearsal_is_named(folders, fault):
     with vllm_model(folders[0]) as (model, config):
-        (reloader := Reloader(model, config, DEVICE)).rehearse(specs_in(folders[0]))
+        reloader = rehearse(model, config, folders[0])
         tensors = tensors_in(folders[1])
         if fault == "untied head":
             model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)
@@ -116,7 +115,7 @@ def test_values_that_a_loader_computes_must_be_written_again(tmp_path):
     with vllm_model(folders[1]) as (model, _):
         expected = fingerprints(model)
     with vllm_model(folders[0]) as (model, config):
-        (reloader := Reloader(model, config, DEVICE)).rehearse(specs_in(folders[0]))
+        reloader = rehearse(model, config, folders[0])
         reloader.load(tensors_in(folders[1]).items())
         assert fingerprints(model) == expected
         skip_in_loader(model, name)

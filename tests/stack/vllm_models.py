@@ -15,8 +15,13 @@ from vllm.platforms import current_platform
 
 from instar.engines.vllm import engine as vllm_engine
 from instar.engines.vllm.engine import VllmEngine, engine_arguments
+from instar.engines.vllm.reload import Reloader
 from instar.engines.vllm.worker import WorkerExtension
+from instar.models import blank_model
+from instar.weights.files import stored_shapes
+from instar.weights.naming import CheckpointForm
 from instar.weights.proof import checksum
+from instar.weights.table import WeightTable
 
 DEVICE = torch.device(current_platform.device_type)
 
@@ -64,6 +69,14 @@ def vllm_model(folder, dtype="bfloat16"):
         finally:
             destroy_model_parallel()
             destroy_distributed_environment()
+
+
+def rehearse(model, config, folder):
+    """Returns the reloader."""
+    blank = blank_model(folder)
+    reloader = Reloader(model, config, DEVICE)
+    reloader.rehearse(WeightTable(blank, CheckpointForm(blank, stored_shapes(folder))).specs(torch.bfloat16))
+    return reloader
 
 
 @torch.no_grad()

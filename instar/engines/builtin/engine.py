@@ -15,7 +15,14 @@ from instar.engines.builtin.sequence import Sequence, sample
 from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
 from instar.linear import speed_up_linear_layers
-from instar.models import attention_windows, gpu_uuid, layer_kinds, longest_sequence, shares_images
+from instar.models import (
+    attention_windows,
+    avoid_cudnn_attention,
+    gpu_uuid,
+    layer_kinds,
+    longest_sequence,
+    shares_images,
+)
 from instar.routing import Routing
 from instar.weights.files import stored_shapes
 from instar.weights.memory import free_bytes
@@ -61,6 +68,7 @@ class BuiltinEngine:
         self._receiver = Receiver(host, model.device)
         self._weights = WeightTable(model, CheckpointForm(model, stored_shapes(model.config.name_or_path)))
         speed_up_linear_layers(model, model.device)
+        avoid_cudnn_attention(model.device)
         routing = _observable_routing(model)
         self.has_experts = routing is not None
         self._forward: SharedForward | SeparateForward

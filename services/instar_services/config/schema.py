@@ -22,6 +22,7 @@ class RunConfig(Struct):
     name: str = ""  # on the bus; derived from dir
     seed: int = 0
     hang_timeout: AboveZero = 60.0
+    check_sizes: bool = True
 
 
 class ModelConfig(Struct):
@@ -203,6 +204,7 @@ class TrainConfig(Struct):
     context_parallel: Positive = 1
     activation_checkpointing: bool = False
     offload_optimizer: bool = False
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] | None = None
     routing_replay: bool | None = None
     freeze_router: bool = False
     freeze_vision: bool = False

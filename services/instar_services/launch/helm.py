@@ -13,33 +13,43 @@ from typing import Any
 
 from instar_protocol.errors import InstarError
 from instar_services.config import Config, dump_config, map_paths
+from instar_services.launch.memory import GIB
 from instar_services.launch.plan import Node, plan_services
+from instar_services.launch.sizes import Sizes, assumed_gpu_bytes, size_plan_elsewhere
 
 _PROJECT = "/instar/project"  # where the chart mounts `files`
 _MAX_BYTES = 700_000  # a ConfigMap and a Helm release each hold 1 MiB
 
 
-def helm_values(config: Config, gpus: int, include: Sequence[Path], say: Callable[[str], object]) -> dict[str, Any]:
+def helm_values(
+    config: Config, gpus: int, include: Sequence[Path], say: Callable[[str], object], gpu_memory: float | None = None
+) -> dict[str, Any]:
     """For nodes with so many GPUs each. Small text files that the config names go along."""
     if config.model.device == "cuda" and not gpus:
         raise InstarError("model.device is 'cuda': say with --gpus how many a node has")
     config, gpus = copy.deepcopy(config), 0 if config.model.device == "cpu" else gpus
     ranks, frozen = config.train.ranks, config.frozen
     most = ranks + config.engine.replicas + frozen.replicas + 1
-    services = plan_services(config, [Node(1, gpus)] * most)
+    nodes = [Node(1, gpus, assumed_gpu_bytes(gpu_memory))] * most
+    services = plan_services(config, nodes)
+    sizes = size_plan_elsewhere(config, services, nodes) if gpus else Sizes()
+    sizes.refuse_problems()
+    for warning in dict.fromkeys(sizes.warnings):
+        say(warning)
     per_node = max(n for n in range(1, min(ranks, gpus or ranks) + 1) if ranks % n == 0)
 
     def workload(role: str, job: str = "train") -> dict[str, int]:
         members = [service for service in services if (service.role, service.job) == (role, job)]
         return {"replicas": len(members), "gpus": len(members[0].gpus) if members else 0}
 
-    plan = {
+    plan: dict[str, Any] = {
         "agentPool": workload("agent-pool"),
         "router": workload("router"),
         "broadcaster": workload("broadcaster"),
         "engine": workload("engine"),
         "frozen": workload("engine", "frozen"),
         "trainer": {"replicas": math.ceil(ranks / per_node), "ranks": per_node, "gpus": per_node if gpus else 0},
+        "diskGiB": math.ceil(sizes.disk / GIB),
     }
     if config.bus.url:
         say("the pods' bus is the chart's own, unless you set bus.url in its values too")

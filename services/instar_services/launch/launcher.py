@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from instar.run import records
@@ -15,8 +16,9 @@ from instar_services.launch import preflight, status
 from instar_services.launch.display import Display
 from instar_services.launch.machine import Machine
 from instar_services.launch.nats_server import find_server, start_server
-from instar_services.launch.plan import Node, Service, plan_services, vllm_memory_share
+from instar_services.launch.plan import Service, plan_services, vllm_memory_share
 from instar_services.launch.processes import Children
+from instar_services.launch.sizes import Sizes, check_disk, served_configs, size_plan
 from instar_services.launch.supervisor import Outside, Supervisor
 from instar_services.launch.trackers import check_trackers, tracking
 
@@ -27,7 +29,11 @@ _SAVE_SECONDS = 600.0
 def launch(config: Config, job: str, target: Machine, outside: Outside | None = None) -> None:
     """Returns only if the trainer finished its job: "train", "check" or "eval"."""
     folder, display = Path(config.run.dir), Display(config.train.steps, plain=outside is not None)
-    backend = prepare(config, job, target)
+    backend, sizes = prepare(config, job, target, own_loop=outside is not None)
+    if sizes:
+        sizes.refuse_problems()
+        for warning in dict.fromkeys(sizes.warnings):
+            display.say(f"warning: {warning}", "yellow")
     server = None if config.bus.url else find_server(config.bus.server, display.say)
 
     with claim(config), Children(folder / "logs") as children, target.opened(config, children):
@@ -54,44 +60,60 @@ def launch(config: Config, job: str, target: Machine, outside: Outside | None = 
                 children.stop(children.running, _GRACE_SECONDS)
 
 
-def plan_for(config: Config, job: str, target: Machine) -> list[Service]:
-    nodes = [Node(node.cores, 0) for node in target.nodes] if config.model.device == "cpu" else target.nodes
-    services = plan_services(config, nodes, job)
+def plan_for(config: Config, job: str, target: Machine, running: Iterable[Service] = ()) -> list[Service]:
+    """The config's services on the target's nodes."""
+    nodes = [replace(node, gpus=0) for node in target.nodes] if config.model.device == "cpu" else target.nodes
+    services = plan_services(config, nodes, job, running)
     target.check(services)
     return services
 
 
-def prepare(config: Config, job: str, target: Machine) -> str:
-    """Finds what mistakes it can, and fits the config to the target. Returns the engines' backend."""
+def prepare(
+    config: Config, job: str, target: Machine, own_loop: bool = False, always_size: bool = False
+) -> tuple[str, Sizes | None]:
+    """Finds what mistakes it can, and fits the config to the target. Returns the engines' backend, and the sizes.
+
+    Sizing takes seconds, so on CPUs it needs `always_size`. With `own_loop`, a script of the user's is the trainer.
+    """
     on_gpu = config.model.device != "cpu" and any(node.gpus for node in target.nodes)
     target.adapt(config)
-    share = vllm_memory_share(plan_for(config, job, target))
-    preflight.check_files(config)
+    services = plan_for(config, job, target)
+    has_images = preflight.check_files(config)
     preflight.check_trainer(config, on_gpu)
     check_trackers(config)
-    models = {"model.name": config} | ({"frozen.model": config.for_frozen()} if config.frozen.model else {})
-    for key, served in reversed(models.items()):
-        preflight.check_model(served.model.name, key)
-        backend = engine_backend(served, on_gpu)
-        if backend == "vllm" and share:
-            served.engine.vllm.setdefault("gpu_memory_utilization", share)
-    return backend
+    served = served_configs(config)
+    for key, each in served.items():
+        preflight.check_model(each.model.name, key)
+    backends = {key: engine_backend(each, on_gpu) for key, each in served.items()}
+
+    sizes = None
+    if config.run.check_sizes and (on_gpu or always_size):
+        sizes = size_plan(config, backends, services, target.nodes, has_images, own_loop)
+        if job == "train":
+            check_disk(config, sizes)
+    if share := vllm_memory_share(services):
+        for key, each in served.items():
+            if backends[key] == "vllm":
+                each.engine.vllm.setdefault("gpu_memory_utilization", share)
+    return backends["model.name"], sizes
 
 
 def _planner(
     config: Config, job: str, target: Machine, fixed_memory: bool
 ) -> Callable[[dict[str, int]], list[Service]]:
-    first_share = vllm_memory_share(plan_for(config, job, target)) or 1
+    running = plan_for(config, job, target)
+    first_share = vllm_memory_share(running) or 1
 
     def plan(counts: dict[str, int]) -> list[Service]:
-        nonlocal config
+        nonlocal config, running
         changed = copy.deepcopy(config)
         for role, count in counts.items():
             getattr(changed, status.SCALABLE[role]).replicas = count
-        services = plan_for(changed, job, target)
+        services = plan_for(changed, job, target, running)
         if fixed_memory and (vllm_memory_share(services) or 1) < first_share:
             raise InstarError("no GPU is free for another engine; start one elsewhere with `instar serve engine`")
         config = changed
+        running = services
         return services
 
     return plan

@@ -7,9 +7,11 @@ import os
 import shutil
 import subprocess
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import msgspec
+import psutil
 
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Role
@@ -20,6 +22,8 @@ from instar_services.config import Config
 class Node:
     cores: int
     gpus: int
+    gpu_bytes: int = 0  # of each; 0 where that is unknown, like host_bytes
+    host_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,19 @@ class Service:
     ranks: int = 1
 
 
-def plan_services(config: Config, nodes: list[Node], job: str = "train") -> list[Service]:
-    """The pools come first and the trainer last. Refuses a layout that does not fit the GPUs."""
+def plan_services(
+    config: Config, nodes: list[Node], job: str = "train", running: Iterable[Service] = ()
+) -> list[Service]:
+    """The pools come first and the trainer last. Refuses a layout that does not fit the GPUs.
+
+    Engines that are `running` keep their GPUs.
+    """
     ranks, sizes = config.train.ranks, _engine_sizes(config, job)
     trainers = [Service("trainer", f"trainer-{r}" if r else "trainer", job, rank=r, ranks=ranks) for r in range(ranks)]
     engines = [Service("engine", name, "frozen" if name.startswith("frozen") else job) for name in sizes]
     if any(node.gpus for node in nodes):
+        staying = {service.id: service for service in running if service.id in sizes}
+        engines = [staying.get(service.id, service) for service in engines]
         trainers, engines = _seat_on_gpus(config, nodes, trainers, engines, sizes)
     else:
         half = math.ceil(len(nodes) / 2)
@@ -83,7 +94,7 @@ def lent_engines(config: Config, node: Node, index: int) -> list[Service]:
 
 
 def vllm_memory_share(services: list[Service]) -> float | None:
-    """vLLM takes nearly all of a GPU unless it is told that it has company."""
+    """vLLM takes nearly all of a GPU unless it is told that it has company. This is for models of unknown size."""
     engines = Counter((s.node, gpu) for s in services if s.role == "engine" for gpu in s.gpus)
     beside_trainer = any((s.node, gpu) in engines for s in services if s.role == "trainer" for gpu in s.gpus)
     neighbours = max(engines.values(), default=1)
@@ -95,7 +106,6 @@ def _engine_sizes(config: Config, job: str) -> dict[str, int]:
     engine, frozen = config.engine, config.frozen
     if job == "train" and not config.needs_engines:
         return {}
-    # The frozen come first, so that they keep their GPUs when the others scale.
     count = frozen.replicas if frozen.model and job != "check" else 0
     sizes = {f"frozen-{index}": frozen.tensor_parallel for index in range(count)}
     return sizes | {f"engine-{index}": engine.ranks for index in range(engine.replicas)}
@@ -104,6 +114,7 @@ def _engine_sizes(config: Config, job: str) -> dict[str, int]:
 def _seat_on_gpus(
     config: Config, nodes: list[Node], trainers: list[Service], engines: list[Service], sizes: dict[str, int]
 ) -> tuple[list[Service], list[Service]]:
+    """Gives GPUs to those that have none yet."""
     free = [list(range(node.gpus)) for node in nodes]
     total, need = sum(map(len, free)), sum(sizes.values()) + sum(s.job != "eval" for s in trainers)
     may_share = len(nodes) == 1 and (total == 1 or config.engine.share_gpus)
@@ -123,13 +134,20 @@ def _seat_on_gpus(
         raise misfit
 
     trainers = [seat(service, 0 if service.job == "eval" else 1) for service in trainers]
+    taken = Counter((service.node, gpu) for service in engines for gpu in service.gpus)
     if not may_share:
-        return trainers, [seat(service, sizes[service.id]) for service in engines]
+        free[:] = [[gpu for gpu in gpus if (node, gpu) not in taken] for node, gpus in enumerate(free)]
+        return trainers, [service if service.gpus else seat(service, sizes[service.id]) for service in engines]
     spare = free[0] or list(range(total))
     if max(sizes.values(), default=0) > len(spare):
         raise misfit
-    turns = itertools.cycle(spare)
-    return trainers, [replace(s, gpus=tuple(itertools.islice(turns, sizes[s.id]))) for s in engines]
+
+    def share(service: Service) -> Service:
+        emptiest = sorted(spare, key=lambda gpu: taken[0, gpu])[: sizes[service.id]]
+        taken.update((0, gpu) for gpu in emptiest)
+        return replace(service, gpus=tuple(emptiest))
+
+    return trainers, [service if service.gpus else share(service) for service in engines]
 
 
 def _share_cores(
@@ -149,15 +167,24 @@ def _share_cores(
 
 def this_node() -> Node:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Node(cores, len(visible_gpus()))
+    gpus = visible_gpus()
+    # The smallest counts. A slice of a GPU is not listed, and so has no known size.
+    sizes = [size for *names, size in _list_gpus() if set(names) & set(gpus)]
+    gpu_bytes = min(map(int, sizes)) * 2**20 if sizes and all(map(str.isdecimal, sizes)) else 0
+    return Node(cores, len(gpus), gpu_bytes, psutil.virtual_memory().total)
 
 
 def visible_gpus() -> list[str]:
-    """Asks the driver's tool, since torch takes seconds to import."""
+    """As CUDA_VISIBLE_DEVICES would name them."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu for gpu in chosen.split(",") if gpu not in ("", "-1", "NoDevFiles")]
+    return [uuid for _, uuid, _ in _list_gpus()]
+
+
+def _list_gpus() -> list[list[str]]:
+    """The index, UUID and MiB of each. Asks the driver's tool, since torch takes seconds to import."""
     if not shutil.which("nvidia-smi"):
         return []
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
     listing = subprocess.run(query, capture_output=True, text=True, timeout=60)
-    return listing.stdout.split() if listing.returncode == 0 else []
+    return [line.split(", ") for line in listing.stdout.splitlines()] if listing.returncode == 0 else []

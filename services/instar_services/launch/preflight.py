@@ -1,17 +1,22 @@
 """The mistakes that can be found before any process starts."""
 
 import importlib.util
+import itertools
 import operator
 from pathlib import Path
 
 from instar import read_prompts
+from instar.images import images_in
 from instar_protocol.errors import InstarError, describe
 from instar_services.config import Config
 from instar_services.config.checks import FUNCTIONS
 from instar_services.sources import read_source
 
+_ROWS_SEARCHED_FOR_IMAGES = 16
 
-def check_files(config: Config) -> None:
+
+def check_files(config: Config) -> bool:
+    """Returns whether any prompt in them has an image."""
     files = {"agent.path": config.agent.path, "train.loop": config.train.loop}
     for key in FUNCTIONS:
         files[key] = operator.attrgetter(key)(config).rpartition(":")[0]
@@ -23,9 +28,12 @@ def check_files(config: Config) -> None:
             raise InstarError(f"{key}: there is no file {path}")
     if config.sft.data:
         read_prompts(config.sft.data, config.sft.messages_key)
+    has_images = False
     for source in sources:
         if not source.is_function:  # users' code runs in the services
-            read_source(source)
+            first = itertools.islice(read_source(source), _ROWS_SEARCHED_FOR_IMAGES)
+            has_images |= any(isinstance(prompt.content, list) and images_in(prompt.content) for prompt in first)
+    return has_images
 
 
 def check_trainer(config: Config, gpus: bool) -> None:

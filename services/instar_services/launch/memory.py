@@ -1,0 +1,159 @@
+"""How many bytes each process and the run's folder need, worked out from a model's config.
+
+The figures for a device count tensors alone. A vision tower's activations are left out.
+"""
+
+import math
+from dataclasses import dataclass
+
+from instar_services.config import Config
+from instar_services.launch.facts import ModelFacts
+
+GIB = 2**30
+_FLOAT32 = 4
+_ADAM_MOMENTS = 2 * _FLOAT32
+_LOGITS_PER_CHUNK = {False: 2**25, True: 2**28}  # by whether it is on a GPU, as in instar/policy/logprobs.py
+_BYTES_PER_LOGIT = 3 * _FLOAT32  # the log-probs, their gradient and that of the logits
+_BYTES_PER_MASK_ENTRY = 7  # while a dense mask is built
+_VLLM_STEP_TOKENS = 16384  # its largest default
+_BUILTIN_STEP_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class TrainerMemory:
+    """Of one rank, on its device."""
+
+    state: int  # weights, gradients and the optimizer's moments
+    update: int  # what one micro-batch adds to that at its peak
+    offloaded: int  # in host memory instead
+
+    @property
+    def peak(self) -> int:
+        """State and update together."""
+        return self.state + self.update
+
+
+@dataclass(frozen=True)
+class EngineMemory:
+    """Of one rank, on its device."""
+
+    weights: int
+    workspace: int  # for a step and for a push
+    per_cached_token: int
+
+
+def compute_bytes(config: Config, on_gpu: bool) -> int:
+    """Of one value in the model's compute dtype."""
+    return 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else _FLOAT32
+
+
+def trainer_memory(config: Config, model: ModelFacts, tokens: int, on_gpu: bool) -> TrainerMemory:
+    """For micro-batches of so many tokens."""
+    train = config.train
+    compute = compute_bytes(config, on_gpu)
+    # Under LoRA, a single rank holds the frozen weights as it computes with them.
+    shrunk = bool(config.lora.rank) and train.ranks == 1 and model.stored_in_bfloat16
+    weight = compute if shrunk else _FLOAT32
+    trained = model.adapter_parameters or model.parameters
+    copies = 2 if train.kl_coef and not config.lora.rank else 1  # the second is the reference
+    weights = copies * weight * model.parameters + _FLOAT32 * model.adapter_parameters
+    moments = _ADAM_MOMENTS * trained // train.ranks
+    offloaded = moments if train.offload_optimizer else 0
+    state = (weights + _FLOAT32 * trained) // train.ranks + moments - offloaded
+    return TrainerMemory(state, _update_bytes(config, model, tokens, on_gpu, weight), offloaded)
+
+
+def _update_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, weight: int) -> int:
+    """What the forward pass keeps, and on top of that the largest of the things that come and go."""
+    train = config.train
+    compute = compute_bytes(config, on_gpu)
+    is_sharded = train.ranks > 1
+    residual = compute if is_sharded else weight  # autocast leaves the stream in the embedding's dtype
+    own_tokens = tokens // train.context_parallel
+    layer = own_tokens * _saved_for_a_token(model, config, compute, residual)
+    if model.eager_attention:
+        layer += own_tokens * min(tokens, config.rollout.max_length) * model.heads * 2 * compute
+
+    if is_sharded:  # FSDP gathers what lies outside the layers, the layer in use and the next
+        experts_share = model.expert_parameters / model.parameters
+        layer_weights = int(model.largest_layer * (1 - experts_share + experts_share / train.expert_parallel))
+        gathered = compute * (model.outside_layers + 2 * layer_weights) // train.tensor_parallel
+        layer_gradients = 0 if config.lora.rank else (compute + _FLOAT32) * layer_weights // train.tensor_parallel
+        casts = 0
+    else:
+        gathered = 0
+        layer_gradients = 0 if config.lora.rank else weight * model.largest_layer
+        casts = compute * (model.parameters - model.outside_layers) if compute != weight else 0
+
+    # On a GPU, trees take a sparse mask, except in AutoModel's own classes for mixtures of experts.
+    has_dense_mask = model.trains_on_trees and (not on_gpu or bool(model.active_experts))
+    mask = tokens**2 if has_dense_mask else 0
+    kept = gathered + mask * compute + own_tokens * model.hidden_size * 4 * _FLOAT32
+    if train.activation_checkpointing:
+        kept += own_tokens * model.layers * model.hidden_size * residual
+        forward = casts + layer // 2  # autocast keeps each weight's cast until the pass ends
+        backward = layer * 5 // 4 + layer_gradients
+    else:
+        kept += model.layers * layer + casts
+        forward = 0
+        backward = layer // 4 + layer_gradients
+    head = _head_bytes(config, model, tokens, on_gpu, weight)
+    return max(mask * _BYTES_PER_MASK_ENTRY, kept + max(forward, head, backward))
+
+
+def _saved_for_a_token(model: ModelFacts, config: Config, compute: int, residual: int) -> int:
+    """The bytes that one layer keeps for its backward pass."""
+    norms = 2 * model.hidden_size * (_FLOAT32 + residual)
+    linear_inputs = model.hidden_size * compute * (2 if residual == compute else 5)  # autocast makes one for each
+    projected = model.query_width + model.cached_width
+    head_norms = (model.query_width + model.cached_width // 2) * (_FLOAT32 + compute)
+    attention = (projected + model.query_width) * compute + head_norms
+    mlp = 4 * model.mlp_width * compute
+    routed = 3 * model.active_experts * model.hidden_size * compute
+    return norms + linear_inputs + (attention + mlp) // config.train.tensor_parallel + routed
+
+
+def _head_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, weight: int) -> int:
+    compute = compute_bytes(config, on_gpu)
+    per_weight = (_FLOAT32 if config.train.ranks > 1 else 0) + (compute if compute != weight else 0)
+    if not config.lora.rank:  # the sum of its gradients, and one chunk's
+        per_weight += 2 * _FLOAT32
+    logits = min(tokens * model.vocabulary, _LOGITS_PER_CHUNK[on_gpu])
+    return per_weight * model.vocabulary * model.hidden_size + _BYTES_PER_LOGIT * logits
+
+
+def engine_memory(config: Config, model: ModelFacts, backend: str, on_gpu: bool) -> EngineMemory:
+    """Without its cache, whose size is a setting."""
+    engine = config.engine
+    compute = compute_bytes(config, on_gpu)
+    shared = model.parameters - model.expert_parameters
+    weights = compute * (shared // engine.tensor_parallel + model.expert_parameters // engine.ranks)
+    if engine.vllm.get("quantization"):
+        weights //= compute
+    step_tokens = _VLLM_STEP_TOKENS if backend == "vllm" else _BUILTIN_STEP_TOKENS
+    width = 3 * model.mlp_width // engine.tensor_parallel + (6 + 2 * model.active_experts) * model.hidden_size
+    step = engine.vllm.get("max_num_batched_tokens", step_tokens) * width * compute
+    logits = engine.max_batch * model.vocabulary * 5 * _FLOAT32
+    # vLLM's loaders take whole tensors, of which the embedding or a layer's fused experts are the largest.
+    largest_tensor = max(model.vocabulary * model.hidden_size, model.expert_parameters // max(model.layers, 1))
+    push = 2 * compute * largest_tensor if backend == "vllm" else 0
+
+    if backend == "vllm" and model.compressed_width:
+        cached = model.compressed_width
+    else:
+        cached = model.cached_width // min(engine.tensor_parallel, model.key_heads)
+    return EngineMemory(weights, step + logits + push, model.caching_layers * cached * compute)
+
+
+def checkpoint_bytes(model: ModelFacts) -> int:
+    """One checkpoint: the trained weights and their moments."""
+    return (_FLOAT32 + _ADAM_MOMENTS) * (model.adapter_parameters or model.parameters)
+
+
+def disk_bytes(config: Config, model: ModelFacts) -> int:
+    """The most that checkpoints and `final/` take at one time. A new checkpoint is whole before an old one goes."""
+    train = config.train
+    written = math.ceil(train.steps / train.checkpoint_every) if train.checkpoint_every else 0
+    while_saving = min(written, train.keep_checkpoints + 1) * checkpoint_bytes(model)
+    final = _FLOAT32 * (model.parameters + model.adapter_parameters)
+    return max(while_saving, min(written, train.keep_checkpoints) * checkpoint_bytes(model) + final)

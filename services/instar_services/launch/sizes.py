@@ -1,0 +1,300 @@
+"""Fits a plan to its machines' memory: splits shared GPUs, leaves room for staging, and refuses what cannot fit."""
+
+import contextlib
+import copy
+import shutil
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from instar_protocol.errors import InstarError
+from instar_services.config import Config
+from instar_services.launch import memory
+from instar_services.launch.facts import ModelFacts, Question, survey_model
+from instar_services.launch.memory import GIB
+from instar_services.launch.plan import Node, Service
+from instar_services.launch.preflight import check_model
+
+_PROCESS_BYTES = {False: GIB // 2, True: 4 * GIB}  # of host memory, without and with CUDA's libraries
+_CONTEXT_BYTES = 2 * GIB  # of a GPU: CUDA's context, kernels, NCCL's buffers and CUDA graphs
+_FRAGMENTATION = 1.1  # what torch's allocator reserves for each byte of short-lived tensors
+_VLLM_SHARE = 0.92  # its default gpu_memory_utilization
+_STAGING_HEADROOM = 3 * GIB
+_LARGEST_STAGED_SHARE = 0.25  # of a GPU. A larger copy would take too much from the cache, and lies in host memory.
+_CACHE_SHARE = 0.8  # of what is spare on a shared GPU. The rest is the trainer's, in case it needs more than we think.
+_USUAL_GPU_GIB = 80
+_ESCAPE = "run.check_sizes=false starts it all the same."
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model as its engines see it."""
+
+    config: Config
+    backend: str
+    facts: ModelFacts
+
+
+@dataclass
+class Sizes:
+    """In bytes. Memory is by service id, and for each GPU of a service that has several."""
+
+    gpu: dict[str, int] = field(default_factory=dict)
+    host: dict[str, int] = field(default_factory=dict)
+    disk: int = 0
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def refuse_problems(self) -> None:
+        """Raises InstarError, with the settings that would help, if anything does not fit."""
+        if self.problems:
+            raise InstarError("\n".join([*dict.fromkeys(self.problems), _ESCAPE]))
+
+
+def served_configs(config: Config) -> dict[str, Config]:
+    """The config as each model's engines see it, by the key that names the model."""
+    return {"model.name": config} | ({"frozen.model": config.for_frozen()} if config.frozen.model else {})
+
+
+def size_plan(
+    config: Config,
+    backends: dict[str, str],
+    services: list[Service],
+    nodes: list[Node],
+    has_images: bool = False,
+    own_loop: bool = False,
+) -> Sizes:
+    """Reads the models' configs, refuses settings that they cannot run with, and then does `fit_sizes`.
+
+    A loop of the user's may train anything, so the figures for the stock trainer then neither bind nor change it.
+    """
+    own_loop = own_loop or bool(config.train.loop)
+    config = copy.deepcopy(config) if own_loop else config
+    served = {}
+    for key, each in served_configs(config).items():
+        is_policy = each is config
+        trains = (
+            is_policy
+            and not own_loop
+            and any(service.role == "trainer" and service.job != "eval" for service in services)
+        )
+        facts = survey_model(Question(each, backends[key], trains, has_images and is_policy))
+        served[key] = Served(each, backends[key], facts)
+    sizes = fit_sizes(served["model.name"], served.get("frozen.model"), services, nodes)
+    return Sizes(sizes.gpu, sizes.host, notes=["These are the stock trainer's figures"]) if own_loop else sizes
+
+
+def size_plan_elsewhere(config: Config, services: list[Service], nodes: list[Node]) -> Sizes:
+    """For a place whose packages and files cannot be seen from here. It has only a warning if a model cannot either."""
+    if not config.run.check_sizes:
+        return Sizes()
+    served = served_configs(config)
+    try:
+        for key, each in served.items():
+            check_model(each.model.name, key)
+    except InstarError as error:
+        return Sizes(warnings=[f"the sizes are unknown. {error}"])
+    default = "vllm" if any(service.gpus for service in services) else "builtin"
+    backend = default if config.engine.backend == "auto" else config.engine.backend
+    return size_plan(config, dict.fromkeys(served, backend), services, nodes)
+
+
+def fit_sizes(policy: Served, frozen: Served | None, services: list[Service], nodes: list[Node]) -> Sizes:
+    """Also sets, in the configs, each share of a GPU that the user has left open. A capacity of 0 is unknown."""
+    sizes = Sizes(disk=memory.disk_bytes(policy.config, policy.facts))
+    engines = {s.id: frozen if s.job == "frozen" and frozen else policy for s in services if s.role == "engine"}
+    trainers = [service for service in services if service.role == "trainer" and service.job != "eval"]
+    on_gpu = any(service.gpus for service in services)
+    if on_gpu:
+        _fit_gpus(policy, engines, [s for s in services if s.gpus], nodes, sizes)
+
+    for service in services:
+        sizes.host[service.id] = _PROCESS_BYTES[bool(service.gpus)] if service.threads else _PROCESS_BYTES[False] // 2
+        if service in trainers:
+            sizes.host[service.id] += _trainer_host_bytes(policy, on_gpu)
+        elif service.id in engines:
+            served = engines[service.id]
+            sizes.host[service.id] += 0 if on_gpu else _engine_bytes(served, _least_cache_bytes(served, False), False)
+            sizes.host[service.id] *= served.config.engine.ranks
+    _check_hosts(policy.config, services, nodes, sizes)
+    return sizes
+
+
+def check_disk(config: Config, sizes: Sizes) -> None:
+    """Adds a problem unless the run's folder has room. What it already holds of its own counts as room."""
+    folder = Path(config.run.dir)
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    with contextlib.suppress(OSError):
+        own = (*folder.glob("checkpoints/*/*"), *folder.glob("final/*"))
+        free += sum(path.stat().st_size for path in own)
+    if sizes.disk > free:
+        sizes.problems.append(
+            f"checkpoints and the final model need {gib(sizes.disk)}, and the disk of {folder} has {gib(free)} free. "
+            "Choose another run.dir, lower train.keep_checkpoints, or set train.checkpoint_every=0 or lora.rank."
+        )
+
+
+def assumed_gpu_bytes(gpu_memory: float | None) -> int:
+    """From the GiB that a card is sold with, of which the driver keeps a little."""
+    return int(0.99 * (gpu_memory or _USUAL_GPU_GIB) * GIB)
+
+
+def gib(size: float) -> str:
+    """For people."""
+    return f"{size / GIB:,.1f} GiB"
+
+
+def _fit_gpus(
+    policy: Served, engines: dict[str, Served], seated: list[Service], nodes: list[Node], sizes: Sizes
+) -> None:
+    tenants: dict[tuple[int, int], list[Service]] = defaultdict(list)
+    for service in seated:
+        for gpu in service.gpus:
+            tenants[service.node, gpu].append(service)
+    # Replicas share one config, so the fullest GPU sets their shares.
+    for (node, _), services in sorted(tenants.items(), key=lambda item: -len(item[1])):
+        here = {service.id: engines[service.id] for service in services if service.role == "engine"}
+        trainer = next((service.id for service in services if service.role == "trainer"), None)
+        _fit_gpu(policy, trainer, here, nodes[node].gpu_bytes, sizes)
+
+
+def _fit_gpu(policy: Served, trainer: str | None, engines: dict[str, Served], capacity: int, sizes: Sizes) -> None:
+    config = policy.config
+    least = {name: _engine_bytes(served, _least_cache_bytes(served, True), True) for name, served in engines.items()}
+    sizes.gpu |= least
+    trainer_bytes = 0
+    if trainer:
+        budget, longest = config.train.micro_batch_tokens, config.rollout.max_length
+        trainer_bytes = _trainer_bytes(policy, max(budget, longest))
+        if longest > budget and capacity and trainer_bytes + sum(least.values()) > capacity:
+            trainer_bytes = _trainer_bytes(policy, budget)
+            sizes.warnings.append(f"a segment of rollout.max_length={longest} tokens would not fit the trainer's GPU")
+        sizes.gpu[trainer] = trainer_bytes
+    if not capacity:
+        return
+
+    is_shared = len(engines) + bool(trainer) > 1
+    spare = capacity - trainer_bytes - sum(least.values())
+    if spare < 0:
+        sizes.problems.append(_gpu_problem(policy, trainer_bytes, engines, least, capacity))
+        return
+    elastic = {name: served for name, served in engines.items() if served.backend == "vllm"}
+    for name, served in elastic.items():
+        if is_shared:
+            _split(served, capacity, int(_CACHE_SHARE * spare / len(elastic)))
+        elif served is policy:
+            _leave_room_for_staging(served, capacity, sizes)
+        sizes.gpu[name] = int(capacity * served.config.engine.vllm.get("gpu_memory_utilization", _VLLM_SHARE))
+        _check_share(served, sizes.gpu[name], least[name], sizes)
+    left = capacity - sum(sizes.gpu[name] for name in engines)
+    if left < trainer_bytes:
+        sizes.problems.append(
+            f"vLLM's gpu_memory_utilization leaves {gib(left)} of its GPU, and the rest needs {gib(trainer_bytes)}. "
+            "Lower it, or leave it for Instar to set."
+        )
+    elif trainer and elastic and config.train.gpu_memory_utilization is None:
+        # Or torch would keep all that it has ever used, and a restarted engine would find no room.
+        config.train.gpu_memory_utilization = round((left - _CONTEXT_BYTES / 2) / capacity, 3)
+
+
+def _split(served: Served, capacity: int, more_cache: int) -> None:
+    """With its cache's size given, vLLM measures no free memory, which a neighbour that is loading would upset."""
+    settings = served.config.engine.vllm
+    if "gpu_memory_utilization" in settings:
+        return
+    for_one_request = _least_cache_bytes(served, True)
+    cache = min(for_one_request + more_cache, served.config.engine.max_batch * for_one_request + GIB)
+    cache = settings.setdefault("kv_cache_memory_bytes", cache)
+    settings["gpu_memory_utilization"] = round(_engine_bytes(served, cache, True) / capacity + 0.0005, 3)
+
+
+def _leave_room_for_staging(served: Served, capacity: int, sizes: Sizes) -> None:
+    engine = served.config.engine
+    staged = memory.compute_bytes(served.config, True) * served.facts.parameters
+    if engine.staging == "auto" and engine.ranks == 1 and staged <= _LARGEST_STAGED_SHARE * capacity:
+        share = min(_VLLM_SHARE, round(1 - (staged + _STAGING_HEADROOM) / capacity, 3))
+        if engine.vllm.setdefault("gpu_memory_utilization", share) <= share:
+            sizes.notes.append(f"Each engine stages pushes in another {gib(staged)} of its GPU")
+
+
+def _check_share(served: Served, share: int, least: int, sizes: Sizes) -> None:
+    engine = memory.engine_memory(served.config, served.facts, served.backend, True)
+    if share < least:
+        sizes.problems.append(
+            f"vLLM needs {gib(least)} for {served.config.model.name}, and its gpu_memory_utilization gives it "
+            f"{gib(share)}. Raise that or its tensor_parallel, or lower rollout.max_length."
+        )
+    elif engine.per_cached_token:
+        tokens = (share - _engine_bytes(served, 0, True)) // engine.per_cached_token
+        sizes.notes.append(f"vLLM has room to cache about {round(tokens, -3):,} tokens of {served.config.model.name}")
+
+
+def _trainer_bytes(policy: Served, tokens: int) -> int:
+    needs = memory.trainer_memory(policy.config, policy.facts, tokens, on_gpu=True)
+    return int(needs.state + _FRAGMENTATION * needs.update + _CONTEXT_BYTES)
+
+
+def _trainer_host_bytes(policy: Served, on_gpu: bool) -> int:
+    config = policy.config
+    needs = memory.trainer_memory(config, policy.facts, config.train.micro_batch_tokens, on_gpu)
+    if not on_gpu:
+        return needs.peak + needs.offloaded
+    while_loading = 4 * policy.facts.parameters if config.train.ranks == 1 else 0
+    return max(needs.offloaded, while_loading)
+
+
+def _engine_bytes(served: Served, cache: int, on_gpu: bool) -> int:
+    needs = memory.engine_memory(served.config, served.facts, served.backend, on_gpu)
+    return needs.weights + needs.workspace + cache + on_gpu * _CONTEXT_BYTES
+
+
+def _least_cache_bytes(served: Served, on_gpu: bool) -> int:
+    """vLLM needs room for one whole request. The built-in engine's cache has a fixed size, if it has one."""
+    config = served.config
+    is_fixed = served.backend == "builtin" and served.facts.trains_on_trees and on_gpu
+    tokens = config.engine.cache_tokens if is_fixed else config.rollout.max_length
+    return tokens * memory.engine_memory(config, served.facts, served.backend, on_gpu).per_cached_token
+
+
+def _gpu_problem(
+    policy: Served, trainer_bytes: int, engines: dict[str, Served], least: dict[str, int], capacity: int
+) -> str:
+    needs = [f"a trainer rank needs {gib(trainer_bytes)}"] if trainer_bytes else []
+    needs += [f"an engine of {engines[name].config.model.name} needs {gib(size)}" for name, size in least.items()]
+    remedies = _trainer_remedies(policy) if trainer_bytes else []
+    for served in engines.values():
+        section = "engine" if served is policy else "frozen"
+        is_builtin = served.backend == "builtin"
+        remedies.append("a lower engine.cache_tokens" if is_builtin else f"a higher {section}.tensor_parallel")
+    return f"{' and '.join(needs)}, and their GPU has {gib(capacity)}. Try {', '.join(dict.fromkeys(remedies))}."
+
+
+def _trainer_remedies(policy: Served) -> list[str]:
+    """Those for the larger of its two needs come first."""
+    config, train = policy.config, policy.config.train
+    for_state = {
+        "lora.rank=32": not (config.lora.rank or train.needs_automodel),
+        "train.offload_optimizer=true": not (train.offload_optimizer or config.lora.rank),
+        "more train.ranks": True,
+    }
+    for_update = {
+        "train.activation_checkpointing=true": not train.activation_checkpointing,
+        "a lower train.micro_batch_tokens": True,
+    }
+    needs = memory.trainer_memory(config, policy.facts, train.micro_batch_tokens, on_gpu=True)
+    remedies = for_state | for_update if needs.state > needs.update else for_update | for_state
+    return [remedy for remedy, is_open in remedies.items() if is_open]
+
+
+def _check_hosts(config: Config, services: list[Service], nodes: list[Node], sizes: Sizes) -> None:
+    by_node = Counter[int]()
+    for service in services:
+        by_node[service.node] += sizes.host[service.id]
+    for index, needed in by_node.items():
+        if 0 < nodes[index].host_bytes < needed:
+            remedy = "train.offload_optimizer=false" if config.train.offload_optimizer else "lora.rank=32"
+            sizes.problems.append(
+                f"a node's processes need {gib(needed)} of host memory, and it has {gib(nodes[index].host_bytes)}. "
+                f"Try {remedy}, a lower train.micro_batch_tokens, or more nodes."
+            )

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from instar import InstarError, Policy
+from instar import InstarError, Lora, Policy
 from instar.algorithms import policy_loss
+from instar.policy import logprobs
 from instar.policy.logprobs import chosen_logprobs
 from tiny import FAMILIES, batch_of, plain_logprobs, segment, tiny_model, tiny_tokenizer
 
@@ -30,8 +31,8 @@ def gradient(policy, losses):
 
 def packed_losses(policy, batch, advantages, **packing):
     for part in policy.pack(batch, **packing):
-        logprobs = policy.logprobs(part)
-        yield policy_loss(logprobs, part, advantages, torch.ones_like(logprobs))
+        scored = policy.logprobs(part)
+        yield policy_loss(scored, part, advantages, torch.ones_like(scored))
 
 
 @st.composite
@@ -113,6 +114,30 @@ def test_a_large_vocabulary_needs_no_full_logits_tensor():
     assert max(largest.size, sum(saved)) < tokens * vocabulary / 8
     plain = gradient(policy, (-plain_logprobs(policy.model, row).sum() / tokens for row in ids))
     torch.testing.assert_close(chunked, plain, atol=1e-5, rtol=1e-3)
+
+
+def test_the_heads_gradient_is_summed_over_chunks_in_float32(monkeypatch):
+    """In bfloat16, a sum stops growing after 256 equal terms."""
+    model, tokens = tiny_model(tie_word_embeddings=False), 1024
+    monkeypatch.setitem(logprobs.LOGITS_PER_CHUNK, "cpu", model.config.vocab_size)  # a row for each chunk
+    hidden, head = torch.randn(32).expand(tokens, 32), logprobs.OutputHead(model, torch.bfloat16)
+
+    def head_gradient(count):
+        arguments = torch.arange(count), torch.full((count,), 7), torch.ones(count)
+        total = chosen_logprobs(head.gathered(), head.width, hidden, *arguments).sum()
+        return torch.autograd.grad(total, model.lm_head.weight)[0]
+
+    torch.testing.assert_close(head_gradient(tokens), tokens * head_gradient(1))
+
+
+def test_lora_holds_frozen_matrices_in_bfloat16_only_if_that_loses_no_bit(tmp_path):
+    for stored, held in [(torch.bfloat16, torch.bfloat16), (torch.float32, torch.float32)]:
+        start = tiny_model().to(stored).float().state_dict()
+        policy = Policy.wrap(tiny_model().to(stored), tiny_tokenizer(), dtype="bfloat16", lora=Lora(2, 4))
+        assert policy.model.lm_head.weight.dtype == held and {p.dtype for p in policy.parameters()} == {torch.float32}
+        policy.save(tmp_path / "final", replace=True)
+        saved = AutoModelForCausalLM.from_pretrained(tmp_path / "final").state_dict()
+        torch.testing.assert_close(saved, start, atol=0, rtol=0)
 
 
 def test_dropout_never_touches_the_scores():

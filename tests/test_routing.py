@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from instar import InstarError, Policy, Prompt, SamplingParams
 from instar.agents import Env, Result
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.engines.builtin.forward import SharedForward
+from instar.policy.packing import pack
 from instar.routing import expert_blocks
 from replay import assert_replay_restores_the_engines_experts, nudge_routers, plain_routes, routers_of, sampled_batch
 from test_policy import gradient, packed_losses
@@ -94,6 +96,18 @@ def test_samples_share_a_node_only_while_their_routes_agree():
     alone = [policy.logprobs(next(policy.pack(batch_of(s)))) for s in segments]
     torch.testing.assert_close(policy.logprobs(together), torch.cat(alone))
     assert not torch.allclose(alone[0], alone[2], atol=1e-3)
+
+
+def test_packing_keeps_few_bytes_for_the_routes_of_parts_that_are_yet_to_come():
+    """With the 48 layers and 8 experts of Qwen3-30B-A3B."""
+    rng, count, length = np.random.default_rng(0), 200, 250
+    routes = rng.integers(128, size=(count, length - 1, 48, 8), dtype=np.uint8)
+    batch = batch_of(*(segment(range(length), np.arange(length) > 0, experts=own) for own in routes))
+    tracemalloc.start()
+    next(pack(batch, [True] * count, length, as_tree=True, images_as_tree=False, device=torch.device("cpu")))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak / (count * length) < 100
 
 
 def test_routes_that_do_not_fit_the_model_are_refused():

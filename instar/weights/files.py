@@ -26,7 +26,7 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 def stored_shapes(model_name: str) -> dict[str, list[int]]:
     """Of each tensor in a model's safetensors files. Empty if this machine has none, for it downloads nothing."""
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     with contextlib.suppress(OSError, ValueError):
         for path in _weight_files(model_name, download=False):
             with safe_open(path, "pt") as stored:

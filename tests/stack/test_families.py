@@ -16,18 +16,18 @@ import automodel_on_cpu
 from automodel_on_cpu import automodel_anywhere
 from cluster import Letters
 from engine_contract import PROMPT, complete, gaps, request
-from families import FAMILIES, family_checkpoint
+from families import FAMILIES, family_checkpoint, family_model
 from instar import InstarError, Policy, Prompt, SamplingParams
 from instar.algorithms import policy_loss, token_mean
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.images import image_inputs
 from instar.models import attention_windows, blank_model, choose_device, load_model, load_processor, shares_images
-from instar.policy import automodel
+from instar.policy import automodel, tree_masks
 from instar.weights.files import stored_shapes
 from instar_protocol.messages import Image
 from instar_services.engine import EngineService
 from ranks_program import train, train_on_ranks, weights_in
-from tiny import batch_of, plain_logprobs, segment
+from tiny import batch_of, plain_logprobs, segment, tiny_vision_model
 
 LOADERS = ("transformers", "automodel")
 DEVICE = choose_device("auto")
@@ -195,6 +195,33 @@ def test_packed_gradients_are_plain_ones_and_the_docs_say_how_they_are_packed(ch
     builtin = "Batches" if attention_windows(found) else "One request at a time"
     builtin += ", no images" if FAMILIES[family].vision and not shares_images(found) else ""
     assert f"| {family} | {' | '.join(packing)} | {builtin} |" in DOCS.read_text()
+
+
+@any_device
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("family", ["Qwen2.5-VL", "Qwen3-VL", "Qwen3-VL-MoE", "Idefics3"])
+async def test_images_in_a_shared_cache_and_under_a_sparse_mask_score_as_they_do_alone(family, monkeypatch):
+    build = tiny_vision_model if family == "Idefics3" else functools.partial(family_model, family)
+    (model, processor), (plain, _), (served, _) = build(), build(), build()
+    segments = [each for _, each in branching_batch(processor).segments()]
+
+    def pixels(each, token_ids):
+        return image_inputs(processor, each.images, torch.tensor([token_ids[:-1]])) if each.images else {}
+
+    engine = BuiltinEngine(served.to(DEVICE), processor, step_tokens=11)
+    await engine.keep_loaded_weights()
+    stop = [processor.image_token_id]
+    asked = [request(each.token_ids, images=each.images, stop_token_ids=stop) for each in segments]
+    for each, reply in zip(segments, await asyncio.gather(*(complete(engine, r) for r in asked)), strict=True):
+        prompt = each.token_ids.tolist()
+        assert gaps(plain, prompt, reply, **pixels(each, prompt + reply.token_ids)).max() < 2e-3
+
+    policy = Policy.wrap(model.to(DEVICE), processor, dtype="float32")
+    policy._sparse = True
+    monkeypatch.setattr(tree_masks, "MIN_SPARSE_NODES", 0)
+    monkeypatch.delattr(tree_masks, "dense_mask")
+    alone = [plain_logprobs(plain, s.token_ids, **pixels(s, s.token_ids.tolist()))[s.loss_mask] for s in segments]
+    torch.testing.assert_close(policy.score(batch_of(*segments)).logprobs.cpu(), torch.cat(alone), atol=5e-3, rtol=0)
 
 
 @pytest.fixture(scope="module")

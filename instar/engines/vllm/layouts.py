@@ -80,12 +80,12 @@ def _loaders_parameters(module: torch.nn.Module) -> dict[str, Any]:
 
 def _process(module: Any) -> None:
     """Packs or shuffles a module's weights as its kernels want them."""
-    method: Any = getattr(module, "quant_method", None)
-    if not isinstance(method, QuantizeMethodBase):
+    if not isinstance(getattr(module, "quant_method", None), QuantizeMethodBase):
         return
+    method: Any = module.quant_method
     method.process_weights_after_loading(module)
     if current_platform.is_cpu() and isinstance(module, RoutedExperts):  # vLLM packs these only the first time
-        module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)  # type: ignore[union-attr]
+        method.moe_kernel.fused_experts.process_weights_after_loading(module)
     if hasattr(module, "update_param_tp_status"):
         module.update_param_tp_status()
 

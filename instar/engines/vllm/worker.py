@@ -38,7 +38,7 @@ class WorkerExtension:
 
     def instar_staged(self: Any) -> bool | str | None:
         """None until that has ended, and then whether there was room, or its error."""
-        staging = self.instar_pushes.staging
+        staging: Any = self.instar_pushes.staging
         if not staging.done():
             return None
         return describe_push_failure(error) if (error := staging.exception()) else staging.result()

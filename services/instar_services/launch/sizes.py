@@ -4,6 +4,7 @@ import contextlib
 import copy
 import shutil
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def served_configs(config: Config) -> dict[str, Config]:
 
 def size_plan(
     config: Config,
-    backends: dict[str, str],
+    backends: Mapping[str, str],
     services: list[Service],
     nodes: list[Node],
     has_images: bool = False,

@@ -1,6 +1,7 @@
 """A push is proved bit for bit, and at the start engine and trainer are checked against plain Transformers."""
 
 import asyncio
+import itertools
 import threading
 
 import pytest
@@ -51,6 +52,14 @@ def test_a_checksum_sees_one_step_up_with_one_step_down_but_not_where_the_tensor
     bits[up] += 1
     bits[data.draw(st.integers(up + 1, min(size - 1, up + 2000)))] -= 1
     assert checksum(bits) != before
+
+
+def test_a_checksum_sees_values_that_swap_places():
+    values = torch.arange(515)
+    for first, second in itertools.combinations([*range(8), 506, 507, 508], 2):
+        swapped = values.clone()
+        swapped[[first, second]] = values[[second, first]]
+        assert checksum(swapped) != checksum(values)
 
 
 @pytest.mark.parametrize("staging", ["auto", "none"])

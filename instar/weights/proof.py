@@ -29,9 +29,9 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
     if len(data) % _WORD_BYTES or data.storage_offset() % _WORD_BYTES or not len(data):
         data = torch.cat([data, data.new_zeros(_WORD_BYTES - len(data) % _WORD_BYTES)])
     words = data.view(torch.int64)
-    left_over = len(words) % _COLUMNS
-    sums = words[left_over:].view(-1, _COLUMNS).sum(0)
-    sums[:left_over] += words[:left_over]
+    in_whole_rows = len(words) - len(words) % _COLUMNS
+    sums = words[:in_whole_rows].view(-1, _COLUMNS).sum(0)
+    sums[: len(words) - in_whole_rows] += words[in_whole_rows:]
     mixed = sums ^ (sums >> 29)  # the product carries a change only upwards, so bring the high bits down too
     return (mixed * _column_weights(tensor.device)).sum()
 

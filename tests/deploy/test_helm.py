@@ -86,6 +86,13 @@ def test_any_text_reaches_the_pods_unchanged():
     assert base64.b64encode(text.encode()).decode() in manifests
 
 
+@pytest.mark.parametrize(("size", "fits"), [("500Gi", False), ("1T", False), ("1Ti", True), ("1.5T", True)])
+def test_a_claim_that_the_checkpoints_would_not_fit_is_refused(size, fits):
+    command = ["helm", "template", CHART, "--set", f"plan.diskGiB=1024,storage.run.size={size}"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode == 0) == fits and fits != (f"storage.run.size is {size}" in result.stderr)
+
+
 def test_the_schema_names_a_mistake():
     result = subprocess.run(["helm", "template", CHART, "--set", "engine.replicas=2"], capture_output=True, text=True)
     assert result.returncode and "replicas" in result.stderr
@@ -95,7 +102,7 @@ def test_the_schema_names_a_mistake():
 def test_shipped_values_hold_the_plan_of_their_config(file, gpus, tmp_path):
     defaults, values = (yaml.safe_load((CHART / name).read_text()) for name in ("values.yaml", file))
     (tmp_path / "run.toml").write_text(values["config"])
-    assert helm_values(load_config(tmp_path / "run.toml"), gpus, [], print)["plan"] == defaults["plan"] | values["plan"]
+    assert helm_values(load_config(tmp_path / "run.toml", ["run.check_sizes=false"]), gpus, [], print)["plan"] == defaults["plan"] | values["plan"]
     assert (ROOT / tomllib.loads(values["config"])["agent"]["path"].removeprefix("/opt/instar/")).is_file()
 
 

@@ -102,7 +102,10 @@ def test_the_schema_names_a_mistake():
 def test_shipped_values_hold_the_plan_of_their_config(file, gpus, tmp_path):
     defaults, values = (yaml.safe_load((CHART / name).read_text()) for name in ("values.yaml", file))
     (tmp_path / "run.toml").write_text(values["config"])
-    assert helm_values(load_config(tmp_path / "run.toml", ["run.check_sizes=false"]), gpus, [], print)["plan"] == defaults["plan"] | values["plan"]
+    assert (
+        helm_values(load_config(tmp_path / "run.toml", ["run.check_sizes=false"]), gpus, [], print)["plan"]
+        == defaults["plan"] | values["plan"]
+    )
     assert (ROOT / tomllib.loads(values["config"])["agent"]["path"].removeprefix("/opt/instar/")).is_file()
 
 

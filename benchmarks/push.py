@@ -72,7 +72,7 @@ def time_pushes(run: instar.Run, policy: instar.Policy) -> None:
     buckets = [table.gather(pieces) for pieces in plan_buckets(table.specs())]
     tensors = 2 * [*buckets, *table.tensors.values()]
     proof = statistics.median(timeit.repeat(lambda: [checksum(each) for each in tensors], number=1, repeat=ROUNDS))
-    print(f"The proof's checksums, run alone: {proof:.3f} s, {proof / publish:.0%} of a publish")
+    print(f"The proof's checksums, run alone: {proof:.3f} s, {proof / push:.0%} of the time until it serves them")
 
 
 def weigh_deltas(run: instar.Run, learner: Learner) -> None:

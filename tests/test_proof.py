@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster import Letters
+from cluster import Letters, wait_until
 from instar import InstarError, Policy, SamplingParams, models
 from instar.engines.builtin import engine as builtin
 from instar.engines.builtin.engine import BuiltinEngine
@@ -20,8 +20,9 @@ from instar.weights.proof import checksum
 from instar.weights.table import WeightTable
 from instar_protocol import roster
 from instar_services.broadcaster import Broadcaster
+from instar_services.engine import EngineService
 from planted_faults import FAULTS, SKIPPED, assert_stops_the_run, tied_moe
-from tiny import batch_of, plain_logprobs, segment, tiny_model, tiny_tokenizer
+from tiny import CHATML, batch_of, plain_logprobs, segment, tiny_model, tiny_tokenizer, tiny_vision_model
 
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -52,6 +53,56 @@ def test_a_checksum_sees_one_step_up_with_one_step_down_but_not_where_the_tensor
     bits[up] += 1
     bits[data.draw(st.integers(up + 1, min(size - 1, up + 2000)))] -= 1
     assert checksum(bits) != before
+
+
+def test_a_broadcaster_that_restarts_while_an_engine_swaps_is_no_fault_of_the_engine(cluster, policy):
+    swapping = threading.Event()
+
+    class SlowToPause(BuiltinEngine):
+        async def pause(self):
+            if self.version is not None:
+                swapping.set()
+                await asyncio.sleep(3)
+            await super().pause()
+
+    def restart():
+        assert swapping.wait(60)
+        cluster.kill("broadcaster")
+        cluster.add("broadcaster", Broadcaster)
+
+    engine = cluster.add_engine(kind=SlowToPause)
+    with cluster.connect() as run:
+        run.publish(policy)
+        threading.Thread(target=restart).start()
+        run.publish(policy)
+        publisher = run._leader.publisher
+        wait_until(lambda: publisher.catch_up() or not publisher._unproved)
+        assert engine.version == publisher.version
+
+
+def test_an_engine_of_a_release_without_receipts_is_refused_by_name(cluster, policy):
+    engine = BuiltinEngine(tiny_model(), tiny_tokenizer())
+    engine.max_length = None
+    cluster.add("engine-0", EngineService, lambda: engine)
+    with pytest.raises(InstarError, match="engine-0 runs an older Instar"), cluster.connect() as run:
+        run.publish(policy)
+
+
+def test_the_check_at_the_start_stays_within_a_models_learned_positions(cluster):
+    cluster.add("broadcaster", Broadcaster)
+    model, served = (tiny_model("gpt2", seed, max_position_embeddings=64) for seed in (0, 1))
+    cluster.add_engine(model=served)
+    with cluster.connect() as run:
+        assert run.publish(Policy.wrap(model, tiny_tokenizer())) == 0
+
+
+def test_a_vision_model_may_have_a_template_for_text_alone(cluster):
+    cluster.add("broadcaster", Broadcaster)
+    (model, processor), (served, _) = tiny_vision_model(), tiny_vision_model(1)
+    processor.chat_template = processor.tokenizer.chat_template = CHATML
+    cluster.add_engine(model=served, processor=processor)
+    with cluster.connect() as run:
+        assert run.publish(Policy.wrap(model, processor)) == 0
 
 
 def test_a_checksum_sees_values_that_swap_places():

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
 from typing import IO, Any, TypeVar
@@ -22,6 +23,15 @@ T = TypeVar("T")
 
 _PATIENCE_SECONDS = 15.0
 _TRIM_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class PushOutcome:
+    """Which engines hold a push's version, and what went wrong for the others."""
+
+    loaded: list[str]
+    failed: dict[str, str]
+    announced: bool  # by the broadcaster. Heartbeats cannot tell this push from an earlier one of the same version.
 
 
 class TrainerActor(Actor):
@@ -203,7 +213,7 @@ class TrainerActor(Actor):
             await asyncio.sleep(0.05)
         raise InstarError(f"no broadcaster answered in {self._timeout:g} seconds")
 
-    async def push_outcome(self, plan: PushPlan) -> PolicyEvent:
+    async def push_outcome(self, plan: PushPlan) -> PushOutcome:
         """If its event does not come, the engines' heartbeats tell."""
         version, deadline = plan.offer.version, time.monotonic() + plan.offer.load_seconds + 10
         while True:
@@ -211,12 +221,12 @@ class TrainerActor(Actor):
                 async with asyncio.timeout(1), self._pushed:
                     await self._pushed.wait_for(lambda: self._last_push and self._last_push.push_id == plan.push_id)
                     assert self._last_push is not None
-                    return self._last_push
+                    return PushOutcome(self._last_push.loaded, self._last_push.failed, announced=True)
             engines = await self.engines()
             loaded = [name for name in plan.first_ranks if name in engines and engines[name].version == version]
             failed = {name: f"{name} did not report" for name in plan.first_ranks if name not in loaded}
             if not failed or not self.roster.alive(self._pusher) or time.monotonic() > deadline:
-                return PolicyEvent(plan.push_id, version, loaded, failed, 0.0)
+                return PushOutcome(loaded, failed, announced=False)
 
     async def probe(self, engine_ids: list[str], requests: list[Generate]) -> dict[str, list[Tokens]]:
         """Has each engine answer each request. One that has gone since its push is left out, unchecked."""

@@ -9,7 +9,7 @@ import torch
 from instar import ranks
 from instar.batch import Batch
 from instar.run import consistency, reference
-from instar.run.actor import TrainerActor
+from instar.run.actor import PushOutcome, TrainerActor
 from instar.run.crew import Crew
 from instar.run.settings import RunSettings
 from instar.weights.group import PushBroken
@@ -119,14 +119,14 @@ class Publisher:
         self._send(self._sender, plan)
         if not (outcome := actor.call_unless_hurried(actor.push_outcome(plan))):
             return
-        _check_receipts(plan, self._sender.take_receipts(plan), outcome.loaded)
+        proved = _proved_engines(plan, self._sender.take_receipts(plan), outcome)
         self._failures = 0 if outcome.loaded else self._failures + 1
         if problem := "; ".join(outcome.failed.values()):
             if self._failures >= ATTEMPTS:
                 raise InstarError(f"{ATTEMPTS} pushes in a row failed: {problem}")
             log.warning("the push of version %d failed: %s", self.version, problem)
-        if check and outcome.loaded:
-            self._check(outcome.loaded)
+        if check and proved:
+            self._check(proved)
 
     def _send(self, sender: Sender, plan: PushPlan) -> None:
         # In float32 nearly every value changes at each step. An engine with weights but no base has no room for one.
@@ -168,15 +168,20 @@ class Publisher:
         self._unproved.difference_update(answered)
 
 
-def _check_receipts(plan: PushPlan, receipts: dict[int, str], loaded: list[str]) -> None:
-    """Each rank of an engine that claims the version must have read its weights back and found them right."""
+def _proved_engines(plan: PushPlan, receipts: dict[int, str], outcome: PushOutcome) -> list[str]:
+    """Those whose every rank has read its weights back and found them right. Raises WrongWeights for a false claim."""
+    proved = []
     ends = [*plan.first_ranks.values(), plan.world_size][1:]
     for (engine_id, first_rank), end in zip(plan.first_ranks.items(), ends, strict=True):
-        ignored = "it reports the new version, but has not loaded the push"
-        for rank in range(first_rank, end):
-            receipt = receipts.get(rank, ignored if engine_id in loaded else PROVED)
-            if receipt != PROVED:
-                raise WrongWeights(f"{engine_id} does not hold version {plan.offer.version}: {receipt}")
+        own = [receipts.get(rank) for rank in range(first_rank, end)]
+        faults = [receipt for receipt in own if receipt not in (None, PROVED)]
+        if None in own and outcome.announced and engine_id in outcome.loaded:
+            faults.append("it reports the new version, but has not loaded the push")
+        if faults:
+            raise WrongWeights(f"{engine_id} does not hold version {plan.offer.version}: {faults[0]}")
+        if None not in own and engine_id in outcome.loaded:
+            proved.append(engine_id)
+    return proved
 
 
 def _shard_sums(crew: Crew) -> list[list[float]]:

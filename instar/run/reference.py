@@ -1,6 +1,7 @@
 """The check at a run's start that engine and trainer compute the model, and not merely the same thing as each other."""
 
 import io
+import logging
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,10 +21,13 @@ from instar.weights.shards import Piece, plan_buckets
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import EngineState, Generate, TensorSpec
 
+log = logging.getLogger("instar.run")
+
 # On a GPU, the last is enough for the trainer's block-sparse kernel.
 _CONTEXT_LENGTHS = {"cpu": (12, 45, 130), "cuda": (12, 45, 1100)}
 # Eager attention takes memory by the square of the length, so wider windows go unchecked.
 _WIDEST_WINDOW = {"cpu": 1024, "cuda": 4096}
+_UNLIMITED = 2**31
 _WORDS = "the a river stone walked under green seven and then she saw small house near old road with open door"
 
 
@@ -42,7 +46,8 @@ def reference_requests(policy: Policy, engine: EngineState, version: int, expert
     windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
     kind = policy.device.type
     lengths = {*_CONTEXT_LENGTHS[kind], *(2 + w for w in windows if w and w <= _WIDEST_WINDOW[kind])}
-    max_length = engine.max_length or 2**31
+    # Past that, a model with learned positions has no embedding.
+    max_length = min(engine.max_length or _UNLIMITED, getattr(config, "max_position_embeddings", None) or _UNLIMITED)
     sampled = min(consistency.MIN_TOKENS, max_length - 1)
     lengths = {min(length, max_length - sampled) for length in lengths}
 
@@ -52,7 +57,11 @@ def reference_requests(policy: Policy, engine: EngineState, version: int, expert
     blank = consistency.probe_requests([], version, sampled, experts)[0]
     requests = [replace(blank, token_ids=token_ids[:length], seed=length) for length in sorted(lengths)]
     if engine.takes_images and policy.chat.image_token and policy.chat.has_template:
-        pictured = _with_an_image(policy, blank)
+        try:
+            pictured = _with_an_image(policy, blank)
+        except InstarError as error:  # a vision model that trains on text may have a template for text alone
+            log.info("the check against Transformers has no image, since %s", error)
+            return requests
         if len(pictured.token_ids) + sampled <= min(max_length, _WIDEST_WINDOW[kind]):
             requests.append(pictured)
     return requests
@@ -103,7 +112,8 @@ def check_against_plain_model(crew: Crew, probe: Batch, tolerance: float) -> flo
             raise InstarError(
                 f"this is not the model that Transformers computes. On a sequence of {gaps.sequence}, log-probs "
                 f"differ from its plain forward: those of {' and those of '.join(wrong)} on average, and "
-                f"{tolerance:g} is allowed. Try another engine.backend or train.loader."
+                f"{tolerance:g} is allowed. Try another engine.backend or train.loader. "
+                "train.reference_check=false skips this check."
             )
     return max(max(gaps.engine, gaps.trainer) for gaps in found)
 

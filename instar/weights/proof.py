@@ -25,6 +25,13 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
 
     A plain sum would not do. An update moves a few bfloat16 values by one step, as many up as down.
     """
+    sums = _column_sums(tensor)
+    mixed = sums ^ (sums >> 29)  # the product carries a change only upwards, so bring the high bits down too
+    return (mixed * _column_weights(tensor.device)).sum()
+
+
+def _column_sums(tensor: torch.Tensor) -> torch.Tensor:
+    """With the tensor's 64-bit words laid out in rows of `_COLUMNS`."""
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
     if len(data) % _WORD_BYTES or data.storage_offset() % _WORD_BYTES or not len(data):
         data = torch.cat([data, data.new_zeros(_WORD_BYTES - len(data) % _WORD_BYTES)])
@@ -32,8 +39,7 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
     in_whole_rows = len(words) - len(words) % _COLUMNS
     sums = words[:in_whole_rows].view(-1, _COLUMNS).sum(0)
     sums[: len(words) - in_whole_rows] += words[in_whole_rows:]
-    mixed = sums ^ (sums >> 29)  # the product carries a change only upwards, so bring the high bits down too
-    return (mixed * _column_weights(tensor.device)).sum()
+    return sums
 
 
 @functools.cache
@@ -54,12 +60,17 @@ class ReadBack:
         """`target` is a view of the engine's weights, and `pushed` the values of the same shape that belong there."""
         self._names.append(name)
         self._targets.append(target)
-        self._expected.append(checksum(pushed.to(target.device, target.dtype)))
+        self._expected.append(_column_sums(pushed.to(target.device, target.dtype)))
 
     def matches(self) -> list[bool]:
         """For each expectation in order, whether its target meets it now."""
-        found = [checksum(target) for target in self._targets]
-        return [bool(ours == theirs) for ours, theirs in zip(_numbers(found), _numbers(self._expected), strict=True)]
+        if not self._targets:
+            return []
+        # All are compared at once, since a mixture of experts has tens of thousands and each GPU kernel costs a launch.
+        device = self._targets[0].device  # offloaded weights may lie on another one than the rest
+        found = torch.stack([_column_sums(target).to(device) for target in self._targets])
+        expected = torch.stack([sums.to(device) for sums in self._expected])
+        return (found == expected).all(1).tolist()
 
     def verify(self) -> None:
         """Raises WrongWeights with the names of the tensors that differ."""
@@ -72,8 +83,3 @@ def some_of(names: list[str]) -> str:
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - _NAMES_SHOWN} more" if len(distinct) > _NAMES_SHOWN else ""
     return ", ".join(distinct[:_NAMES_SHOWN]) + more
-
-
-def _numbers(checksums: list[torch.Tensor]) -> list[int]:
-    """Waits for the GPU once, and not for each. Offloaded weights may lie on another device than the rest."""
-    return torch.stack([each.to(checksums[0].device) for each in checksums]).tolist() if checksums else []

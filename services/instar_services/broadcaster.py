@@ -51,6 +51,8 @@ class Broadcaster(Actor):
 
         async def accepts(engine: Heartbeat) -> bool:
             try:
+                if engine.engine and engine.engine.max_length is None:
+                    raise InstarError(f"{engine.id} runs an older Instar, which cannot prove a push: upgrade it")
                 await self.ask(engine, messages.PrepareWeights(offer.tensors), Done, timeout=5)
             except (ConnectionError, InstarError) as error:
                 log.warning("left out of version %d: %s", offer.version, error)

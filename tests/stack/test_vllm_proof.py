@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from families import family_checkpoint
 from instar.engines.vllm import layouts
 from instar.engines.vllm.worker import _Pushes
 from instar.weights.proof import WrongWeights
@@ -82,6 +83,14 @@ def test_the_rehearsal_names_a_tensor_that_the_loader_reads_only_in_part(tmp_pat
     folder = saved(tiny_model("qwen2", hidden_size=128, head_dim=64).bfloat16(), tmp_path)
     with vllm_model(folder) as (model, config), pytest.raises(WrongWeights, match=r"all or part of.*k_proj"):
         pushes_of(model, config).rehearse(specs := specs_in(folder), [spec.name for spec in specs])
+
+
+def test_the_rehearsal_names_a_vision_tensor_that_the_loader_drops_from_a_fused_parameter(tmp_path):
+    specs = specs_in(folder := family_checkpoint("Gemma 3", tmp_path))
+    dropped = next(spec.name for spec in specs if "vision" in spec.name and spec.name.endswith("k_proj.weight"))
+    with vllm_model(folder) as (model, config), pytest.raises(WrongWeights, match=f"all or part of {dropped}"):
+        skip_in_loader(model, dropped)
+        pushes_of(model, config).rehearse(specs, required=[])
 
 
 def test_the_rehearsal_names_a_parameter_that_ends_in_another_layout_than_from_disk(folders, monkeypatch):

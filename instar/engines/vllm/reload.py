@@ -17,6 +17,9 @@ from instar_protocol.messages import TensorSpec
 log = logging.getLogger("instar.engine")
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
+# Vectors travel in float32, since some models hold them so. vLLM would warn of each one that it rounds, at each push.
+logging.getLogger("vllm.model_executor.models.utils").addFilter(lambda record: "with dtype" not in str(record.msg))
+
 
 class Reloader:
     """A rehearsal learns where the loader puts each tensor. After each push, those places are read back."""

@@ -1,6 +1,7 @@
 """The receiving end of a push, which vLLM mixes into each of its workers."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,7 @@ from instar.weights.transfer import Pieces, Receiver
 from instar_protocol.messages import PushPlan, Staging, TensorSpec
 
 _GPU_HEADROOM = 2 * 2**30  # beside a staged copy, for NCCL's buffers and the tensor that is being loaded
+_LAYER_WEIGHT = re.compile(r"(.*?\.\d+)\..*(weight|bias)")
 
 
 class WorkerExtension:
@@ -60,6 +62,13 @@ def _problem(worker: Any, work: Callable[[], None]) -> str | None:
     return None
 
 
+def _in_used_layers(names: list[str], used: list[str]) -> list[str]:
+    """vLLM may leave out a whole layer of a vision tower, but no weight of a layer that it keeps."""
+    layer_of = {name: match[1] for name in names if (match := _LAYER_WEIGHT.fullmatch(name))}
+    used_layers = {layer_of.get(name) for name in used}
+    return [name for name, layer in layer_of.items() if layer in used_layers]
+
+
 class _Pushes:
     """What one worker keeps from push to push."""
 
@@ -86,7 +95,10 @@ class _Pushes:
             dist.all_gather_object(used_by_rank, used, world.cpu_group)
         totals = sum(used_by_rank, Counter[str]())
         sizes = {spec.name: math.prod(spec.shape) for spec in tensors}
-        if all(used_by_rank) and (unused := [name for name in required if totals[name] < sizes[name]]):
+        if not all(used_by_rank):  # a rank has failed, and reports its own cause
+            return
+        required = required + _in_used_layers(list(sizes), used=list(totals))
+        if unused := [name for name in required if totals[name] < sizes[name]]:
             raise WrongWeights(f"vLLM's loader would ignore all or part of {some_of(unused)}")
 
     def stage(self, plan: PushPlan, first_rank: int, staging: Staging) -> None:

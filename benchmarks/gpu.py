@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -135,7 +136,7 @@ def lora() -> None:
     model = random_model(LARGE)
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
-        config = load_config("examples/maths/one_gpu.toml", [f"model.name={folder}"])
+        config = load_config(Path(__file__).parents[1] / "examples/maths/one_gpu.toml", [f"model.name={folder}"])
         tokens = config.train.micro_batch_tokens
         estimate = trainer_memory(config, survey(Question(config, "vllm", True)), tokens, on_gpu=True).peak
     adapters = instar.Lora(config.lora.rank, config.lora.alpha)

@@ -11,11 +11,20 @@ import torch
 
 PACKAGES = ["instar-rl", "torch", "transformers", "vllm", "nemo-automodel", "triton", "deep_ep", "transformer_engine"]
 STARTED = time.monotonic()
+not_run = set()
 
 
 def pytest_sessionstart():
     if not torch.cuda.is_available():
         pytest.exit(f"make test-gpu needs a GPU, and torch {torch.__version__} finds none", returncode=1)
+
+
+def pytest_collection_finish(session):
+    not_run.update(item.nodeid for item in session.items)
+
+
+def pytest_runtest_logfinish(nodeid):
+    not_run.discard(nodeid)
 
 
 def output_of(*command):
@@ -54,6 +63,8 @@ def results(stats):
             by_file[report.nodeid.partition("::")[0]][outcome] += 1
             if outcome != "passed":
                 details.append(f"{outcome.upper()} {report.nodeid}: {cause(report)}")
+    for test in not_run:  # the time ran out, or someone interrupted
+        by_file[test.partition("::")[0]]["NOT RUN"] += 1
     counts = [f"{file}: {', '.join(f'{n} {o}' for o, n in found.items())}" for file, found in sorted(by_file.items())]
     return [*counts, *details]
 

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -33,6 +34,7 @@ ROOT = Path(__file__).parents[1]
 ADDITION, ONE_GPU = ROOT / "examples/addition/addition.toml", ROOT / "examples/maths/one_gpu.toml"
 H100 = 81559 * 2**20
 QWEN = {"vocab_size": 151936, "head_dim": 128, "num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16"}
+QWEN |= {"max_position_embeddings": 40960}
 QWEN_4B = QWEN | {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "tie_word_embeddings": True}
 QWEN_32B = QWEN | {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
 QWEN_30B = QWEN | {"hidden_size": 2048, "num_hidden_layers": 48, "num_key_value_heads": 4, "moe_intermediate_size": 768}
@@ -57,7 +59,8 @@ def shapes(tmp_path_factory):
     """For each hub id, a folder with its config and no weights."""
     root = tmp_path_factory.mktemp("shapes")
     for name, (model_type, settings, _) in SHAPES.items():
-        AutoConfig.for_model(model_type, **settings).save_pretrained(root / name)
+        named = {"architectures": ["Qwen3MoeForCausalLM"]} if model_type == "qwen3_moe" else {}  # AutoModel goes by it
+        AutoConfig.for_model(model_type, **settings, **named).save_pretrained(root / name)
     return {name: str(root / name) for name in SHAPES}
 
 
@@ -108,7 +111,10 @@ def test_lora_and_vllm_share_one_gpu_with_no_setting(shapes, model):
         (["engine.vllm.gpu_memory_utilization=0.9"], {}, "Lower it, or leave it for Instar to set"),
         (["engine.vllm.gpu_memory_utilization=0.1"], {}, "Raise that"),
         (["frozen.model=Qwen/Qwen3-32B"], {"gpus": 3, "gpu_bytes": 50 * GIB}, "a higher frozen.tensor_parallel"),
-        ([], {"host_bytes": 16 * GIB}, "of host memory"),
+        ([], {"host_bytes": 16 * GIB}, "Try train.ranks=2"),
+        ([], {"gpu_bytes": 24 * GIB}, "Try a GPU for each, or a smaller model"),
+        (["train.gpu_memory_utilization=0.1"], {}, "train.gpu_memory_utilization gives it"),
+        (["train.gpu_memory_utilization=0.9"], {}, "a trainer rank needs 72"),
     ],
 )
 def test_a_plan_that_cannot_fit_is_refused_with_a_setting_that_helps(shapes, overrides, place, remedy):
@@ -118,9 +124,33 @@ def test_a_plan_that_cannot_fit_is_refused_with_a_setting_that_helps(shapes, ove
     assert not sized(shapes, ONE_GPU, *overrides, "run.check_sizes=false", **place)[1].problems
 
 
-def test_a_length_that_episodes_may_never_reach_is_only_a_warning(shapes):
-    _, found = sized(shapes, ONE_GPU, "rollout.max_length=65536")
-    assert not found.problems and "rollout.max_length=65536" in found.warnings[0]
+def test_a_longer_limit_never_takes_memory_from_the_trainer_and_is_only_a_warning(shapes):
+    shares = []
+    for length in (8192, 40960, 49152, 50000, 65536, 131072):
+        config, found = sized(shapes, ONE_GPU, f"rollout.max_length={length}")
+        assert not found.problems
+        shares.append(config.train.gpu_memory_utilization)
+    assert shares == sorted(shares)
+    assert re.search(r"a segment of about \d\d,\d+ tokens.*rollout.max_length=131072", found.warnings[0])
+
+
+@pytest.mark.parametrize(("model", "gib", "length"), [("Qwen/Qwen3-8B", 24, 4096), ("Qwen/Qwen3-4B", 24, 40960)])
+def test_an_evaluation_on_a_small_card_keeps_no_room_for_pushes(shapes, model, gib, length):
+    config = load_config(ADDITION, [f"model.name={shapes[model]}", f"rollout.max_length={length}"])
+    places = [Node(8, 1, sizes.assumed_gpu_bytes(gib))]
+    found = sizes.size_plan(config, {"model.name": "vllm"}, plan_services(config, places, "eval"), places)
+    assert not found.problems and not config.engine.vllm
+
+
+def test_a_shortfall_within_the_guesses_is_only_a_warning(shapes):
+    _, roomy = sized(shapes, ONE_GPU, "rollout.max_length=4096", gpu_bytes=1)
+    _, found = sized(shapes, ONE_GPU, "rollout.max_length=4096", gpu_bytes=sum(roomy.gpu.values()) - GIB)
+    assert not found.problems and "may not fit" in found.warnings[-1]
+
+
+def test_a_vllm_setting_that_is_no_number_is_named(shapes):
+    with pytest.raises(InstarError, match="kv_cache_memory_bytes must be a plain number, not '10G'"):
+        sized(shapes, ONE_GPU, 'engine.vllm.kv_cache_memory_bytes="10G"')
 
 
 def test_a_loop_of_the_users_is_neither_refused_nor_capped(shapes):
@@ -131,7 +161,7 @@ def test_a_loop_of_the_users_is_neither_refused_nor_capped(shapes):
 def test_the_large_example_of_the_docs_fits_its_gpus_and_tells_the_chart_its_disk(shapes, tmp_path):
     text = (ROOT / "docs" / "scaling.md").read_text().partition("```toml\n# big.toml")[2].partition("```")[0]
     (path := tmp_path / "big.toml").write_text("#" + text)
-    config, found = sized(shapes, path, "train.steps=300", nodes=2, gpus=8)
+    config, found = sized(shapes, path, nodes=2, gpus=8)
     assert not found.problems and round(found.disk / 1e12, 1) == 1.1
     values = helm_values(config, 8, [], print)
     assert values["plan"]["diskGiB"] == 1024 and tomllib.loads(values["config"])["model"]["name"] == config.model.name
@@ -198,6 +228,9 @@ UPDATES = {
     "recomputed": ("qwen3", ["train.activation_checkpointing=true"]),
     "lora": ("qwen3", ["lora.rank=8", "train.activation_checkpointing=true"]),
     "experts": ("qwen3_moe", []),
+    "four norms": ("gemma3_text", []),
+    "linear attention": ("qwen3_5_text", []),
+    "linear attention, recomputed": ("qwen3_5_text", ["lora.rank=8", "train.activation_checkpointing=true"]),
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -207,6 +240,8 @@ def config_to_measure(folder, device, case, *more):
     shape = {"hidden_size": scale["width"], "intermediate_size": 3 * scale["width"], "head_dim": scale["width"] // 8}
     shape |= {"num_attention_heads": 8, "num_hidden_layers": scale["layers"], "vocab_size": scale["vocabulary"]}
     shape |= {"moe_intermediate_size": scale["width"], "initializer_range": 0.02}
+    if family == "qwen3_5_text":  # with heads of the published size
+        shape |= {"linear_num_key_heads": scale["width"] // 128, "linear_num_value_heads": scale["width"] // 64}
     name = saved(tiny_model(family, **shape).bfloat16(), folder / family)
     settings = [f"model.name={name}", f"model.device={device}", "model.dtype=bfloat16", "train.loader=transformers"]
     return load_config(ADDITION, [*settings, f"train.micro_batch_tokens={scale['tokens']}", *overrides, *more])

@@ -34,11 +34,14 @@ class ModelFacts(msgspec.Struct):
     hidden_size: int
     layers: int
     caching_layers: int  # those that keep keys and values
+    max_positions: int | None
+    norms: int  # of the residual stream, in one layer
     heads: int
     key_heads: int
     query_width: int
     cached_width: int  # keys and values together
     compressed_width: int | None  # what vLLM caches in their place, for latent attention
+    recurrent_width: int  # of the values in a layer of linear attention, if there is any
     mlp_width: int  # for a mixture of experts, of the active ones together
     active_experts: int
     trains_on_trees: bool

@@ -6,6 +6,9 @@ The figures for a device count tensors alone. A vision tower's activations are l
 import math
 from dataclasses import dataclass
 
+import msgspec
+
+from instar_protocol.errors import InstarError
 from instar_services.config import Config
 from instar_services.launch.facts import ModelFacts
 
@@ -15,7 +18,9 @@ _ADAM_MOMENTS = 2 * _FLOAT32
 _LOGITS_PER_CHUNK = {False: 2**25, True: 2**28}  # by whether it is on a GPU, as in instar/policy/logprobs.py
 _BYTES_PER_LOGIT = 3 * _FLOAT32  # the log-probs, their gradient and that of the logits
 _BYTES_PER_MASK_ENTRY = 7  # while a dense mask is built
-_VLLM_STEP_TOKENS = 16384  # its largest default
+_BYTES_PER_RECURRENT_VALUE = 22 * _FLOAT32  # measured, for Transformers' gated delta rule without a fused kernel
+_VLLM_STEP_TOKENS = {False: 8192, True: 16384}  # its default, by whether the GPU is large
+_LARGE_GPU = 70 * GIB
 _BUILTIN_STEP_TOKENS = 2048
 
 
@@ -47,6 +52,15 @@ def compute_bytes(config: Config, on_gpu: bool) -> int:
     return 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else _FLOAT32
 
 
+def vllm_setting(config: Config, key: str, default: float) -> float:
+    """A number in `engine.vllm`."""
+    value = config.engine.vllm.get(key, default)
+    try:
+        return msgspec.convert(value, float, strict=False)
+    except msgspec.ValidationError:
+        raise InstarError(f"vLLM's {key} must be a plain number, not {value!r}") from None
+
+
 def trainer_memory(config: Config, model: ModelFacts, tokens: int, on_gpu: bool) -> TrainerMemory:
     """For micro-batches of so many tokens."""
     train = config.train
@@ -71,6 +85,7 @@ def _update_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, 
     residual = compute if is_sharded else weight  # autocast leaves the stream in the embedding's dtype
     own_tokens = tokens // train.context_parallel
     layer = own_tokens * _saved_for_a_token(model, config, compute, residual)
+    recurrent = own_tokens * model.recurrent_width * _BYTES_PER_RECURRENT_VALUE // train.tensor_parallel
     if model.eager_attention:
         layer += own_tokens * min(tokens, config.rollout.max_length) * model.heads * 2 * compute
 
@@ -86,15 +101,16 @@ def _update_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, 
         casts = compute * (model.parameters - model.outside_layers) if compute != weight else 0
 
     # On a GPU, trees take a sparse mask, except in AutoModel's own classes for mixtures of experts.
-    has_dense_mask = model.trains_on_trees and (not on_gpu or bool(model.active_experts))
+    may_be_native = bool(model.active_experts) and train.loader != "transformers" and not config.lora.rank
+    has_dense_mask = model.trains_on_trees and train.context_parallel == 1 and (may_be_native or not on_gpu)
     mask = tokens**2 if has_dense_mask else 0
     kept = gathered + mask * compute + own_tokens * model.hidden_size * 4 * _FLOAT32
     if train.activation_checkpointing:
         kept += own_tokens * model.layers * model.hidden_size * residual
         forward = casts + layer // 2  # autocast keeps each weight's cast until the pass ends
-        backward = layer * 5 // 4 + layer_gradients
+        backward = (layer + recurrent) * 5 // 4 + layer_gradients
     else:
-        kept += model.layers * layer + casts
+        kept += model.layers * layer + (model.layers - model.caching_layers) * recurrent + casts
         forward = 0
         backward = layer // 4 + layer_gradients
     head = _head_bytes(config, model, tokens, on_gpu, weight)
@@ -103,7 +119,7 @@ def _update_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, 
 
 def _saved_for_a_token(model: ModelFacts, config: Config, compute: int, residual: int) -> int:
     """The bytes that one layer keeps for its backward pass."""
-    norms = 2 * model.hidden_size * (_FLOAT32 + residual)
+    norms = max(model.norms, 2) * model.hidden_size * (_FLOAT32 + residual)
     linear_inputs = model.hidden_size * compute * (2 if residual == compute else 5)  # autocast makes one for each
     projected = model.query_width + model.cached_width
     head_norms = (model.query_width + model.cached_width // 2) * (_FLOAT32 + compute)
@@ -122,21 +138,23 @@ def _head_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, we
     return per_weight * model.vocabulary * model.hidden_size + _BYTES_PER_LOGIT * logits
 
 
-def engine_memory(config: Config, model: ModelFacts, backend: str, on_gpu: bool) -> EngineMemory:
-    """Without its cache, whose size is a setting."""
+def engine_memory(
+    config: Config, model: ModelFacts, backend: str, on_gpu: bool, takes_pushes: bool = True, gpu_bytes: int = 0
+) -> EngineMemory:
+    """Without its cache, whose size is a setting. A `gpu_bytes` of 0 is unknown."""
     engine = config.engine
     compute = compute_bytes(config, on_gpu)
     shared = model.parameters - model.expert_parameters
     weights = compute * (shared // engine.tensor_parallel + model.expert_parameters // engine.ranks)
     if engine.vllm.get("quantization"):
         weights //= compute
-    step_tokens = _VLLM_STEP_TOKENS if backend == "vllm" else _BUILTIN_STEP_TOKENS
+    step_tokens = _VLLM_STEP_TOKENS[not 0 < gpu_bytes < _LARGE_GPU] if backend == "vllm" else _BUILTIN_STEP_TOKENS
     width = 3 * model.mlp_width // engine.tensor_parallel + (6 + 2 * model.active_experts) * model.hidden_size
-    step = engine.vllm.get("max_num_batched_tokens", step_tokens) * width * compute
+    step = int(vllm_setting(config, "max_num_batched_tokens", step_tokens)) * width * compute
     logits = engine.max_batch * model.vocabulary * 5 * _FLOAT32
     # vLLM's loaders take whole tensors, of which the embedding or a layer's fused experts are the largest.
     largest_tensor = max(model.vocabulary * model.hidden_size, model.expert_parameters // max(model.layers, 1))
-    push = 2 * compute * largest_tensor if backend == "vllm" else 0
+    push = 2 * compute * largest_tensor if backend == "vllm" and takes_pushes else 0
 
     if backend == "vllm" and model.compressed_width:
         cached = model.compressed_width

@@ -1,5 +1,6 @@
 """Fits a plan to its machines' memory: splits shared GPUs, leaves room for staging, and refuses what cannot fit."""
 
+import bisect
 import contextlib
 import copy
 import shutil
@@ -18,8 +19,10 @@ from instar_services.launch.preflight import check_model
 
 _PROCESS_BYTES = {False: GIB // 2, True: 4 * GIB}  # of host memory, without and with CUDA's libraries
 _CONTEXT_BYTES = 2 * GIB  # of a GPU: CUDA's context, kernels, NCCL's buffers and CUDA graphs
+_LEAST_CONTEXT_BYTES = GIB // 2
 _FRAGMENTATION = 1.1  # what torch's allocator reserves for each byte of short-lived tensors
 _VLLM_SHARE = 0.92  # its default gpu_memory_utilization
+_SHARE_STEP = 0.001  # to which shares are rounded
 _STAGING_HEADROOM = 3 * GIB
 _LARGEST_STAGED_SHARE = 0.25  # of a GPU. A larger copy would take too much from the cache, and lies in host memory.
 _CACHE_SHARE = 0.8  # of what is spare on a shared GPU. The rest is the trainer's, in case it needs more than we think.
@@ -34,6 +37,12 @@ class Served:
     config: Config
     backend: str
     facts: ModelFacts
+    takes_pushes: bool
+    gpu_bytes: int
+
+    def needs(self, on_gpu: bool) -> memory.EngineMemory:
+        """Of one rank of one engine."""
+        return memory.engine_memory(self.config, self.facts, self.backend, on_gpu, self.takes_pushes, self.gpu_bytes)
 
 
 @dataclass
@@ -72,16 +81,14 @@ def size_plan(
     """
     own_loop = own_loop or bool(config.train.loop)
     config = copy.deepcopy(config) if own_loop else config
+    has_trainer = any(service.role == "trainer" and service.job != "eval" for service in services)
+    gpu_bytes = max(node.gpu_bytes for node in nodes)
     served = {}
     for key, each in served_configs(config).items():
         is_policy = each is config
-        trains = (
-            is_policy
-            and not own_loop
-            and any(service.role == "trainer" and service.job != "eval" for service in services)
-        )
-        facts = survey_model(Question(each, backends[key], trains, has_images and is_policy))
-        served[key] = Served(each, backends[key], facts)
+        takes_pushes = is_policy and (has_trainer or own_loop)
+        facts = survey_model(Question(each, backends[key], takes_pushes and not own_loop, has_images and is_policy))
+        served[key] = Served(each, backends[key], facts, takes_pushes, gpu_bytes)
     sizes = fit_sizes(served["model.name"], served.get("frozen.model"), services, nodes)
     return Sizes(sizes.gpu, sizes.host, notes=["These are the stock trainer's figures"]) if own_loop else sizes
 
@@ -98,7 +105,10 @@ def size_plan_elsewhere(config: Config, services: list[Service], nodes: list[Nod
         return Sizes(warnings=[f"the sizes are unknown. {error}"])
     default = "vllm" if any(service.gpus for service in services) else "builtin"
     backend = default if config.engine.backend == "auto" else config.engine.backend
-    return size_plan(config, dict.fromkeys(served, backend), services, nodes)
+    sizes = size_plan(config, dict.fromkeys(served, backend), services, nodes)
+    if sizes.problems and nodes[0].gpus:
+        sizes.problems.append("--gpu-memory sets the size of the GPUs that this assumes.")
+    return sizes
 
 
 def fit_sizes(policy: Served, frozen: Served | None, services: list[Service], nodes: list[Node]) -> Sizes:
@@ -161,42 +171,74 @@ def _fit_gpus(
 
 
 def _fit_gpu(policy: Served, trainer: str | None, engines: dict[str, Served], capacity: int, sizes: Sizes) -> None:
-    config = policy.config
     least = {name: _engine_bytes(served, _least_cache_bytes(served, True), True) for name, served in engines.items()}
     sizes.gpu |= least
     trainer_bytes = 0
     if trainer:
-        budget, longest = config.train.micro_batch_tokens, config.rollout.max_length
-        trainer_bytes = _trainer_bytes(policy, max(budget, longest))
-        if longest > budget and capacity and trainer_bytes + sum(least.values()) > capacity:
-            trainer_bytes = _trainer_bytes(policy, budget)
-            sizes.warnings.append(f"a segment of rollout.max_length={longest} tokens would not fit the trainer's GPU")
-        sizes.gpu[trainer] = trainer_bytes
+        room = capacity - sum(least.values()) if capacity else None
+        trainer_bytes = sizes.gpu[trainer] = _fit_trainer(policy, room, capacity, sizes)
     if not capacity:
         return
 
-    is_shared = len(engines) + bool(trainer) > 1
     spare = capacity - trainer_bytes - sum(least.values())
     if spare < 0:
-        sizes.problems.append(_gpu_problem(policy, trainer_bytes, engines, least, capacity))
-        return
+        problem = _gpu_problem(policy, trainer_bytes, engines, least, capacity)
+        if -spare > _guessed_bytes(engines, bool(trainer)):
+            sizes.problems.append(problem)
+            return
+        sizes.warnings.append(f"the run may not fit: {problem}")
+
+    is_shared = len(engines) + bool(trainer) > 1
     elastic = {name: served for name, served in engines.items() if served.backend == "vllm"}
     for name, served in elastic.items():
         if is_shared:
-            _split(served, capacity, int(_CACHE_SHARE * spare / len(elastic)))
-        elif served is policy:
-            _leave_room_for_staging(served, capacity, sizes)
-        sizes.gpu[name] = int(capacity * served.config.engine.vllm.get("gpu_memory_utilization", _VLLM_SHARE))
+            _split(served, capacity, int(_CACHE_SHARE * max(spare, 0) / len(elastic)))
+        elif served.takes_pushes:
+            _leave_room_for_staging(served, capacity, least[name], sizes)
+        sizes.gpu[name] = int(capacity * memory.vllm_setting(served.config, "gpu_memory_utilization", _VLLM_SHARE))
         _check_share(served, sizes.gpu[name], least[name], sizes)
+    if spare < 0:
+        return
+
     left = capacity - sum(sizes.gpu[name] for name in engines)
-    if left < trainer_bytes:
+    if left < trainer_bytes - _SHARE_STEP * capacity * len(elastic):
         sizes.problems.append(
             f"vLLM's gpu_memory_utilization leaves {gib(left)} of its GPU, and the rest needs {gib(trainer_bytes)}. "
             "Lower it, or leave it for Instar to set."
         )
-    elif trainer and elastic and config.train.gpu_memory_utilization is None:
+    elif trainer and elastic and policy.config.train.gpu_memory_utilization is None:
         # Or torch would keep all that it has ever used, and a restarted engine would find no room.
-        config.train.gpu_memory_utilization = round((left - _CONTEXT_BYTES / 2) / capacity, 3)
+        policy.config.train.gpu_memory_utilization = round((left - _CONTEXT_BYTES / 2) / capacity, 3)
+
+
+def _fit_trainer(policy: Served, room: int | None, capacity: int, sizes: Sizes) -> int:
+    """What it needs for its longest segment, or for the longest that fits into `room`, or what the user allows it."""
+    budget = policy.config.train.micro_batch_tokens
+    longest = max(budget, policy.config.rollout.max_length)
+    if room is None:
+        return _trainer_bytes(policy, longest)
+    allowed = 0
+    if share := policy.config.train.gpu_memory_utilization:
+        allowed = int(share * capacity) + _CONTEXT_BYTES // 2  # torch's limit counts no context
+        room = min(room, allowed)
+        if allowed < (needed := _trainer_bytes(policy, budget)) - _CONTEXT_BYTES:
+            sizes.problems.append(
+                f"a trainer rank needs {gib(needed)}, and train.gpu_memory_utilization gives it {gib(allowed)}. "
+                "Raise that, or leave it for Instar to set."
+            )
+    more = bisect.bisect(range(budget + 1, longest + 1), room, key=lambda tokens: _trainer_bytes(policy, tokens))
+    if budget + more < longest:
+        sizes.warnings.append(
+            f"the trainer's GPU has room for a segment of about {budget + more:,} tokens, "
+            f"and not for rollout.max_length={longest}"
+        )
+    return max(allowed, _trainer_bytes(policy, budget + more))
+
+
+def _guessed_bytes(engines: dict[str, Served], has_trainer: bool) -> int:
+    """How much less than our estimate a GPU's processes might need. Within that, a plan is not refused."""
+    contexts = (len(engines) + has_trainer) * (_CONTEXT_BYTES - _LEAST_CONTEXT_BYTES)
+    return contexts + sum(served.needs(on_gpu=True).workspace // 2 for served in engines.values())
 
 
 def _split(served: Served, capacity: int, more_cache: int) -> None:
@@ -206,28 +248,32 @@ def _split(served: Served, capacity: int, more_cache: int) -> None:
         return
     for_one_request = _least_cache_bytes(served, True)
     cache = min(for_one_request + more_cache, served.config.engine.max_batch * for_one_request + GIB)
-    cache = settings.setdefault("kv_cache_memory_bytes", cache)
-    settings["gpu_memory_utilization"] = round(_engine_bytes(served, cache, True) / capacity + 0.0005, 3)
+    cache = settings["kv_cache_memory_bytes"] = int(memory.vllm_setting(served.config, "kv_cache_memory_bytes", cache))
+    settings["gpu_memory_utilization"] = round(_engine_bytes(served, cache, True) / capacity + _SHARE_STEP / 2, 3)
 
 
-def _leave_room_for_staging(served: Served, capacity: int, sizes: Sizes) -> None:
+def _leave_room_for_staging(served: Served, capacity: int, least: int, sizes: Sizes) -> None:
+    """Unless that would take over half of what the cache could grow by."""
     engine = served.config.engine
     staged = memory.compute_bytes(served.config, True) * served.facts.parameters
-    if engine.staging == "auto" and engine.ranks == 1 and staged <= _LARGEST_STAGED_SHARE * capacity:
-        share = min(_VLLM_SHARE, round(1 - (staged + _STAGING_HEADROOM) / capacity, 3))
-        if engine.vllm.setdefault("gpu_memory_utilization", share) <= share:
+    share = min(_VLLM_SHARE, round(1 - (staged + _STAGING_HEADROOM) / capacity, 3))
+    is_affordable = staged <= _LARGEST_STAGED_SHARE * capacity and 2 * share >= _VLLM_SHARE + least / capacity
+    if engine.staging == "auto" and engine.ranks == 1 and is_affordable:
+        engine.vllm.setdefault("gpu_memory_utilization", share)
+        if memory.vllm_setting(served.config, "gpu_memory_utilization", share) <= share:
             sizes.notes.append(f"Each engine stages pushes in another {gib(staged)} of its GPU")
 
 
 def _check_share(served: Served, share: int, least: int, sizes: Sizes) -> None:
-    engine = memory.engine_memory(served.config, served.facts, served.backend, True)
     if share < least:
-        sizes.problems.append(
+        problem = (
             f"vLLM needs {gib(least)} for {served.config.model.name}, and its gpu_memory_utilization gives it "
             f"{gib(share)}. Raise that or its tensor_parallel, or lower rollout.max_length."
         )
-    elif engine.per_cached_token:
-        tokens = (share - _engine_bytes(served, 0, True)) // engine.per_cached_token
+        is_sure = least - share > _guessed_bytes({"": served}, has_trainer=False)
+        (sizes.problems if is_sure else sizes.warnings).append(problem)
+    elif per_token := served.needs(on_gpu=True).per_cached_token:
+        tokens = (share - _engine_bytes(served, 0, True)) // per_token
         sizes.notes.append(f"vLLM has room to cache about {round(tokens, -3):,} tokens of {served.config.model.name}")
 
 
@@ -246,7 +292,7 @@ def _trainer_host_bytes(policy: Served, on_gpu: bool) -> int:
 
 
 def _engine_bytes(served: Served, cache: int, on_gpu: bool) -> int:
-    needs = memory.engine_memory(served.config, served.facts, served.backend, on_gpu)
+    needs = served.needs(on_gpu)
     return needs.weights + needs.workspace + cache + on_gpu * _CONTEXT_BYTES
 
 
@@ -254,36 +300,42 @@ def _least_cache_bytes(served: Served, on_gpu: bool) -> int:
     """vLLM needs room for one whole request. The built-in engine's cache has a fixed size, if it has one."""
     config = served.config
     is_fixed = served.backend == "builtin" and served.facts.trains_on_trees and on_gpu
-    tokens = config.engine.cache_tokens if is_fixed else config.rollout.max_length
-    return tokens * memory.engine_memory(config, served.facts, served.backend, on_gpu).per_cached_token
+    longest = min(config.rollout.max_length, served.facts.max_positions or config.rollout.max_length)
+    return (config.engine.cache_tokens if is_fixed else longest) * served.needs(on_gpu).per_cached_token
 
 
 def _gpu_problem(
     policy: Served, trainer_bytes: int, engines: dict[str, Served], least: dict[str, int], capacity: int
 ) -> str:
+    shortfall = trainer_bytes + sum(least.values()) - capacity
     needs = [f"a trainer rank needs {gib(trainer_bytes)}"] if trainer_bytes else []
     needs += [f"an engine of {engines[name].config.model.name} needs {gib(size)}" for name, size in least.items()]
-    remedies = _trainer_remedies(policy) if trainer_bytes else []
+    remedies = _trainer_remedies(policy, shortfall) if trainer_bytes else []
     for served in engines.values():
-        section = "engine" if served is policy else "frozen"
-        is_builtin = served.backend == "builtin"
-        remedies.append("a lower engine.cache_tokens" if is_builtin else f"a higher {section}.tensor_parallel")
-    return f"{' and '.join(needs)}, and their GPU has {gib(capacity)}. Try {', '.join(dict.fromkeys(remedies))}."
+        if _least_cache_bytes(served, True) > shortfall:
+            remedies.append(f"a lower {'engine.cache_tokens' if served.backend == 'builtin' else 'rollout.max_length'}")
+    if len(needs) > 1:
+        remedies.append("a GPU for each")
+    elif trainer_bytes:
+        remedies.append("more train.ranks")
+    else:
+        remedies += [f"a higher {'engine' if s is policy else 'frozen'}.tensor_parallel" for s in engines.values()]
+    remedy = ", ".join(dict.fromkeys(remedies))
+    return f"{' and '.join(needs)}, and their GPU has {gib(capacity)}. Try {remedy}, or a smaller model."
 
 
-def _trainer_remedies(policy: Served) -> list[str]:
+def _trainer_remedies(policy: Served, shortfall: int) -> list[str]:
     """Those for the larger of its two needs come first."""
     config, train = policy.config, policy.config.train
+    needs = memory.trainer_memory(config, policy.facts, train.micro_batch_tokens, on_gpu=True)
     for_state = {
         "lora.rank=32": not (config.lora.rank or train.needs_automodel),
         "train.offload_optimizer=true": not (train.offload_optimizer or config.lora.rank),
-        "more train.ranks": True,
     }
     for_update = {
         "train.activation_checkpointing=true": not train.activation_checkpointing,
-        "a lower train.micro_batch_tokens": True,
+        "a lower train.micro_batch_tokens": needs.update > shortfall,
     }
-    needs = memory.trainer_memory(config, policy.facts, train.micro_batch_tokens, on_gpu=True)
     remedies = for_state | for_update if needs.state > needs.update else for_update | for_state
     return [remedy for remedy, is_open in remedies.items() if is_open]
 
@@ -292,10 +344,17 @@ def _check_hosts(config: Config, services: list[Service], nodes: list[Node], siz
     by_node = Counter[int]()
     for service in services:
         by_node[service.node] += sizes.host[service.id]
+    if not any(service.gpus for service in services):
+        remedy = "a lower train.micro_batch_tokens" if config.lora.rank else "lora.rank=32"
+    elif config.train.offload_optimizer:
+        remedy = "train.offload_optimizer=false"
+    elif config.train.ranks == 1:
+        remedy = "train.ranks=2, since a single rank loads the whole model in float32"
+    else:
+        remedy = "more nodes"
     for index, needed in by_node.items():
         if 0 < nodes[index].host_bytes < needed:
-            remedy = "train.offload_optimizer=false" if config.train.offload_optimizer else "lora.rank=32"
             sizes.problems.append(
                 f"a node's processes need {gib(needed)} of host memory, and it has {gib(nodes[index].host_bytes)}. "
-                f"Try {remedy}, a lower train.micro_batch_tokens, or more nodes."
+                f"Try {remedy}, or a smaller model."
             )

@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 STACK := .venv-stack
 AUTOMODEL := nemo-automodel==0.7.0
 # Each process that these start imports torch anew, which takes most of their time.
-PROCESS_TESTS := tests/test_cli.py tests/test_push_group.py tests/test_ranks.py tests/test_sizes.py
+PROCESS_TESTS := tests/services/cli tests/services/launch/test_sizes.py tests/policy/test_ranks.py \
+	tests/weights/test_push_group.py
 
 .PHONY: setup setup-gpu demo test test-processes test-faults test-deploy test-stack test-gpu lint lint-stack bench constraints
 
@@ -66,7 +67,7 @@ test-stack: lint-stack test-deploy
 # Its models are tiny and random. After 15 minutes it starts no further test.
 test-gpu: setup-gpu
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -p gpu_report --tb=short --session-timeout 900 -m 'gpu or any_device' \
-		tests/test_*.py tests/stack/test_*.py
+		$$(find tests -name 'test_*.py' ! -path 'tests/stack/*' ! -path 'tests/deploy/*' | sort) tests/stack/test_*.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -39,7 +39,7 @@ is_correct = runpy.run_path(CONFIG.agent.path)["is_correct"]
 
 def held_out_reward(model, tokenizer) -> float:
     from instar.engines.builtin.engine import BuiltinEngine
-    from instar.models import load_model
+    from instar.models.loading import load_model
 
     plain = load_model(CONFIG.model.name, model.dtype, model.device)  # TRL patches its model's forward
     plain.load_state_dict(model.state_dict())
@@ -100,7 +100,7 @@ def train_with_trl(settings: dict, launched: float, folder: str) -> dict:
     assert arguments.generation_batch_size == CONFIG.rollout.groups_per_step * CONFIG.rollout.samples_per_prompt
     trainer = GRPOTrainer(CONFIG.model.name, reward, arguments, Dataset.from_list(rows), callbacks=[Clock()])
     if borrows_kernels:
-        from instar.linear import speed_up_linear_layers
+        from instar.models.linear import speed_up_linear_layers
 
         speed_up_linear_layers(trainer.model, trainer.model.device)
     trainer.train()
@@ -129,7 +129,7 @@ def measure_instar(seed: int, steps: int, folder: Path) -> dict:
     phases = {name: statistics.fmean(line[f"{name}_seconds"] for line in lines) for name in ("wait", "train", "push")}
     print("  mean seconds by phase:", ", ".join(f"{name} {value:.2f}" for name, value in phases.items()))
 
-    from instar_services.learner import Learner
+    from instar_services.trainer.update import Learner
 
     learner = Learner(SimpleNamespace(log=lambda **_: None), load_config(folder / "config.toml"))
     policy, goal_step, held_out, inputs, prompts = learner.policy, None, [], 0, 0
@@ -153,7 +153,7 @@ def measure_instar(seed: int, steps: int, folder: Path) -> dict:
 def matmul_rate() -> float:
     import torch
 
-    from instar.linear import linear
+    from instar.models.linear import linear
 
     square = torch.randn(2048, 2048)
     timings = [timeit.repeat(partial(product, square, square), number=1, repeat=11) for product in (torch.mm, linear)]

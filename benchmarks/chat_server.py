@@ -21,10 +21,10 @@ from instar_protocol.actor import Placement
 from instar_protocol.bus import Bus
 from instar_protocol.codec import encode
 from instar_protocol.messages import Group, Prompt, Sampling, Task
-from instar_services.engine import EngineService
+from instar_services.engine.service import EngineService
 from instar_services.launch.nats_server import find_server, start_server
 from instar_services.launch.processes import Children
-from instar_services.router import Router
+from instar_services.router.service import Router
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EPISODES = 500

@@ -39,7 +39,7 @@ def builtin(tokenizer):
     import torch
 
     from instar.engines.builtin.engine import BuiltinEngine
-    from instar.models import load_model
+    from instar.models.loading import load_model
 
     model = load_model(MODEL, torch.float32, torch.device("cpu"))
 

@@ -17,7 +17,7 @@ from common import ROOT, live_services
 import instar
 from instar.algorithms import token_mean
 
-sys.path.extend(str(ROOT / folder) for folder in ("tests", "tests/faults"))
+sys.path.extend(str(ROOT / folder) for folder in ("tests/support", "tests/faults"))
 from live import LiveRun, write_project
 from tiny import batch_of, saved, segment, tiny_model, tiny_tokenizer
 

@@ -27,7 +27,7 @@ from instar_protocol.messages import Generate, PushPlan, Sampling
 from instar_services.config import load_config
 from instar_services.launch.facts import Question
 from instar_services.launch.memory import GIB, trainer_memory
-from instar_services.survey import survey
+from instar_services.launch.survey import survey
 
 QWEN = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40960}
 SMALL = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}

@@ -11,7 +11,7 @@ import numpy as np
 
 from instar_protocol.messages import Episode, Group, Prompt, Turn
 
-sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/faults"))
+sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in ("tests/support", "tests/faults"))
 from live import INSTAR, LiveRun, write_project
 from recordings import record, step
 from tiny import VOCABULARY, saved, segment, tiny_model

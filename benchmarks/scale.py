@@ -21,11 +21,11 @@ from common import INSTAR, MODEL, scrape
 from simulated import SimulatedEngine, long_tailed, simulated_steps
 
 from instar.agents import Env, Result, StepEnvRunner
-from instar.run.records import replace_file
+from instar.records.run_files import replace_file
 from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.actor import GARBAGE_THRESHOLD, Placement
 from instar_protocol.messages import Sampling
-from instar_services.engine import EngineService
+from instar_services.engine.service import EngineService
 from instar_services.launch.nats_server import find_server, start_server
 from instar_services.launch.processes import Children
 

@@ -87,6 +87,7 @@ def simulated_steps(placement, folder, engines: int, groups: int, orders, ahead:
     from instar.run.actor import TrainerActor
     from instar.run.metrics import batch_metrics
     from instar.run.tasks import Tasks
+    from instar.tokens.token_tree import check_token_identity
     from instar_protocol.messages import StepEvent
 
     actor = TrainerActor(placement, folder, timeout=120, retention=2**30)
@@ -99,7 +100,7 @@ def simulated_steps(placement, folder, engines: int, groups: int, orders, ahead:
         while True:
             taken, dropped = tasks.take(groups, (1 + ahead) * groups, orders)
             assert not dropped, dropped[0].failed[0].error
-            consistency.check_token_identity(taken)
+            check_token_identity(taken)
             batch = Batch(publisher.version + 1, publisher.version, taken, max_lag=8)
             metrics = batch_metrics(batch, [])
             time.sleep(train_seconds)

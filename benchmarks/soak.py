@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/faults"))
+sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in ("tests/support", "tests/faults"))
 from live import LiveRun, audit, write_project
 from tiny import saved, tiny_model
 

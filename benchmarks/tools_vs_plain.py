@@ -123,7 +123,7 @@ def measure_plain(tokenizer, rows: list[dict], steps: int) -> float:
 
 def measure_instar(rows: list[dict], steps: int, folder: Path) -> float:
     from instar_services.config import load_config
-    from instar_services.learner import Learner
+    from instar_services.trainer.update import Learner
 
     (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "run.toml").write_text(

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from instar.batch import Batch
     from instar.policy.lora import Lora
     from instar.policy.optimizer import OffloadedAdamW
-    from instar.policy.packing import Part
+    from instar.policy.packing import MicroBatch, Part
     from instar.policy.policy import Policy, Scores
-    from instar.reading.recorded import recorded_batches
-    from instar.reading.subscription import Record, subscribe
+    from instar.policy.supervised import supervised_batches
+    from instar.records.recorded import recorded_batches
+    from instar.records.subscription import Record, subscribe
     from instar.run.handle import Run, connect, launch
-    from instar.supervised import supervised_batches
 
 __all__ = [
     "Batch",
@@ -26,6 +26,7 @@ __all__ = [
     "Group",
     "InstarError",
     "Lora",
+    "MicroBatch",
     "Mix",
     "OffloadedAdamW",
     "Part",
@@ -51,12 +52,12 @@ _LAZY = {
     "batch": ["Batch"],
     "policy.lora": ["Lora"],
     "policy.optimizer": ["OffloadedAdamW"],
-    "policy.packing": ["Part"],
+    "policy.packing": ["MicroBatch", "Part"],
     "policy.policy": ["Policy", "Scores"],
-    "reading.recorded": ["recorded_batches"],
-    "reading.subscription": ["Record", "subscribe"],
+    "records.recorded": ["recorded_batches"],
+    "records.subscription": ["Record", "subscribe"],
     "run.handle": ["Run", "connect", "launch"],
-    "supervised": ["supervised_batches"],
+    "policy.supervised": ["supervised_batches"],
 }
 
 

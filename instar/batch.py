@@ -10,7 +10,7 @@ from instar_protocol.messages import Episode, Group, Segment
 
 
 @dataclass
-class Tally:
+class BatchStatistics:
     """What the trainer saw of a batch. Packing and correction add to it, and the run reports it."""
 
     forwarded_tokens: int = 0
@@ -22,7 +22,7 @@ class Tally:
     fresh_gaps: list[float] = field(default_factory=list)  # of tokens that the trainer's own weights sampled
 
     @classmethod
-    def total(cls, tallies: list["Tally"]) -> "Tally":
+    def total(cls, tallies: list["BatchStatistics"]) -> "BatchStatistics":
         empty = vars(cls())
         return cls(**{key: sum((getattr(tally, key) for tally in tallies), empty[key]) for key in empty})
 
@@ -54,7 +54,7 @@ class Batch:
     version: int  # of the weights that train on it
     groups: list[Group]
     max_lag: int
-    tally: Tally = field(default_factory=Tally, repr=False)
+    tally: BatchStatistics = field(default_factory=BatchStatistics, repr=False)
 
     @property
     def episodes(self) -> list[Episode]:

@@ -7,10 +7,10 @@ from typing import Any
 from instar.agents.result import Result, to_number, to_plain
 from instar.agents.runner import EpisodeError, Rollout, Runner, call_user
 from instar.data.prompts import is_messages
-from instar.images import image_bytes, place_images
 from instar.sampling_params import SamplingParams
 from instar.tokens.conversation import Conversation
-from instar.tokens.ledger import to_segments
+from instar.tokens.images import image_bytes, place_images
+from instar.tokens.token_tree import to_segments
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, StopReason
 

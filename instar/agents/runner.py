@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 import msgspec
 
+from instar.data.user_files import load_file, users_traceback
 from instar.sampling_params import SamplingParams
 from instar.tokens.chat import ChatFormat
-from instar.tokens.ledger import Context
-from instar.userfiles import load_file, users_traceback
+from instar.tokens.token_tree import Context
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, FailedEpisode, FailReason, Sampling, Task, Tokens
 

@@ -2,14 +2,14 @@
 
 import torch
 
-from instar.policy.packing import Part
+from instar.policy.packing import MicroBatch
 from instar_protocol.errors import InstarError
 
 
 @torch.no_grad()
 def importance_weights(
     logprobs: torch.Tensor,
-    part: Part,
+    part: MicroBatch,
     *,
     level: str = "token",
     mode: str = "truncate",
@@ -41,7 +41,7 @@ def sequence_means(values: torch.Tensor, sequence_ids: torch.Tensor) -> torch.Te
     return values.new_zeros(len(lengths)).index_add(0, sequence_ids, values) / lengths
 
 
-def _note(part: Part, gaps: torch.Tensor, gated: torch.Tensor) -> None:
+def _note(part: MicroBatch, gaps: torch.Tensor, gated: torch.Tensor) -> None:
     tally = part.tally
     if not tally.scored_parts:  # a loop may update its weights between parts, but not before the first
         tally.fresh_gaps = gaps[part.fresh].tolist()

@@ -7,14 +7,14 @@ they are `logprobs.detach()`, and then every policy loss here has the gradient o
 import torch
 
 from instar.algorithms.correction import importance_weights, sequence_means
-from instar.policy.packing import Part
+from instar.policy.packing import MicroBatch
 from instar_protocol.errors import InstarError
 
 _MAX_LOG_RATIO = 20.0  # beyond it exp() soon overflows, and a clipped token's gradient would be 0 times inf
 
 
 def policy_loss(
-    logprobs: torch.Tensor, part: Part, advantages: torch.Tensor, weights: torch.Tensor | None = None
+    logprobs: torch.Tensor, part: MicroBatch, advantages: torch.Tensor, weights: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The policy gradient, as a mean over the batch's trainable tokens.
 
@@ -86,13 +86,13 @@ def kl_penalty(
     raise InstarError(f"the KL estimator must be 'k1', 'k2' or 'k3', not {estimator!r}")
 
 
-def token_mean(losses: torch.Tensor, part: Part) -> torch.Tensor:
+def token_mean(losses: torch.Tensor, part: MicroBatch) -> torch.Tensor:
     """Each of the batch's tokens weighs the same."""
     _check_alike(losses, part.token_ids)
     return losses.sum() / part.batch_tokens
 
 
-def sequence_mean(losses: torch.Tensor, part: Part) -> torch.Tensor:
+def sequence_mean(losses: torch.Tensor, part: MicroBatch) -> torch.Tensor:
     """Each of the batch's episodes weighs the same, however many tokens and segments it has."""
     _check_alike(losses, part.token_ids)
     return (losses / part.episode_tokens).sum() / part.batch_episodes

@@ -9,9 +9,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from instar.data.prompts import as_prompt, read_prompts
-from instar.seeds import derive_seed
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Prompt
+from instar_protocol.seeds import derive_seed
 
 
 @dataclass(frozen=True)

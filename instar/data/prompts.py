@@ -14,7 +14,7 @@ import msgspec
 import PIL.Image
 
 from instar.data.tables import HUB_PREFIX, Table, read_table, same_name
-from instar.images import image_bytes, place_images
+from instar.tokens.images import image_bytes, place_images
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Prompt
 

@@ -15,10 +15,10 @@ from nemo_automodel.components.distributed.tp_replicas import synchronize_tp_rep
 from nemo_automodel.components.training.utils import get_expert_tp_replication_factor, scale_grads_and_clip_grad_norm
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from instar import ranks
-from instar.models import blank_model, layers_of, load_config, sees_images
+from instar.models.experts import Routing
+from instar.models.loading import blank_model, layers_of, load_config, sees_images
 from instar.policy.backbone import Backbone, recompute_layers
-from instar.routing import Routing
+from instar.weights import ranks
 from instar_protocol.errors import InstarError
 
 # AutoModel's own classes for these add only kernels that take no tree's mask, so we have it load Transformers'.

@@ -10,12 +10,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from instar import ranks
-from instar.linear import speed_up_linear_layers
-from instar.models import attention_windows, avoid_cudnn_attention, blank_model, layers_of, load_model
+from instar.models.experts import Routing
+from instar.models.linear import speed_up_linear_layers
+from instar.models.loading import attention_windows, avoid_cudnn_attention, blank_model, layers_of, load_model
 from instar.policy.lora import Lora, add_adapters, start_adapters
 from instar.policy.tree_masks import BACKEND
-from instar.routing import Routing
+from instar.weights import ranks
 from instar.weights.files import read_weights, stored_shapes
 from instar.weights.naming import CheckpointForm, ToCheckpoint
 from instar.weights.table import WeightTable, whole

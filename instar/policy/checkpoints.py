@@ -12,9 +12,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 
-from instar import ranks
 from instar.policy.optimizer import OffloadedAdamW
-from instar.run.records import sync
+from instar.records.run_files import sync
+from instar.weights import ranks
 from instar_protocol.errors import InstarError, describe
 
 FORMAT = 1

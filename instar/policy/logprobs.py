@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.utils.checkpoint import checkpoint
 
-from instar.linear import linear
+from instar.models.linear import linear
 
 # Each chunk reads the whole head and adds to its gradient, so on a GPU it needs many rows to be worth that.
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from instar import ranks
-from instar.routing import expert_blocks, router_of
-from instar.seeds import derive_seed
+from instar.models.experts import expert_blocks, router_of
+from instar.weights import ranks
 from instar.weights.table import adapted_layers, local_shard, whole
 from instar_protocol.errors import InstarError
+from instar_protocol.seeds import derive_seed
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from instar.batch import Batch, Tally
-from instar.images import node_keys
+from instar.batch import Batch, BatchStatistics
+from instar.tokens.images import node_keys
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import NO_VERSION, Image, Segment
 
@@ -28,7 +28,7 @@ class Layout:
 
 
 @dataclass
-class Part:
+class MicroBatch:
     """A micro-batch. Its vectors have an entry for each trained token, like `Policy.logprobs(part)`."""
 
     token_ids: torch.Tensor
@@ -43,7 +43,10 @@ class Part:
     batch_tokens: int  # trainable tokens in the whole batch: the divisor that makes the split irrelevant
     batch_episodes: int
     layout: Layout
-    tally: Tally
+    tally: BatchStatistics
+
+
+Part = MicroBatch  # the same class, by its first name
 
 
 @dataclass
@@ -99,7 +102,7 @@ def pack(
     device: torch.device,
     rank: int = 0,
     ranks: int = 1,
-) -> Iterator[Part]:
+) -> Iterator[MicroBatch]:
     """A segment is never cut, so one that is longer than `max_tokens` gets a part of its own."""
     masks = [(episode, segment, np.flatnonzero(batch.trainable(segment))) for episode, segment in batch.segments()]
     counts = [len(trained) for *_, trained in masks]
@@ -120,7 +123,7 @@ def pack(
     for members in (*_deal(text_parts, rank, ranks), *_deal(image_parts, rank, ranks)):
         layout = (_tree if as_tree else _rows)(members, device)
         batch.tally.forwarded_tokens += layout.input_ids.numel()
-        yield Part(
+        yield MicroBatch(
             token_ids=_trained(members, "token_ids", device).long(),
             behaviour_logprobs=_trained(members, "logprobs", device),
             temperatures=_trained(members, "temperatures", device),

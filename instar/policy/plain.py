@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from instar.images import image_inputs
-from instar.models import eager_twin, layers_of, parameters_without_data
-from instar.routing import Routing
+from instar.models.experts import Routing
+from instar.models.loading import eager_twin, layers_of, parameters_without_data
+from instar.tokens.images import image_inputs
 from instar.weights.naming import CheckpointForm
 from instar.weights.shards import Piece
 from instar.weights.table import WeightTable

@@ -13,18 +13,18 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from instar import ranks
 from instar.batch import Batch
-from instar.image_positions import GRID_MODELS, tree_grid_positions
-from instar.images import image_inputs
-from instar.models import check_length, choose_device, choose_dtype, load_processor, sees_images, shares_images
+from instar.models.experts import Routing, expert_blocks, router_of
+from instar.models.image_positions import GRID_MODELS, tree_grid_positions
+from instar.models.loading import check_length, choose_device, choose_dtype, load_processor, sees_images, shares_images
 from instar.policy import checkpoints, tree_masks
 from instar.policy.backbone import Backbone, load_backbone, wrap_backbone
 from instar.policy.logprobs import OutputHead, chosen_logprobs, gather_for_compute
 from instar.policy.lora import Lora, adapter_tensors, save_adapters, without_adapters
-from instar.policy.packing import Layout, Part, pack
-from instar.routing import Routing, expert_blocks, router_of
+from instar.policy.packing import Layout, MicroBatch, pack
 from instar.tokens.chat import ChatFormat
+from instar.tokens.images import image_inputs
+from instar.weights import ranks
 from instar.weights.files import write_weights
 from instar.weights.table import whole
 from instar_protocol.errors import InstarError
@@ -144,7 +144,7 @@ class Policy:
         """Raises InstarError if the model cannot be trained exactly on a sequence of so many tokens."""
         check_length(self.model.config, length)
 
-    def pack(self, batch: Batch, keep: torch.Tensor | None = None, *, max_tokens: int = 4096) -> Iterator[Part]:
+    def pack(self, batch: Batch, keep: torch.Tensor | None = None, *, max_tokens: int = 4096) -> Iterator[MicroBatch]:
         """Cuts the batch into parts of at most `max_tokens` inputs, and yields this rank's.
 
         Episodes for which `keep` is false are not forwarded, but still count in a part's `batch_tokens`.
@@ -166,11 +166,11 @@ class Policy:
             *share,
         )
 
-    def logprobs(self, part: Part) -> torch.Tensor:
+    def logprobs(self, part: MicroBatch) -> torch.Tensor:
         """The log-prob of each of the part's trained tokens, at the temperature that it was sampled at."""
         return self.forward(part).logprobs
 
-    def forward(self, part: Part, *, entropy: bool = False, replay: bool = True) -> Scores:
+    def forward(self, part: MicroBatch, *, entropy: bool = False, replay: bool = True) -> Scores:
         """Also the values, if there is a value head, and on request the entropies."""
         layout = part.layout
         if self.routing:

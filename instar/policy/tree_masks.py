@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from instar.models import sees_images
+from instar.models.loading import sees_images
 
 BACKEND = "instar_tree"
 MIN_SPARSE_NODES = 1024  # a smaller tree is not worth a kernel's compilation

@@ -11,11 +11,11 @@ from pathlib import Path
 from threading import Thread
 from typing import IO, Any, TypeVar
 
-from instar.engines.dispatch import Dispatcher, GenerationError
-from instar.run import records
+from instar.records import run_files
 from instar_protocol import messages
 from instar_protocol.actor import CONNECT_SECONDS, Actor, Placement
 from instar_protocol.errors import InstarError
+from instar_protocol.generation import Dispatcher, GenerationError
 from instar_protocol.messages import Generate, Group, Message, PolicyEvent, Purpose, PushPlan, Role, Task, Tokens
 
 log = logging.getLogger("instar.run")
@@ -108,7 +108,7 @@ class TrainerActor(Actor):
 
     def claim_version(self, version: int) -> None:
         """Before its push, which may reach an engine even if no event ever tells of it."""
-        records.replace_file(self._folder / records.VERSION, str(version))
+        run_files.replace_file(self._folder / run_files.VERSION, str(version))
 
     def abort(self, error: Exception) -> None:
         """From any thread: the loop's current or next call raises this."""
@@ -130,13 +130,13 @@ class TrainerActor(Actor):
 
     async def start(self) -> None:
         # A trainer that is only stopped or cut off does not answer on the bus.
-        self._lock = records.lock(self._folder / "trainer.lock", f"{self._folder} already has a live trainer")
+        self._lock = run_files.lock(self._folder / "trainer.lock", f"{self._folder} already has a live trainer")
         # An earlier trainer may have used this run's name: its tasks are void, and its versions are taken.
         await self.bus.purge_tasks()
         if isinstance(event := await self.bus.last("policy"), PolicyEvent):
             self.first_version = event.version + 1
         with contextlib.suppress(FileNotFoundError, ValueError):
-            self.first_version = max(self.first_version, int((self._folder / records.VERSION).read_text()) + 1)
+            self.first_version = max(self.first_version, int((self._folder / run_files.VERSION).read_text()) + 1)
         await self.bus.subscribe(self.bus.subjects.stream("policy"), self._on_policy_event)
         self.spawn(self._read_groups())
         self.spawn(self._trim())
@@ -171,7 +171,7 @@ class TrainerActor(Actor):
 
     async def record_sizes(self) -> dict[str, int]:
         """Here, where no group can be half written."""
-        return records.sizes(self._folder)
+        return run_files.sizes(self._folder)
 
     async def missing_roles(self) -> list[Role]:
         return [role for role in self.watches if not self.roster.up(role)]
@@ -193,8 +193,8 @@ class TrainerActor(Actor):
         return None
 
     async def record_step(self, event: messages.StepEvent, key: str) -> None:
-        records.append_message(self._folder, event)
-        records.append_metrics(self._folder, event.metrics)
+        run_files.append_message(self._folder, event)
+        run_files.append_metrics(self._folder, event.metrics)
         self._steps.inc()
         for phase in ("wait", "push", "train"):
             self._phases.labels(phase).inc(event.metrics.get(f"{phase}_seconds") or 0)
@@ -269,7 +269,7 @@ class TrainerActor(Actor):
         async for message, delivery in self.bus.consume("trajectories", "trainer"):
             if isinstance(message, Group) and message.task_id in self._outstanding:
                 self._outstanding.remove(message.task_id)
-                records.append_message(self._folder, message)
+                run_files.append_message(self._folder, message)
                 self._finished[message.purpose].put_nowait(message)
                 self._groups.labels(message.purpose).inc()
             elif isinstance(message, Group):

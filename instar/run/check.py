@@ -11,14 +11,14 @@ from instar.run import consistency
 from instar.run.crew import Crew
 from instar.run.handle import Run
 from instar.run.leader import Leader
-from instar.seeds import derive_seed
 from instar.tokens.chat import ChatFormat
 from instar.tokens.conversation import Conversation
-from instar.tokens.ledger import to_segments
+from instar.tokens.token_tree import to_segments
 from instar.weights.proof import WrongWeights
 from instar.weights.table import local_shard
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Tokens
+from instar_protocol.seeds import derive_seed
 
 _TOKENS = 16  # in each of a probe's replies
 _NOISE = 0.1  # of a tensor's own size

@@ -7,9 +7,9 @@ import msgspec
 import numpy as np
 import torch
 
-from instar.batch import Batch, Tally
+from instar.batch import Batch, BatchStatistics
 from instar.run.crew import Crew
-from instar.tokens.ledger import Context, Exchange, checksum, to_segments
+from instar.tokens.token_tree import Context, Exchange, to_segments
 from instar.weights.shards import Piece
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, Generate, Group, Prompt, Sampling, Tokens
@@ -95,7 +95,7 @@ def check_engines(crew: Crew, batch: Batch, tolerance: float, first: bool) -> fl
     return max(gaps)
 
 
-def check_fresh_tokens(batch: Batch, tally: Tally, tolerance: float) -> None:
+def check_fresh_tokens(batch: Batch, tally: BatchStatistics, tolerance: float) -> None:
     """The same on real episodes, in steps that have tokens of the trainer's own version."""
     gaps = tally.fresh_gaps
     if len(gaps) >= MIN_TOKENS and (gap := sum(gaps) / len(gaps)) > tolerance:
@@ -104,11 +104,3 @@ def check_fresh_tokens(batch: Batch, tally: Tally, tolerance: float) -> None:
             f"log-prob by {gap:.2g} on average, and {tolerance:g} is allowed. Likely cause: the loop "
             "changed the batch or the weights, or engine and trainer treat long contexts differently."
         )
-
-
-def check_token_identity(groups: list[Group]) -> None:
-    """Each reply must follow exactly the ids that its engine had, by that engine's own checksum."""
-    for episode in (episode for group in groups for episode in group.episodes):
-        for turn in episode.turns:
-            if checksum(episode.segments[turn.segment].token_ids[: turn.end]) != turn.checksum:
-                raise InstarError(f"the episode {episode.episode_id} holds other token ids than its engine saw")

@@ -4,9 +4,9 @@ import signal
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from instar import ranks
 from instar.batch import Batch
 from instar.policy.policy import Policy
+from instar.weights import ranks
 from instar_protocol.errors import InstarError, OutOfMemory
 
 P = ParamSpec("P")

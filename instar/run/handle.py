@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import torch
 
-from instar import ranks
 from instar.batch import Batch
 from instar.policy.policy import Policy
 from instar.run.crew import Crew
@@ -22,6 +21,7 @@ from instar.run.resume import Schedule
 from instar.run.settings import RunSettings
 from instar.run.tasks import Orders
 from instar.sampling_params import SamplingParams
+from instar.weights import ranks
 from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.actor import Placement
 from instar_protocol.errors import InstarError

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from instar import ranks
-from instar.batch import Batch, Tally
-from instar.run import consistency, records, resume
+from instar.batch import Batch, BatchStatistics
+from instar.records import run_files
+from instar.run import consistency, resume
 from instar.run.actor import TrainerActor
 from instar.run.crew import Crew, Stopped
 from instar.run.metrics import batch_metrics, describe_failures, eval_metrics, training_metrics, whole_tally
@@ -19,6 +19,8 @@ from instar.run.settings import RunSettings
 from instar.run.tasks import Orders, Tasks
 from instar.run.teacher import teacher_logprobs
 from instar.tokens.chat import vocabulary_digest
+from instar.tokens.token_tree import check_token_identity
+from instar.weights import ranks
 from instar_protocol.actor import Placement
 from instar_protocol.codec import encode
 from instar_protocol.errors import InstarError
@@ -42,7 +44,7 @@ class Leader:
     def __init__(self, placement: Placement, settings: RunSettings, crew: Crew) -> None:
         folder = settings.folder
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / records.METRICS).touch()
+        (folder / run_files.METRICS).touch()
         self._settings = settings
         self._crew = crew
         self._steps = 0
@@ -80,10 +82,10 @@ class Leader:
         self.actor.hurry()
 
     def restore(self, schedule: resume.Schedule) -> int:
-        folder, checkpoints = self._settings.folder, records.checkpoints(self._settings.folder)
+        folder, checkpoints = self._settings.folder, run_files.checkpoints(self._settings.folder)
         if self.publisher.started or self._schedule:
             raise InstarError("run.resume() must come once, before the first publish")
-        recorded = records.trained_steps(folder)
+        recorded = run_files.trained_steps(folder)
         if recorded and not checkpoints and (folder / "final").exists():
             raise InstarError(f"{folder} holds a finished run with no checkpoint; choose another folder")
         self._schedule, sizes = schedule, {}
@@ -93,10 +95,10 @@ class Leader:
             self._tasks.restore(progress.cursor, progress.tasks())
             self.publisher.version = max(self.publisher.version, progress.version)
         if recorded:
-            later = records.read_messages(folder, sizes.get(records.TRAJECTORIES, 0))
+            later = run_files.read_messages(folder, sizes.get(run_files.TRAJECTORIES, 0))
             self._rolled_back = sum(isinstance(message, Group) for message in later)
             log.warning(f"going on from step {self._steps} of {recorded}; {self._rolled_back} later groups are dropped")
-        records.cut_back(folder, sizes)
+        run_files.cut_back(folder, sizes)
         return self._steps
 
     def use_loaded_weights(self, tokenizer: Any) -> None:
@@ -107,11 +109,11 @@ class Leader:
     def publish(self) -> int:
         if not self.publisher.started:
             self._vocabulary = vocabulary_digest(self._crew.policy.tokenizer)
-            if not self._schedule and (steps := records.trained_steps(self._settings.folder)):
+            if not self._schedule and (steps := run_files.trained_steps(self._settings.folder)):
                 problem = f"{self._settings.folder} already holds {steps} steps of a run"
                 raise InstarError(f"{problem}: call run.resume(), or choose another folder")
             if backend := getattr(self._crew.policy.tokenizer, "backend_tokenizer", None):  # to read the run by
-                records.replace_file(self._settings.folder / records.TOKENIZER, backend.to_str())
+                run_files.replace_file(self._settings.folder / run_files.TOKENIZER, backend.to_str())
         step, started = self._step, time.monotonic()
         if step and step.unchanged and not any(e.keeps_kv for e in self.actor.call(self.actor.engines()).values()):
             consistency.check_fresh_tokens(step.batch, self._crew.together(_whole_tally), self.publisher.tolerance)
@@ -143,7 +145,7 @@ class Leader:
                 self._save()
                 return
             self._warn_of_failures(taken + dropped)
-            consistency.check_token_identity(taken)
+            check_token_identity(taken)
             batch = Batch(self._steps + 1, self.publisher.version, taken, max_lag)
             values = {"wait_seconds": time.monotonic() - self._step_started, "push_seconds": 0.0}
             values["rolled_back_groups"], self._rolled_back = self._rolled_back, 0
@@ -175,7 +177,7 @@ class Leader:
             batch = Batch(0, version, groups, max_lag=0)
             gaps = batch.tokens().behaviour_logprobs - self.teacher_logprobs(batch)
             metrics["eval_reverse_kl"] = float(gaps.mean())
-        records.append_metrics(self._settings.folder, {"step": step, "version": version, **metrics})
+        run_files.append_metrics(self._settings.folder, {"step": step, "version": version, **metrics})
         return metrics["eval_reward"]
 
     def log(self, values: dict[str, float]) -> None:
@@ -185,7 +187,7 @@ class Leader:
         elif clash := plain.keys() & {"step", "reward", "eval_reward"}:
             raise InstarError(f"run.log() cannot replace the run's own {', '.join(sorted(clash))}")
         else:
-            records.append_metrics(self._settings.folder, {"step": self._steps, **plain})
+            run_files.append_metrics(self._settings.folder, {"step": self._steps, **plain})
 
     def _require_weights(self) -> None:
         if not self.publisher.started:
@@ -204,7 +206,7 @@ class Leader:
         self._warn_of_lost_signal(batch, values["gated_fraction"], tally)
         trained = [group.task_id for group in batch.groups]
         dropped = {task_id: reason for task_id, reason in step.dropped.items() if task_id not in trained}
-        metrics = records.finite(values | step.values)
+        metrics = run_files.finite(values | step.values)
         event = StepEvent(batch.step, self.publisher.version, trained, dropped, metrics, trained_version=batch.version)
         self.actor.call_unless_hurried(self.actor.record_step(event, f"step-{self._tasks.nonce}-{batch.step}"))
         self._tasks.finish_step()
@@ -234,7 +236,7 @@ class Leader:
             log.warning("episodes failed and are left out: %s", describe_failures(groups))
             self._failures_seen |= reasons
 
-    def _warn_of_lost_signal(self, batch: Batch, gated_fraction: float, tally: Tally) -> None:
+    def _warn_of_lost_signal(self, batch: Batch, gated_fraction: float, tally: BatchStatistics) -> None:
         if gated_fraction > 0.5:
             log.warning(
                 f"step {batch.step}: the gate rejected {gated_fraction:.0%} of the sequences. The policy "
@@ -252,7 +254,7 @@ class Leader:
             )
 
 
-def _whole_tally(crew: Crew) -> Tally:
+def _whole_tally(crew: Crew) -> BatchStatistics:
     return whole_tally(crew.policy, crew.batch)
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from instar.batch import Batch, Tally
+from instar.batch import Batch, BatchStatistics
 from instar.policy.policy import Policy
 from instar_protocol.messages import Group
 
@@ -29,12 +29,14 @@ def batch_metrics(batch: Batch, dropped: list[Group]) -> dict[str, float]:
     }
 
 
-def whole_tally(policy: Policy, batch: Batch) -> Tally:
+def whole_tally(policy: Policy, batch: Batch) -> BatchStatistics:
     """Every rank must call."""
-    return Tally.total(policy.backbone.from_each_data_rank(batch.tally))
+    return BatchStatistics.total(policy.backbone.from_each_data_rank(batch.tally))
 
 
-def training_metrics(tally: Tally, sampled: dict[str, float], seconds: float, probe_gap: float) -> dict[str, float]:
+def training_metrics(
+    tally: BatchStatistics, sampled: dict[str, float], seconds: float, probe_gap: float
+) -> dict[str, float]:
     return {
         "seconds": seconds,
         # A step whose advantages are all zero scores no token, and then the probe is the one measurement.

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import torch
 
-from instar import ranks
 from instar.batch import Batch
 from instar.run import consistency, reference
 from instar.run.actor import PushOutcome, TrainerActor
 from instar.run.crew import Crew
 from instar.run.settings import RunSettings
+from instar.weights import ranks
 from instar.weights.group import PushBroken
 from instar.weights.memory import is_out_of_memory
 from instar.weights.proof import WrongWeights

@@ -11,10 +11,10 @@ import msgspec
 import numpy as np
 import torch
 
-from instar import ranks
-from instar.run import records
+from instar.records import run_files
 from instar.run.crew import Crew
 from instar.run.tasks import Cursor
+from instar.weights import ranks
 from instar_protocol.codec import decode
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Task
@@ -57,7 +57,7 @@ def save(crew: Crew, folder: Path, progress: Progress, keep: int) -> None:
     files = {_PROGRESS: msgspec.msgpack.encode(progress), _STATES: file.getvalue()}
     crew.policy.save_checkpoint(folder / "checkpoints" / f"step-{progress.step}", crew.optimizer, files)
     if ranks.rank() == 0:
-        for old in records.checkpoints(folder)[:-keep]:
+        for old in run_files.checkpoints(folder)[:-keep]:
             old.rename(old.with_suffix(".partial"))  # first, so that no half of one is ever taken for whole
         for partial in folder.glob("checkpoints/*.partial"):
             shutil.rmtree(partial)
@@ -65,7 +65,7 @@ def save(crew: Crew, folder: Path, progress: Progress, keep: int) -> None:
 
 def keep_records(folder: Path, step: int, sizes: dict[str, int]) -> None:
     path = folder / "checkpoints" / f"step-{step}" / _PROGRESS
-    records.replace_file(path, msgspec.msgpack.encode(msgspec.msgpack.decode(path.read_bytes()) | {"sizes": sizes}))
+    run_files.replace_file(path, msgspec.msgpack.encode(msgspec.msgpack.decode(path.read_bytes()) | {"sizes": sizes}))
 
 
 def load(crew: Crew, checkpoint: Path) -> Progress:

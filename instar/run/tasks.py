@@ -15,10 +15,10 @@ from instar.data.prompts import as_prompt
 from instar.run.actor import TrainerActor
 from instar.run.metrics import describe_failures
 from instar.run.publisher import Publisher
-from instar.seeds import derive_seed
 from instar_protocol.codec import decode, encode
 from instar_protocol.errors import InstarError, MalformedMessage
 from instar_protocol.messages import Group, Prompt, Purpose, Sampling, Task
+from instar_protocol.seeds import derive_seed
 
 _EVAL_WINDOW = 4096  # tasks in flight
 # In a row, before the run gives up. On hard prompts a filter drops most groups, and that is no fault.

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from instar.images import images_in, open_image
-from instar.tokens.ledger import Context, Exchange
+from instar.tokens.images import images_in, open_image
 from instar.tokens.template import Messages, Template
+from instar.tokens.token_tree import Context, Exchange
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Image
 
@@ -78,7 +78,7 @@ class ChatFormat:
     ) -> "ChatFormat":
         from transformers import GenerationConfig  # slow, and agents import us
 
-        from instar.models import load_config, load_processor
+        from instar.models.loading import load_config, load_processor
 
         processor, config = load_processor(name, processor_args), load_config(name).get_text_config()
         stops = getattr(config, "eos_token_id", None)

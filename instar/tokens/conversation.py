@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from instar.images import images_in
 from instar.tokens.chat import ChatFormat, Gallery, visible
 from instar.tokens.history import after_reply
-from instar.tokens.ledger import Context, Exchange
+from instar.tokens.images import images_in
 from instar.tokens.replies import Parser, Reader, Reply
 from instar.tokens.template import Messages
+from instar.tokens.token_tree import Context, Exchange
 from instar_protocol.messages import Tokens
 
 _MARK = "\ufdd2"  # a noncharacter, which stands in for a reply

@@ -11,9 +11,9 @@ import re
 from dataclasses import dataclass
 
 from instar.tokens.chat import ChatFormat, Gallery, any_of, visible
-from instar.tokens.ledger import Context, Exchange
 from instar.tokens.replies import Parser, Reply
 from instar.tokens.template import PROBE_CALL, PROBE_TOOLS, PROBE_TURNS, Messages
+from instar.tokens.token_tree import Context, Exchange
 from instar_protocol.errors import InstarError
 
 _LOOK_BACK = 2048  # characters of a prompt that are enough to parse its reply

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from instar import ranks
+from instar.weights import ranks
 from instar.weights.naming import CheckpointForm
 from instar.weights.proof import some_of
 from instar.weights.shards import Piece, plan_buckets, whole_tensors

@@ -12,7 +12,7 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
 
-from instar.models import eager_twin
+from instar.models.loading import eager_twin
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 # From a tensor in memory and its name there, to the checkpoint's tensors that are views of it.

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.overrides import TorchFunctionMode
 
-from instar import ranks
+from instar.weights import ranks
 from instar.weights.naming import CheckpointForm, ToCheckpoint
 from instar.weights.shards import Piece, bucket_bytes
 from instar_protocol.messages import TensorSpec

@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from instar.models import gpu_uuid
+from instar.models.loading import gpu_uuid
 from instar.weights.deltas import apply_changes, changes
 from instar.weights.group import PushBroken, PushGroup, as_broken_push
 from instar.weights.memory import free_bytes, is_out_of_memory

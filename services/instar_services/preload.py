@@ -4,7 +4,7 @@ import gc
 import importlib
 
 gc.disable()
-for name in ("instar.models", "transformers.modeling_utils"):
+for name in ("instar.models.loading", "transformers.modeling_utils"):
     importlib.import_module(name)
 gc.freeze()
 gc.enable()

@@ -13,8 +13,8 @@ import urllib.request
 
 from cluster import wait_until
 from instar import Mix, read_prompts
-from instar.reading.export import export
-from instar.run import records
+from instar.records import run_files
+from instar.records.export import export
 from instar.run.consistency import check_token_identity
 from instar_protocol.access import Credentials
 from instar_protocol.messages import Group, StepEvent
@@ -140,7 +140,7 @@ class LiveRun:
         self.launcher.terminate()
         assert self.launcher.wait(120) == 128 + signal.SIGTERM
         done = len(self.steps())
-        assert records.checkpoints(self.folder)[-1].name == f"step-{done}", "SIGTERM must save first"
+        assert run_files.checkpoints(self.folder)[-1].name == f"step-{done}", "SIGTERM must save first"
         self.start(f"train.steps={done + 8}", *overrides)
         assert self.launcher.wait(200) == 0, self.said
 
@@ -153,12 +153,12 @@ def audit(project):
     """Returns the number of steps, if no work was lost or doubled and all tokens are those that were sampled."""
     folder = project / "run"
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    events = [message for message in records.read_messages(folder) if isinstance(message, StepEvent)]
+    events = [message for message in run_files.read_messages(folder) if isinstance(message, StepEvent)]
     assert [line["step"] for line in lines] == [event.step for event in events] == [*range(1, len(lines) + 1)]
     assert not any(line["failed_episodes"] for line in lines), "an episode was lost"
     tasks = [task for event in events for task in event.trained]
     assert len(set(tasks)) == len(tasks) == 2 * len(lines)
-    check_token_identity([message for message in records.read_messages(folder) if isinstance(message, Group)])
+    check_token_identity([message for message in run_files.read_messages(folder) if isinstance(message, Group)])
 
     export(folder, project / "rows.jsonl")
     episodes, surviving = collections.defaultdict(set), {-1, 0}

@@ -20,12 +20,19 @@ from families import FAMILIES, family_checkpoint, family_model
 from instar import InstarError, Policy, Prompt, SamplingParams
 from instar.algorithms import policy_loss, token_mean
 from instar.engines.builtin.engine import BuiltinEngine
-from instar.images import image_inputs
-from instar.models import attention_windows, blank_model, choose_device, load_model, load_processor, shares_images
+from instar.models.loading import (
+    attention_windows,
+    blank_model,
+    choose_device,
+    load_model,
+    load_processor,
+    shares_images,
+)
 from instar.policy import automodel, tree_masks
+from instar.tokens.images import image_inputs
 from instar.weights.files import stored_shapes
 from instar_protocol.messages import Image
-from instar_services.engine import EngineService
+from instar_services.engine.service import EngineService
 from ranks_program import train, train_on_ranks, weights_in
 from tiny import batch_of, plain_logprobs, segment, tiny_vision_model
 

@@ -13,8 +13,8 @@ from instar.engines.vllm.worker import _Pushes
 from instar.weights.proof import WrongWeights
 from instar.weights.shards import Piece
 from instar_protocol.messages import TensorSpec
-from instar_services.broadcaster import Broadcaster
-from instar_services.engine import EngineService
+from instar_services.broadcaster.service import Broadcaster
+from instar_services.engine.service import EngineService
 from planted_faults import FAULTS, NORM, SKIPPED, assert_stops_the_run, tied_moe
 from tiny import saved, tiny_model
 from vllm_models import DEVICE, InspectableWorker, fingerprints, inspectable_engine, rehearse, vllm_model

@@ -17,7 +17,7 @@ from instar.engines.vllm import engine as vllm_engine
 from instar.engines.vllm.engine import VllmEngine, engine_arguments
 from instar.engines.vllm.reload import Reloader
 from instar.engines.vllm.worker import WorkerExtension
-from instar.models import blank_model
+from instar.models.loading import blank_model
 from instar.weights.files import stored_shapes
 from instar.weights.naming import CheckpointForm
 from instar.weights.proof import checksum

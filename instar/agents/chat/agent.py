@@ -13,10 +13,10 @@ from instar.agents.chat.server import shared_server
 from instar.agents.chat.session import Session
 from instar.agents.result import Result, to_number, to_plain
 from instar.agents.runner import EpisodeError, Rollout, Runner, call_user
-from instar.images import data_url, images_in, map_images, open_image
 from instar.sampling_params import SamplingParams
-from instar.tokens.ledger import to_segments
+from instar.tokens.images import data_url, images_in, map_images, open_image
 from instar.tokens.template import Messages
+from instar.tokens.token_tree import to_segments
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, StopReason
 

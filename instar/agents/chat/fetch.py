@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from instar.agents.chat.calls import ApiError
-from instar.images import image_bytes
+from instar.tokens.images import image_bytes
 
 MAX_IMAGE_BYTES = 32 * 2**20
 _SECONDS = 30

@@ -24,9 +24,9 @@ from instar.agents.chat.messages import AnthropicMessages, anthropic_error
 from instar.agents.chat.responses import Responses
 from instar.agents.chat.session import Session
 from instar.agents.runner import Rollout
-from instar.seeds import derive_seed
 from instar.tokens.replies import Piece
 from instar_protocol.errors import InstarError, describe
+from instar_protocol.seeds import derive_seed
 
 log = logging.getLogger("instar.chat")
 

@@ -16,12 +16,12 @@ from instar.agents.chat.calls import FROZEN, POLICY, UNTRAINED, Answer, ApiError
 from instar.agents.chat.fetch import fetch_image
 from instar.agents.chat.responses import Stored
 from instar.agents.runner import EpisodeError, Rollout
-from instar.images import map_images
 from instar.tokens.chat import ChatFormat, Gallery
 from instar.tokens.history import History, parses_calls
-from instar.tokens.ledger import Context, Exchange
+from instar.tokens.images import map_images
 from instar.tokens.replies import Parser, Piece, Reader, reasoning_tokens
 from instar.tokens.template import THINKING_SWITCHES
+from instar.tokens.token_tree import Context, Exchange
 from instar_protocol.messages import Sampling, StopReason, Tokens
 
 

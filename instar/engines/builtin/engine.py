@@ -14,8 +14,9 @@ from instar.engines.builtin.forward import SeparateForward, SharedForward
 from instar.engines.builtin.sequence import Sequence, sample
 from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
-from instar.linear import speed_up_linear_layers
-from instar.models import (
+from instar.models.experts import Routing
+from instar.models.linear import speed_up_linear_layers
+from instar.models.loading import (
     attention_windows,
     avoid_cudnn_attention,
     gpu_uuid,
@@ -23,7 +24,6 @@ from instar.models import (
     longest_sequence,
     shares_images,
 )
-from instar.routing import Routing
 from instar.weights.files import stored_shapes
 from instar.weights.memory import free_bytes
 from instar.weights.naming import CheckpointForm

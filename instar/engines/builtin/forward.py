@@ -9,10 +9,10 @@ from instar.engines.builtin.attention import BACKEND, Span, Step, plan_blocks
 from instar.engines.builtin.prefix_cache import PrefixCache
 from instar.engines.builtin.sequence import Sequence
 from instar.engines.interface import EngineStats
-from instar.image_positions import GRID_MODELS, grid_positions
-from instar.images import image_inputs
-from instar.models import sees_images
-from instar.routing import Routing, compact
+from instar.models.experts import Routing, compact
+from instar.models.image_positions import GRID_MODELS, grid_positions
+from instar.models.loading import sees_images
+from instar.tokens.images import image_inputs
 from instar_protocol.messages import Image
 
 _HEADROOM = 8  # slots left for each running request, so that a new one is not evicted at once

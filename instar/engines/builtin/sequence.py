@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from instar.images import node_keys
-from instar.seeds import derive_seed
+from instar.tokens.images import node_keys
 from instar_protocol.messages import Generate, Image
+from instar_protocol.seeds import derive_seed
 
 
 @dataclass(eq=False)

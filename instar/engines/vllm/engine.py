@@ -26,9 +26,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
 from instar.engines.vllm.images import prompt_with_images
-from instar.models import blank_model, gpu_uuid, longest_sequence, sees_images
-from instar.routing import Routing, compact, expert_blocks
-from instar.seeds import derive_seed
+from instar.models.experts import Routing, compact, expert_blocks
+from instar.models.loading import blank_model, gpu_uuid, longest_sequence, sees_images
 from instar.weights.files import stored_shapes
 from instar.weights.naming import CheckpointForm
 from instar.weights.shards import check_tensors
@@ -36,6 +35,7 @@ from instar.weights.table import WeightTable
 from instar_protocol.codec import encode
 from instar_protocol.errors import InstarError, describe
 from instar_protocol.messages import Generate, PushPlan, Staging, TensorSpec, Tokens
+from instar_protocol.seeds import derive_seed
 
 log = logging.getLogger("instar.engine")
 

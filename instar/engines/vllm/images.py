@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.inputs import TokensPrompt
 
-from instar.images import open_image
+from instar.tokens.images import open_image
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Generate
 

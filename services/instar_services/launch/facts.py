@@ -52,7 +52,7 @@ def survey_model(question: Question) -> ModelFacts:
     """Raises InstarError if the model cannot be used so. It takes seconds, and touches no GPU."""
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "instar_services.survey"],
+            [sys.executable, "-P", "-m", "instar_services.launch.survey"],
             input=msgspec.json.encode(question),
             capture_output=True,
             env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"},

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from instar.run import records
+from instar.records import run_files
 from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.errors import InstarError
-from instar_services.backends import engine_backend
 from instar_services.config import Config, check_resume, dump_config, load_config
+from instar_services.config.backends import engine_backend
 from instar_services.launch import preflight, status
 from instar_services.launch.display import Display
 from instar_services.launch.machine import Machine
@@ -136,10 +136,10 @@ def claim(config: Config) -> Iterator[None]:
     if folder.is_dir() and any(folder.iterdir()) and not (folder / "run.lock").exists():
         raise InstarError(f"{folder} holds files that are not a run's; choose another run.dir")
     folder.mkdir(parents=True, exist_ok=True)
-    with records.lock(folder / "run.lock", f"a run is live in {folder}"):
-        if saved := records.checkpoints(folder):
-            check_resume(config, load_config(folder / records.CONFIG), int(saved[-1].name.removeprefix("step-")))
+    with run_files.lock(folder / "run.lock", f"a run is live in {folder}"):
+        if saved := run_files.checkpoints(folder):
+            check_resume(config, load_config(folder / run_files.CONFIG), int(saved[-1].name.removeprefix("step-")))
         elif (folder / "final").exists():
             raise InstarError(f"{folder} holds a finished run with no checkpoint; choose another run.dir")
-        records.replace_file(folder / records.CONFIG, dump_config(config))
+        run_files.replace_file(folder / run_files.CONFIG, dump_config(config))
         yield

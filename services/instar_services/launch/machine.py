@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from instar.run.records import CONFIG
+from instar.records.run_files import CONFIG
 from instar_services.config import Config
 from instar_services.launch.plan import Service, this_node, visible_gpus
 from instar_services.launch.processes import Children, Process

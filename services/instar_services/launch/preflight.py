@@ -6,11 +6,11 @@ import operator
 from pathlib import Path
 
 from instar import read_prompts
-from instar.images import images_in
+from instar.tokens.images import images_in
 from instar_protocol.errors import InstarError, describe
 from instar_services.config import Config
 from instar_services.config.checks import FUNCTIONS
-from instar_services.sources import read_source
+from instar_services.config.sources import read_source
 
 _ROWS_SEARCHED_FOR_IMAGES = 16
 

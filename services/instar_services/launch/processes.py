@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, Self
 
-from instar_services.logs import NEW_LIFE
+from instar_services.launch.logs import NEW_LIFE
 
 
 class Process(Protocol):

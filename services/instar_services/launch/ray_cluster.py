@@ -13,13 +13,13 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from instar.run.records import CONFIG
+from instar.records.run_files import CONFIG
 from instar_protocol.errors import InstarError
 from instar_services.config import Config
+from instar_services.launch.logs import NEW_LIFE
 from instar_services.launch.machine import Machine, start_service
 from instar_services.launch.plan import Node, Service
 from instar_services.launch.processes import Children, Process, RemoteProcess
-from instar_services.logs import NEW_LIFE
 
 _PLACE_SECONDS = 30.0
 

@@ -22,7 +22,7 @@ from typing import Any
 
 import msgspec
 
-from instar.run import records
+from instar.records import run_files
 from instar_protocol.actor import DRAIN_SECONDS
 from instar_protocol.errors import InstarError
 from instar_services.config import Config, load_config
@@ -63,7 +63,7 @@ class Allocation(Machine):
         self._config, key = config, secrets.token_hex(24)
         with super().opened(config, children), socket.create_server((self.host, 0), backlog=1024) as server:
             door = {"host": self.host, "port": server.getsockname()[1], "key": key, "gpus": self.nodes[0].gpus}
-            records.replace_file(self._folder / _DOOR, json.dumps(door), mode=0o600)
+            run_files.replace_file(self._folder / _DOOR, json.dumps(door), mode=0o600)
             Thread(target=self._accept, args=(server, key), name="nodes", daemon=True).start()
             try:
                 self._gather()
@@ -184,7 +184,7 @@ class _NodeProcess(RemoteProcess):
 def serve_node(folder: Path, index: int | None) -> None:
     """Follows the launcher's orders until it ends. A node with no index is lent, and leaves on SIGTERM."""
     connection, host, door = _find_launcher(folder)
-    node, config, leave = this_node(), load_config(folder / records.CONFIG), Event()
+    node, config, leave = this_node(), load_config(folder / run_files.CONFIG), Event()
     if index is None and door["gpus"] and config.model.device != "cpu" and node.gpus < config.engine.ranks:
         raise InstarError(f"an engine of this run needs {config.engine.ranks} GPUs, and this node shows {node.gpus}")
     # Slurm signals all nodes at once, and the trainer's ranks here must live until they have saved.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from instar.run.records import replace_file
+from instar.records.run_files import replace_file
 from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.bus import Bus
 from instar_protocol.errors import InstarError

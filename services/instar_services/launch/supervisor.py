@@ -11,14 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from instar.run import records
+from instar.records import run_files
 from instar_protocol.access import BusAddress
 from instar_protocol.actor import DRAIN_SECONDS
 from instar_protocol.bus import Bus
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Heartbeat, Message
-from instar_services import logs
-from instar_services.launch import status
+from instar_services.launch import logs, status
 from instar_services.launch.display import Display, Follower
 from instar_services.launch.machine import Machine
 from instar_services.launch.plan import Service
@@ -64,7 +63,7 @@ class Supervisor:
 
     def __post_init__(self) -> None:
         self._lives = {name: _Life() for name in self.children.running}
-        self._metrics = Follower(self.folder / records.METRICS)
+        self._metrics = Follower(self.folder / run_files.METRICS)
         self._services: dict[str, Service] = {}
         self._guests: set[str] = set()
         self._logs: dict[str, Follower] = {}

@@ -9,7 +9,7 @@ from threading import Event, Thread
 
 import msgspec
 
-from instar.run.records import METRICS
+from instar.records.run_files import METRICS
 from instar_protocol.errors import InstarError, describe
 from instar_services.config import Config
 from instar_services.launch.display import Display, Follower

@@ -1,0 +1,1 @@
+"""A run's files: writing them, reading them, exports and the report."""

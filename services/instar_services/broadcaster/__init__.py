@@ -1,0 +1,1 @@
+"""The broadcaster: orders each push of weights, and announces it."""

@@ -1,0 +1,1 @@
+"""The engine service: samples tokens, and takes pushes between them."""

@@ -1,0 +1,1 @@
+"""The router: decides which engine serves each request."""

@@ -1,0 +1,1 @@
+"""The trainer service: runs the stock training loop, or the user's."""

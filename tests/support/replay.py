@@ -1,0 +1,50 @@
+"""The test of routing replay that every loader must pass."""
+
+import asyncio
+
+import torch
+
+from engine_contract import PROMPT, complete, request
+from instar.engines.builtin.engine import BuiltinEngine
+from instar.models.experts import Routing, expert_blocks, router_of
+from instar.run.consistency import compare, probe_batch
+from instar.run.crew import Crew
+from tiny import tiny_tokenizer
+
+
+def sampled_batch(model):
+    """Eight replies from the built-in engine, with their routes."""
+
+    async def sample():
+        engine = BuiltinEngine(model, tiny_tokenizer())
+        engine.version = 0
+        return await asyncio.gather(*(complete(engine, generate) for generate in requests))
+
+    requests = [request(PROMPT, 20, seed, experts_from=0) for seed in range(8)]
+    return probe_batch(requests, {"engine": asyncio.run(sample())}, version=0)
+
+
+def plain_routes(model, token_ids):
+    routing = Routing(model)
+    model(torch.tensor([token_ids]))
+    return routing.used().numpy()
+
+
+def routers_of(policy):
+    return [router_of(block).weight for block in expert_blocks(policy.model).values()]
+
+
+def nudge_routers(policy):
+    torch.manual_seed(0)
+    for weight in routers_of(policy):
+        weight.data += 0.15 * weight.data.std() * torch.randn_like(weight)
+
+
+def assert_replay_restores_the_engines_experts(policy, batch):
+    crew = Crew()
+    crew.policy = policy
+    assert compare(crew, batch)[0].gap < 1e-4
+    nudge_routers(policy)
+    (replayed,), (free,) = compare(crew, batch), compare(crew, batch, replay=False)
+    assert replayed.expert_agreement == 1 and free.expert_agreement < 0.95
+    assert replayed.gap < free.gap

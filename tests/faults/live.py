@@ -15,7 +15,7 @@ from cluster import wait_until
 from instar import Mix, read_prompts
 from instar.records import run_files
 from instar.records.export import export
-from instar.run.consistency import check_token_identity
+from instar.tokens.token_tree import check_token_identity
 from instar_protocol.access import Credentials
 from instar_protocol.messages import Group, StepEvent
 from instar_services.launch import status

@@ -23,7 +23,7 @@ from instar_protocol.messages import PushPlan, Sampling, Task, Tokens, VersionRe
 from instar_services.agent_pool import service as agent_pool
 from instar_services.config import EngineConfig, load_config
 from instar_services.engine import service as engine_service
-from instar_services.trainer import service as trainer
+from instar_services.trainer import loop as trainer
 from loops import PROMPTS, SHORT, learn, metrics_of, rows_of
 from tiny import plain_logprobs, tiny_model, tiny_tokenizer
 

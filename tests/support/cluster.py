@@ -21,7 +21,7 @@ from instar_services.engine import service as engine_service
 from instar_services.engine.service import EngineService
 from instar_services.router import service as router
 from instar_services.router.service import Router
-from instar_services.trainer import service as trainer
+from instar_services.trainer import loop as trainer
 from tiny import tiny_model, tiny_tokenizer
 
 

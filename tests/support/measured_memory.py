@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from instar.weights import ranks
-from instar_services.trainer.update import load_policy, make_optimizer
+from instar_services.trainer.setup import load_policy, make_optimizer
 from tiny import batch_of, segment
 
 

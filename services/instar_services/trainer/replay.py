@@ -17,7 +17,7 @@ from instar.run.metrics import batch_metrics, training_metrics, whole_tally
 from instar.weights import ranks
 from instar_services.config import Config, dump_config, load_config
 from instar_services.launch.display import Display
-from instar_services.trainer.service import warm_start
+from instar_services.trainer.loop import warm_start
 from instar_services.trainer.update import Learner
 
 _CHANGEABLE = ("train.", "lora.", "sft.", "model.", "run.seed")

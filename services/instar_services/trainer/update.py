@@ -13,42 +13,11 @@ import instar
 from instar import algorithms
 from instar.data.user_files import load_function
 from instar_services.config import Config
+from instar_services.trainer.setup import load_policy, make_optimizer
 
 _MAX_SKIPPED_STEPS = 5
 # From a part and its old log-probs to an advantage for each of its tokens.
 Advantages = Callable[[instar.MicroBatch, torch.Tensor], torch.Tensor]
-
-
-def load_policy(config: Config, frozen: bool = False) -> instar.Policy:
-    train, lora = config.train, config.lora
-    policy = instar.Policy.load(
-        config.model.name,
-        dtype=config.model.dtype,
-        device=config.model.device,
-        loader=train.loader,
-        activation_checkpointing=train.activation_checkpointing,
-        tensor_parallel=train.tensor_parallel,
-        expert_parallel=train.expert_parallel,
-        context_parallel=train.context_parallel,
-        lora=instar.Lora(lora.rank, lora.alpha, lora.targets) if lora.rank else None,
-        value_head=train.estimator == "gae" and not frozen,
-        processor_args=config.model.processor_args,
-        template_args=config.model.template_args,
-    )
-    if train.freeze_router:
-        policy.freeze_router()
-    if train.freeze_vision:
-        policy.freeze_vision()
-    return policy
-
-
-def make_optimizer(policy: instar.Policy, config: Config, lr: float) -> torch.optim.Optimizer:
-    """Each group keeps its peak rate as `peak_lr`."""
-    train, head = config.train, policy.value_head
-    groups = [{"params": [p for p in policy.parameters() if p is not head], "peak_lr": lr}]
-    groups += [] if head is None else [{"params": [head], "peak_lr": train.value_lr}]
-    adamw = instar.OffloadedAdamW if train.offload_optimizer else torch.optim.AdamW
-    return adamw(groups, lr, weight_decay=train.weight_decay, fused=True)
 
 
 class Learner:

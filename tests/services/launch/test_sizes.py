@@ -25,7 +25,7 @@ from instar_services.launch.helm import helm_values
 from instar_services.launch.machine import Machine
 from instar_services.launch.memory import GIB
 from instar_services.launch.plan import Node, plan_services
-from instar_services.trainer.update import load_policy, make_optimizer
+from instar_services.trainer.setup import load_policy, make_optimizer
 from ranks_program import train_on_ranks
 from tiny import batch_of, saved, segment, tiny_model, tiny_tokenizer
 

@@ -6,7 +6,7 @@ import torch
 
 from instar import Batch, Episode, Group, Prompt, Turn
 from instar_services.config import load_config
-from instar_services.trainer.service import train
+from instar_services.trainer.loop import train
 from oracle import Oracle, plain_model
 from tiny import plain_logprobs, saved, segment, tiny_model
 

@@ -11,92 +11,133 @@ from instar_protocol.messages import Episode, Group, Segment
 
 @dataclass
 class BatchStatistics:
-    """What the trainer saw of a batch. Packing and correction add to it, and the run reports it."""
+    """What one rank of the trainer saw of a batch. Micro-batches add to it, and the run reports it."""
 
-    forwarded_tokens: int = 0
-    scored_parts: int = 0
-    scored_tokens: int = 0
-    gap: float = 0.0  # the sum of |trainer's log-prob - engine's| over them
+    forwarded_tokens: int = 0  # inputs that went through the model
+    scored_parts: int = 0  # micro-batches whose correction was recorded
+    scored_tokens: int = 0  # the trained tokens in those
+    gap: float = 0.0  # the sum over these tokens of |trainer's log-prob - engine's|
     sequences: int = 0
-    gated: int = 0
+    gated: int = 0  # sequences that the gate left out
     fresh_gaps: list[float] = field(default_factory=list)  # of tokens that the trainer's own weights sampled
 
+    def add_scores(self, gaps: torch.Tensor, gated: torch.Tensor, fresh: torch.Tensor) -> None:
+        """Counts one micro-batch. `gaps` and `fresh` have shape [tokens], and `gated` [sequences]."""
+        if not self.scored_parts:  # a loop may update its weights between micro-batches, but not before the first
+            self.fresh_gaps = gaps[fresh].tolist()
+        self.scored_parts += 1
+        self.scored_tokens += len(gaps)
+        self.gap += float(gaps.sum())
+        self.sequences += len(gated)
+        self.gated += int(gated.sum())
+
     @classmethod
-    def total(cls, tallies: list["BatchStatistics"]) -> "BatchStatistics":
-        empty = vars(cls())
-        return cls(**{key: sum((getattr(tally, key) for tally in tallies), empty[key]) for key in empty})
+    def total(cls, by_rank: list["BatchStatistics"]) -> "BatchStatistics":
+        """Adds up several ranks' statistics, field by field."""
+        zeros = vars(cls())
+        return cls(**{name: sum((getattr(each, name) for each in by_rank), zero) for name, zero in zeros.items()})
 
 
 @dataclass(frozen=True)
 class BatchTurns:
-    """An entry for each reply of a batch, episode by episode."""
+    """Vectors with an entry for each reply of a batch, episode by episode."""
 
-    episode_ids: torch.Tensor
+    episode_ids: torch.Tensor  # indexes into the batch's episodes
     numbers: torch.Tensor  # within the episode, from 0
     rewards: torch.Tensor
 
 
 @dataclass(frozen=True)
 class BatchTokens:
-    """An entry for each trainable token of a batch. `part.token_index` picks a part's out of such vectors."""
+    """Vectors with an entry for each trainable token of a batch. A micro-batch's `token_index` indexes into them."""
 
-    episode_ids: torch.Tensor
+    episode_ids: torch.Tensor  # indexes into the batch's episodes
     turn_ids: torch.Tensor  # indexes into the batch's turns
-    behaviour_logprobs: torch.Tensor
+    behaviour_logprobs: torch.Tensor  # the engine's, as it sampled the token
     rewards: torch.Tensor  # each turn's, at the last trainable token up to its end
 
 
 @dataclass
 class Batch:
-    """A loop may change its groups and episodes: everything else is worked out from them when asked for."""
+    """The groups of episodes that one step trains on.
+
+    A loop may change `groups` and their episodes: everything else is worked out from them at each call.
+    """
 
     step: int  # from 1
     version: int  # of the weights that train on it
     groups: list[Group]
-    max_lag: int
+    max_lag: int  # tokens that were sampled more versions ago than this do not train
     tally: BatchStatistics = field(default_factory=BatchStatistics, repr=False)
 
     @property
     def episodes(self) -> list[Episode]:
-        """Those that got a reward. `rewards`, `group_ids` and advantages follow this order."""
+        """The episodes that got a reward. `rewards`, `group_ids` and advantages follow this order."""
         return [episode for group in self.groups for episode in group.episodes]
 
     @property
     def rewards(self) -> torch.Tensor:
+        """Each episode's reward: [episodes], in float64."""
         return torch.tensor([episode.reward for episode in self.episodes], dtype=torch.float64)
 
     @property
     def group_ids(self) -> torch.Tensor:
+        """Each episode's index into `groups`: [episodes]."""
         return torch.tensor([index for index, group in enumerate(self.groups) for _ in group.episodes])
 
     def turns(self) -> BatchTurns:
-        rows = [(i, n, t.reward) for i, episode in enumerate(self.episodes) for n, t in enumerate(episode.turns)]
+        """Lists the batch's replies, for advantages by turn."""
+        rows = [
+            (index, number, turn.reward)
+            for index, episode in enumerate(self.episodes)
+            for number, turn in enumerate(episode.turns)
+        ]
         episode_ids, numbers, rewards = torch.tensor(rows, dtype=torch.float64).reshape(-1, 3).T
         return BatchTurns(episode_ids.long(), numbers.long(), rewards)
 
     def tokens(self) -> BatchTokens:
-        columns, first_turn = [], 0
+        """Lists the batch's trainable tokens, episode by episode and segment by segment."""
+        episode_ids, turn_ids, logprobs, rewards = [], [], [], []
+        earlier_turns = 0
         for index, episode in enumerate(self.episodes):
-            numbers = [np.zeros(len(segment.token_ids), np.int64) for segment in episode.segments]
-            for number, turn in enumerate(episode.turns):
-                numbers[turn.segment][turn.start : turn.end] = number
-            mask = np.concatenate([self.trainable(segment) for segment in episode.segments])
-            turn_ids, rewards = np.concatenate(numbers)[mask], np.zeros(mask.sum(), np.float32)
-            ends, end = {number: place for place, number in enumerate(turn_ids.tolist())}, None
-            for number, turn in enumerate(episode.turns):
-                if (end := ends.get(number, end)) is not None:
-                    rewards[end] += turn.reward
-            logprobs = np.concatenate([segment.logprobs for segment in episode.segments])[mask]
-            columns.append((np.full(len(turn_ids), index), first_turn + turn_ids, logprobs, rewards))
-            first_turn += len(episode.turns)
-        return BatchTokens(*(torch.from_numpy(np.concatenate(column)) for column in zip(*columns, strict=True)))
+            trainable = np.concatenate([self.trainable(segment) for segment in episode.segments])
+            turn_numbers = _turn_numbers(episode)[trainable]
+            episode_ids.append(np.full(len(turn_numbers), index))
+            turn_ids.append(earlier_turns + turn_numbers)
+            logprobs.append(np.concatenate([segment.logprobs for segment in episode.segments])[trainable])
+            rewards.append(_token_rewards(episode, turn_numbers))
+            earlier_turns += len(episode.turns)
+        columns = (episode_ids, turn_ids, logprobs, rewards)
+        return BatchTokens(*(torch.from_numpy(np.concatenate(column)) for column in columns))
 
     def segments(self) -> Iterator[tuple[int, Segment]]:
-        """Each segment with its episode's index."""
+        """Yields each segment after its episode's index."""
         for index, episode in enumerate(self.episodes):
             for segment in episode.segments:
                 yield index, segment
 
     def trainable(self, segment: Segment) -> np.ndarray:
-        """The sampled tokens that are young enough. A greedy choice has no gradient."""
-        return segment.loss_mask & (self.version - segment.versions <= self.max_lag) & (segment.temperatures > 0)
+        """Returns which of the segment's tokens train: the policy's own, unless they are too old or greedy."""
+        is_young = self.version - segment.versions <= self.max_lag
+        is_random = segment.temperatures > 0  # a greedy choice has no gradient
+        return segment.loss_mask & is_young & is_random
+
+
+def _turn_numbers(episode: Episode) -> np.ndarray:
+    """For each token of the episode's segments laid end to end, the number of its turn. Context gets 0."""
+    by_segment = [np.zeros(len(segment.token_ids), np.int64) for segment in episode.segments]
+    for number, turn in enumerate(episode.turns):
+        by_segment[turn.segment][turn.start : turn.end] = number
+    return np.concatenate(by_segment)
+
+
+def _token_rewards(episode: Episode, turn_numbers: np.ndarray) -> np.ndarray:
+    """Puts each turn's reward on its last trainable token, or if it has none, on that of the latest turn before it."""
+    rewards = np.zeros(len(turn_numbers), np.float32)
+    last_token_of_turn = {number: place for place, number in enumerate(turn_numbers.tolist())}
+    place = None
+    for number, turn in enumerate(episode.turns):
+        place = last_token_of_turn.get(number, place)
+        if place is not None:
+            rewards[place] += turn.reward
+    return rewards

@@ -10,12 +10,14 @@ from instar.algorithms.advantages import (
     reinforce_baseline,
     rloo,
 )
-from instar.algorithms.correction import importance_weights
+from instar.algorithms.correction import Correction, off_policy_correction
 from instar.algorithms.filters import has_varied_scores
-from instar.algorithms.losses import cispo, gspo, kl_penalty, policy_loss, ppo_clip, sequence_mean, token_mean
+from instar.algorithms.losses import cispo, gspo, kl_penalty, ppo_clip, sequence_mean, token_mean
 from instar.algorithms.schedules import lr_factor
+from instar.algorithms.shorthands import importance_weights, policy_loss
 
 __all__ = [
+    "Correction",
     "cispo",
     "discounted_returns",
     "dr_grpo",
@@ -26,6 +28,7 @@ __all__ = [
     "importance_weights",
     "kl_penalty",
     "lr_factor",
+    "off_policy_correction",
     "on_policy_distill",
     "policy_loss",
     "ppo_clip",

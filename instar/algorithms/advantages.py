@@ -1,22 +1,28 @@
-"""From rewards to advantages. The estimators that take `group_ids` return an entry for each reward."""
+"""From rewards to advantages.
+
+An estimator takes `rewards` and `group_ids`, each of shape [episodes], and returns float32 advantages of that shape.
+To add one, write it here, export it from this package, and list it in the config's checks.
+"""
 
 from collections.abc import Callable
 
 import torch
 
+_EPSILON = 1e-8
+
 
 def grpo(rewards: torch.Tensor, group_ids: torch.Tensor) -> torch.Tensor:
-    """Each reward's distance from its group's mean, in sample deviations."""
-    return _within_groups(rewards, group_ids, lambda r: (r - r.mean()) / (r.std() + 1e-8))
+    """GRPO: each reward minus its group's mean, over the group's sample standard deviation."""
+    return _within_groups(rewards, group_ids, lambda r: (r - r.mean()) / (r.std() + _EPSILON))
 
 
 def dr_grpo(rewards: torch.Tensor, group_ids: torch.Tensor) -> torch.Tensor:
-    """Each reward less its group's mean."""
+    """Dr. GRPO: each reward minus its group's mean."""
     return _within_groups(rewards, group_ids, lambda r: r - r.mean())
 
 
 def rloo(rewards: torch.Tensor, group_ids: torch.Tensor) -> torch.Tensor:
-    """Each reward less the mean of the others in its group."""
+    """RLOO: each reward minus the mean of the other rewards in its group."""
     return _within_groups(rewards, group_ids, lambda r: r - (r.sum() - r) / (len(r) - 1))
 
 
@@ -26,14 +32,18 @@ def reinforce(rewards: torch.Tensor, group_ids: torch.Tensor) -> torch.Tensor:
 
 
 def reinforce_baseline(rewards: torch.Tensor, group_ids: torch.Tensor) -> torch.Tensor:
-    """Each reward less its group's mean, in the sample deviation of those differences over the batch."""
+    """Each reward minus its group's mean, over the sample standard deviation of those differences in the batch."""
     centred = dr_grpo(rewards, group_ids)
-    return centred / (centred.std() + 1e-8) if centred.any() else centred
+    return centred / (centred.std() + _EPSILON) if centred.any() else centred
 
 
 def discounted_returns(rewards: torch.Tensor, episode_ids: torch.Tensor, gamma: float = 1.0) -> torch.Tensor:
-    """Each reward plus the later ones of its episode, whose entries must be next to each other."""
-    returns, episodes = rewards.tolist(), episode_ids.tolist()
+    """Adds to each reward the later rewards of its episode, discounted by `gamma`.
+
+    Arguments and result have an entry for each turn or token. An episode's entries must be adjacent, in order of time.
+    """
+    returns = rewards.tolist()
+    episodes = episode_ids.tolist()
     for index in reversed(range(len(returns) - 1)):
         if episodes[index] == episodes[index + 1]:
             returns[index] += gamma * returns[index + 1]
@@ -43,21 +53,26 @@ def discounted_returns(rewards: torch.Tensor, episode_ids: torch.Tensor, gamma: 
 def gae(
     rewards: torch.Tensor, values: torch.Tensor, episode_ids: torch.Tensor, gamma: float = 1.0, lam: float = 1.0
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Advantages and value targets, with an entry for each token. Nothing is owed after an episode's last."""
-    following = torch.zeros_like(values)
-    following[:-1] = values[1:] * (episode_ids[1:] == episode_ids[:-1])
-    advantages = discounted_returns(rewards + gamma * following - values, episode_ids, gamma * lam)
+    """Generalised advantage estimation. Returns the advantages, and the targets for the values.
+
+    All have shape [tokens], ordered as for `discounted_returns`. The value after an episode's last token is 0.
+    """
+    next_values = torch.zeros_like(values)
+    next_values[:-1] = values[1:] * (episode_ids[1:] == episode_ids[:-1])
+    td_errors = rewards + gamma * next_values - values
+    advantages = discounted_returns(td_errors, episode_ids, gamma * lam)
     return advantages, advantages + values
 
 
 def on_policy_distill(logprobs: torch.Tensor, teacher_logprobs: torch.Tensor) -> torch.Tensor:
-    """For each token, minus its estimate of the reverse KL from the teacher."""
+    """Returns each token's advantage [tokens]: the negative of its estimate of the reverse KL from the teacher."""
     return teacher_logprobs - logprobs.detach()
 
 
 def _within_groups(
     rewards: torch.Tensor, group_ids: torch.Tensor, estimate: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
+    """Applies `estimate` to each group's rewards, in float64."""
     advantages = torch.zeros(len(rewards), dtype=torch.float64, device=rewards.device)
     for group in group_ids.unique():
         members = group_ids == group

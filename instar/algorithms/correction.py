@@ -1,52 +1,65 @@
 """Correction for tokens that an older policy sampled."""
 
+from dataclasses import dataclass
+
 import torch
 
-from instar.policy.packing import MicroBatch
 from instar_protocol.errors import InstarError
 
 
+@dataclass(frozen=True)
+class Correction:
+    """The result of `off_policy_correction`."""
+
+    weights: torch.Tensor  # [tokens], to multiply each token's loss by
+    gaps: torch.Tensor  # [tokens], the distance between the trainer's log-prob and the engine's
+    gated: torch.Tensor  # [sequences], whether the gate gave the whole sequence weight 0
+
+
 @torch.no_grad()
-def importance_weights(
+def off_policy_correction(
     logprobs: torch.Tensor,
-    part: MicroBatch,
+    behaviour_logprobs: torch.Tensor,
+    sequence_ids: torch.Tensor,
     *,
     level: str = "token",
     mode: str = "truncate",
     bounds: tuple[float, float] = (0.5, 2.0),
     gate: tuple[float, float] = (0.5, 2.0),
-) -> torch.Tensor:
-    """For each token, the trainer's probability over the behaviour policy's.
+) -> Correction:
+    """Weighs each token by the trainer's probability over that of the behaviour policy, which sampled it.
 
-    `level` takes the "token"'s own ratio, or its "sequence"'s product, or their "geometric" mean. `mode` has
-    it "truncate" at the upper bound, "clip" to both, or "mask" a ratio outside them. A sequence whose
-    geometric mean lies outside `gate` gets weight 0 throughout. `part.tally` notes that, and the gaps.
+    Args:
+        logprobs: [tokens], the trainer's, from before the batch's first update.
+        behaviour_logprobs: [tokens], the engine's.
+        sequence_ids: [tokens], which number the sequences from 0.
+        level: the ratio to use: the "token"'s own, the product over its "sequence", or their "geometric" mean.
+        mode: whether to "truncate" a ratio at the upper bound, "clip" it to both, or "mask" one outside them.
+        bounds: for the ratio.
+        gate: a sequence whose geometric mean ratio lies outside these bounds gets weight 0 throughout.
     """
-    log_ratios, ids = logprobs - part.behaviour_logprobs, part.sequence_ids
-    means = sequence_means(log_ratios, ids)
-    levels = {"token": log_ratios, "sequence": (means * ids.bincount())[ids], "geometric": means[ids]}
-    if level not in levels or mode not in ("truncate", "clip", "mask"):
+    if level not in ("token", "sequence", "geometric") or mode not in ("truncate", "clip", "mask"):
         raise InstarError(f"there is no correction of level {level!r} and mode {mode!r}")
-    ratios, (low, high) = levels[level].exp(), bounds
+    log_ratios = logprobs - behaviour_logprobs
+    mean_log_ratios = sequence_means(log_ratios, sequence_ids)
+    if level == "token":
+        ratios = log_ratios.exp()
+    elif level == "sequence":
+        ratios = (mean_log_ratios * sequence_ids.bincount())[sequence_ids].exp()
+    else:
+        ratios = mean_log_ratios[sequence_ids].exp()
+
+    low, high = bounds
     weights = ratios.clamp(low if mode == "clip" else 0, high)
     if mode == "mask":
         weights = weights.masked_fill((ratios < low) | (ratios > high), 0)
-    gated = (means.exp() < gate[0]) | (means.exp() > gate[1])
-    _note(part, log_ratios.abs(), gated)
-    return weights.masked_fill(gated[ids], 0)
+
+    geometric_means = mean_log_ratios.exp()
+    gated = (geometric_means < gate[0]) | (geometric_means > gate[1])
+    return Correction(weights=weights.masked_fill(gated[sequence_ids], 0), gaps=log_ratios.abs(), gated=gated)
 
 
 def sequence_means(values: torch.Tensor, sequence_ids: torch.Tensor) -> torch.Tensor:
+    """Averages `values` [tokens] within each sequence, to [sequences]."""
     lengths = sequence_ids.bincount()
     return values.new_zeros(len(lengths)).index_add(0, sequence_ids, values) / lengths
-
-
-def _note(part: MicroBatch, gaps: torch.Tensor, gated: torch.Tensor) -> None:
-    tally = part.tally
-    if not tally.scored_parts:  # a loop may update its weights between parts, but not before the first
-        tally.fresh_gaps = gaps[part.fresh].tolist()
-    tally.scored_parts += 1
-    tally.scored_tokens += len(gaps)
-    tally.gap += float(gaps.sum())
-    tally.sequences += len(gated)
-    tally.gated += int(gated.sum())

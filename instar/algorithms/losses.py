@@ -1,31 +1,20 @@
-"""Losses with an entry for each token, and the means that make a part's share of its batch's loss.
+"""Losses with an entry for each token, and the means that make a micro-batch's share of its batch's loss.
 
-`old_logprobs` are the trainer's own, from before the batch's first update. With one update for each batch
-they are `logprobs.detach()`, and then every policy loss here has the gradient of `policy_loss`.
+Each tensor argument has shape [tokens]. `old_logprobs` are the trainer's own, from before the batch's first update.
+With one update for each batch they are `logprobs.detach()`, and every policy loss has the plain policy gradient.
 """
+
+from typing import TYPE_CHECKING
 
 import torch
 
-from instar.algorithms.correction import importance_weights, sequence_means
-from instar.policy.packing import MicroBatch
+from instar.algorithms.correction import sequence_means
 from instar_protocol.errors import InstarError
 
+if TYPE_CHECKING:
+    from instar.policy.packing import MicroBatch
+
 _MAX_LOG_RATIO = 20.0  # beyond it exp() soon overflows, and a clipped token's gradient would be 0 times inf
-
-
-def policy_loss(
-    logprobs: torch.Tensor, part: MicroBatch, advantages: torch.Tensor, weights: torch.Tensor | None = None
-) -> torch.Tensor:
-    """The policy gradient, as a mean over the batch's trainable tokens.
-
-    `advantages` has an entry for each episode of the batch. `weights` defaults to `importance_weights`.
-    """
-    if weights is None:
-        weights = importance_weights(logprobs, part)
-    if advantages.shape != (part.batch_episodes,):  # another shape would index or broadcast without complaint
-        raise InstarError(f"advantages have shape {[*advantages.shape]} for {part.batch_episodes} episodes")
-    _check_alike(logprobs, weights)
-    return token_mean(-weights * advantages.to(logprobs)[part.episode_ids] * logprobs, part)
 
 
 def ppo_clip(
@@ -37,11 +26,16 @@ def ppo_clip(
     high: float = 0.2,
     dual: float | None = None,
 ) -> torch.Tensor:
-    """No gain from a ratio outside 1 - low to 1 + high. Under a negative advantage, none above `dual`."""
-    _check_alike(logprobs, old_logprobs, advantages)
+    """PPO's clipped loss, which gains nothing from a ratio outside 1 - `low` to 1 + `high`.
+
+    With `dual`, a token of negative advantage also has no gradient once its ratio is above that.
+    """
+    check_alike(logprobs, old_logprobs, advantages)
     ratios = _ratios(logprobs, old_logprobs)
     losses = torch.maximum(-advantages * ratios, -advantages * ratios.clamp(1 - low, 1 + high))
-    return losses if dual is None else torch.where(advantages < 0, losses.minimum(-advantages * dual), losses)
+    if dual is None:
+        return losses
+    return torch.where(advantages < 0, losses.minimum(-advantages * dual), losses)
 
 
 def gspo(
@@ -53,18 +47,21 @@ def gspo(
     low: float = 3e-4,
     high: float = 4e-4,
 ) -> torch.Tensor:
-    """PPO's clip on each sequence's geometric mean ratio. The paper takes its `sequence_mean`."""
-    _check_alike(logprobs, old_logprobs, sequence_ids)
+    """GSPO's loss: PPO's clip on each sequence's geometric mean ratio. The paper averages it by `sequence_mean`."""
+    check_alike(logprobs, old_logprobs, sequence_ids)
     log_ratios = sequence_means(logprobs.detach() - old_logprobs, sequence_ids)[sequence_ids]
-    return ppo_clip(logprobs, logprobs.detach() - log_ratios, advantages, low=low, high=high)
+    # Against these, each token's ratio is its sequence's, and its gradient stays its own.
+    shifted_logprobs = logprobs.detach() - log_ratios
+    return ppo_clip(logprobs, shifted_logprobs, advantages, low=low, high=high)
 
 
 def cispo(
     logprobs: torch.Tensor, old_logprobs: torch.Tensor, advantages: torch.Tensor, *, low: float = 1.0, high: float = 4.0
 ) -> torch.Tensor:
-    """Clips each token's weight to 1 - low to 1 + high, and so keeps a gradient for all."""
-    _check_alike(logprobs, old_logprobs, advantages)
-    return -_ratios(logprobs, old_logprobs).clamp(1 - low, 1 + high).detach() * advantages * logprobs
+    """CISPO's loss, which clips each token's weight to 1 - `low` to 1 + `high`, and so keeps every token's gradient."""
+    check_alike(logprobs, old_logprobs, advantages)
+    weights = _ratios(logprobs, old_logprobs).clamp(1 - low, 1 + high).detach()
+    return -weights * advantages * logprobs
 
 
 def kl_penalty(
@@ -75,8 +72,9 @@ def kl_penalty(
     Differentiating the bare estimate would give k1 no gradient on average, and k3 that of the opposite KL.
     So each is weighted by the ratio, in the way that makes its expected gradient this KL's.
     """
-    _check_alike(logprobs, old_logprobs, reference_logprobs)
-    ratios, gaps = _ratios(logprobs, old_logprobs), logprobs - reference_logprobs
+    check_alike(logprobs, old_logprobs, reference_logprobs)
+    ratios = _ratios(logprobs, old_logprobs)
+    gaps = logprobs - reference_logprobs
     if estimator == "k1":
         return ratios * gaps
     if estimator == "k2":
@@ -86,15 +84,15 @@ def kl_penalty(
     raise InstarError(f"the KL estimator must be 'k1', 'k2' or 'k3', not {estimator!r}")
 
 
-def token_mean(losses: torch.Tensor, part: MicroBatch) -> torch.Tensor:
-    """Each of the batch's tokens weighs the same."""
-    _check_alike(losses, part.token_ids)
+def token_mean(losses: torch.Tensor, part: "MicroBatch") -> torch.Tensor:
+    """Returns the micro-batch's share of a mean in which each of the batch's trainable tokens weighs the same."""
+    check_alike(losses, part.token_ids)
     return losses.sum() / part.batch_tokens
 
 
-def sequence_mean(losses: torch.Tensor, part: MicroBatch) -> torch.Tensor:
-    """Each of the batch's episodes weighs the same, however many tokens and segments it has."""
-    _check_alike(losses, part.token_ids)
+def sequence_mean(losses: torch.Tensor, part: "MicroBatch") -> torch.Tensor:
+    """Returns the micro-batch's share of a mean in which each of the batch's episodes weighs the same."""
+    check_alike(losses, part.token_ids)
     return (losses / part.episode_tokens).sum() / part.batch_episodes
 
 
@@ -102,7 +100,8 @@ def _ratios(logprobs: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
     return (logprobs - others).clamp(max=_MAX_LOG_RATIO).exp()
 
 
-def _check_alike(*tensors: torch.Tensor) -> None:
+def check_alike(*tensors: torch.Tensor) -> None:
+    """Refuses tensors of different shapes, which would broadcast into a wrong loss."""
     if len({tensor.shape for tensor in tensors}) > 1:
         shapes = " and ".join(str([*tensor.shape]) for tensor in tensors)
         raise InstarError(f"each of these needs an entry for each of the part's tokens, but they have {shapes}")

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from instar.algorithms import Correction
 from instar.batch import Batch, BatchStatistics
 from instar.tokens.images import node_keys
 from instar_protocol.errors import InstarError
@@ -44,6 +45,10 @@ class MicroBatch:
     batch_episodes: int
     layout: Layout
     tally: BatchStatistics
+
+    def record(self, correction: Correction) -> None:
+        """Adds the correction's gaps and gated sequences to the step's metrics and its consistency check."""
+        self.tally.add_scores(correction.gaps, correction.gated, self.fresh)
 
 
 Part = MicroBatch  # the same class, by its first name

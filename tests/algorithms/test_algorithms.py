@@ -35,6 +35,16 @@ def test_the_loss_is_a_mean_over_the_batchs_tokens_for_any_split(max_tokens):
     assert sum(losses).item() == pytest.approx(1.0)
 
 
+def test_a_correction_counts_in_the_metrics_only_once_it_is_recorded():
+    (part,) = parts_of(segment([3, 4, 5], [0, 1, 1], logprobs=-3.0))
+    correction = algorithms.off_policy_correction(
+        torch.tensor([-1.0, -2.0]), part.behaviour_logprobs, part.sequence_ids
+    )
+    assert correction.gated.tolist() == [True] and part.tally.sequences == 0
+    part.record(correction)
+    assert (part.tally.gated, part.tally.sequences, part.tally.gap) == (1, 1, 3.0)
+
+
 def test_ratios_are_truncated_per_token_behind_a_gate_on_each_sequence():
     (part,) = parts_of(*(segment([first, 4, 5], [0, 1, 1], logprobs=-3.0) for first in (3, 4, 5)))
     ratios = torch.tensor([3.0, 0.25, 0.4, 0.6, 2.5, 1.7])  # geometric means: 0.87, 0.49, 2.06

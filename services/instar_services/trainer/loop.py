@@ -1,7 +1,8 @@
-"""The stock training loop. It uses the public library alone, so it is also a loop to copy."""
+"""The stock training loop. Each step's update is in update.py."""
 
 import logging
 import math
+from collections.abc import Callable
 
 import instar
 from instar import algorithms
@@ -16,22 +17,25 @@ log = logging.getLogger("instar.trainer")
 
 
 def train(run: instar.Run, config: Config) -> None:
-    rollout, settings = config.rollout, config.train
-    prompts = training_prompts(config) if ranks.rank() == 0 else instar.Mix([])
-    keep = {"none": None, "varied_scores": algorithms.has_varied_scores}.get(rollout.filter)
-    keep = load_function(rollout.filter) if ":" in rollout.filter else keep
+    """Trains for `train.steps` steps, from the latest checkpoint if there is one, and saves `final/`."""
+    rollout = config.rollout
+    settings = config.train
+    prompts = training_prompts(config) if ranks.rank() == 0 else instar.Mix([])  # only rank 0's prompts count
+    keep = _load_filter(rollout.filter)
     learner = Learner(run, config)
     policy = learner.policy
 
-    every, kept = settings.checkpoint_every, settings.keep_checkpoints
-    resumed = run.resume(policy, learner.optimizer, checkpoint_every=every, keep=kept)
+    resumed = run.resume(
+        policy, learner.optimizer, checkpoint_every=settings.checkpoint_every, keep=settings.keep_checkpoints
+    )
     if config.sft.data and not resumed:
         warm_start(run, policy, config)
     if config.needs_engines:
         run.publish(policy)
     if not resumed and settings.steps:
         evaluate(run, config)
-    for batch in run.batches(
+
+    batches = run.batches(
         prompts,
         groups=rollout.groups_per_step,
         samples=rollout.samples_per_prompt,
@@ -41,9 +45,11 @@ def train(run: instar.Run, config: Config) -> None:
         max_length=rollout.max_length,
         max_lag=settings.max_lag,
         keep=keep,
-    ):
-        if config.eval.every and batch.step > 1 and (batch.step - 1) % config.eval.every == 0:
-            evaluate(run, config)  # the weights are still those of the step before
+    )
+    for batch in batches:
+        finished_steps = batch.step - 1
+        if config.eval.every and finished_steps and finished_steps % config.eval.every == 0:
+            evaluate(run, config)
         if learner.learn(batch):
             run.publish(policy)
         else:
@@ -54,14 +60,23 @@ def train(run: instar.Run, config: Config) -> None:
 
 
 def warm_start(run: instar.Run, policy: instar.Policy, config: Config) -> None:
-    sft, settings = config.sft, config.train
-    chats, optimizer = (instar.read_prompts(sft.data or "", sft.messages_key), make_optimizer(policy, config, sft.lr))
-    limit, seed = config.rollout.max_length, config.run.seed
-    todo = instar.supervised_batches(chats, policy, size=sft.batch_size, epochs=sft.epochs, seed=seed, max_length=limit)
-    for batch in todo:
+    """Fine-tunes the policy on the assistant turns of `sft.data`."""
+    sft = config.sft
+    settings = config.train
+    chats = instar.read_prompts(sft.data or "", sft.messages_key)
+    optimizer = make_optimizer(policy, config, sft.lr)
+    batches = instar.supervised_batches(
+        chats,
+        policy,
+        size=sft.batch_size,
+        epochs=sft.epochs,
+        seed=config.run.seed,
+        max_length=config.rollout.max_length,
+    )
+    for batch in batches:
         total = 0.0
-        for part in policy.pack(batch, max_tokens=settings.micro_batch_tokens):
-            loss = algorithms.token_mean(-policy.logprobs(part), part)
+        for micro_batch in policy.pack(batch, max_tokens=settings.micro_batch_tokens):
+            loss = algorithms.token_mean(-policy.logprobs(micro_batch), micro_batch)
             loss.backward()
             total += float(loss.detach())
         if not math.isfinite(policy.step(optimizer, settings.max_grad_norm)):
@@ -70,6 +85,7 @@ def warm_start(run: instar.Run, policy: instar.Policy, config: Config) -> None:
 
 
 def evaluate(run: instar.Run, config: Config) -> None:
+    """Scores the published weights on `data.eval`, if the config has that."""
     if config.data.eval:
         run.evaluate(
             evaluation_prompts(config),
@@ -78,3 +94,9 @@ def evaluate(run: instar.Run, config: Config) -> None:
             max_length=config.rollout.max_length,
             teacher=config.train.distills,
         )
+
+
+def _load_filter(name: str) -> Callable[[instar.Group], bool] | None:
+    if ":" in name:
+        return load_function(name)
+    return algorithms.has_varied_scores if name == "varied_scores" else None

@@ -24,10 +24,11 @@ _CHANGEABLE = ("train.", "lora.", "sft.", "model.", "run.seed")
 
 
 class _Recorder:
-    """What the learner needs of a run."""
+    """Stands in for the run: collects each step's metrics, and writes and shows them."""
 
     def __init__(self, folder: Path, steps: int) -> None:
-        self.folder, self.display = folder, Display(steps, plain=True)
+        self.folder = folder
+        self.display = Display(steps, plain=True)
         self.line: dict[str, float] = {"step": 0}
         self._warned: set[str] = set()
 
@@ -42,7 +43,7 @@ class _Recorder:
             self.display.show_metrics(self.line)
 
     def warn_of_trouble(self, recorded: dict[str, Any]) -> None:
-        """Once for each kind."""
+        """Warns, once for each kind of trouble, if the replay has left the course of the `recorded` step."""
         troubles = {}
         if self.line["gated_fraction"] > 0.5:
             troubles["gate"] = "the gate rejects most sequences, since the policy is far from the one that sampled them"
@@ -52,12 +53,14 @@ class _Recorder:
                     f"{name} is {self.line[name]:.3g}, where the run had {recorded[name]:.3g}. "
                     "Did its settings change when it resumed?"
                 )
-        for kind in troubles.keys() - self._warned if ranks.rank() == 0 else ():
-            self.display.say(f"warning: in step {self.line['step']}, {troubles[kind]}", "yellow")
+        if ranks.rank() == 0:
+            for kind in troubles.keys() - self._warned:
+                self.display.say(f"warning: in step {self.line['step']}, {troubles[kind]}", "yellow")
         self._warned |= troubles.keys()
 
 
 def replay(source: Path, out: Path, overrides: Sequence[str]) -> None:
+    """Trains on the steps that the run in `source` recorded, and writes metrics and `final/` into `out`."""
     config = _config(source, out, overrides)
     torch.manual_seed(config.run.seed)
     run: Any = _Recorder(out, min(config.train.steps, run_files.trained_steps(source)))
@@ -67,22 +70,25 @@ def replay(source: Path, out: Path, overrides: Sequence[str]) -> None:
     if ranks.rank() == 0:
         out.mkdir(parents=True, exist_ok=True)
         run_files.replace_file(out / run_files.CONFIG, dump_config(config))
-    lines = map(json.loads, (source / run_files.METRICS).read_text().split("\n")[:-1])
+    lines = map(json.loads, (source / run_files.METRICS).read_text().split("\n")[:-1])  # the last may be unfinished
     recorded = {} if overrides else {line["step"]: line for line in lines if "reward" in line}
     if config.sft.data:
         warm_start(run, learner.policy, config)
     for batch in itertools.islice(instar.recorded_batches(source, max_lag=config.train.max_lag), config.train.steps):
-        started, sampled = time.monotonic(), batch_metrics(batch, [])
+        started = time.monotonic()
+        sampled = batch_metrics(batch, [])
         run.line = {"step": batch.step, **sampled}
         learner.learn(batch)
-        run.log(**training_metrics(whole_tally(learner.policy, batch), sampled, time.monotonic() - started, 0.0))
-        del run.line["consistency_gap"]
+        statistics = whole_tally(learner.policy, batch)
+        run.log(**training_metrics(statistics, sampled, time.monotonic() - started, 0.0))
+        del run.line["consistency_gap"]  # there is no engine to compare with
         run.write()
         run.warn_of_trouble(recorded.get(batch.step, {}))
     learner.policy.save(out / "final")
 
 
 def _config(source: Path, out: Path, overrides: Sequence[str]) -> Config:
+    """Returns the recorded run's config with the overrides, once it is sure that a replay can work."""
     needed = (run_files.CONFIG, run_files.TRAJECTORIES, run_files.TOKENIZER)
     if not (all((source / name).exists() for name in needed) and run_files.trained_steps(source)):
         raise instar.InstarError(f"{source} is not the folder of an `instar run` that has made a step")

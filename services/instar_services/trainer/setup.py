@@ -7,7 +7,9 @@ from instar_services.config import Config
 
 
 def load_policy(config: Config, frozen: bool = False) -> instar.Policy:
-    train, lora = config.train, config.lora
+    """Loads `model.name` for training. A `frozen` copy is the KL term's reference, and has no value head."""
+    train = config.train
+    lora = config.lora
     policy = instar.Policy.load(
         config.model.name,
         dtype=config.model.dtype,
@@ -30,9 +32,11 @@ def load_policy(config: Config, frozen: bool = False) -> instar.Policy:
 
 
 def make_optimizer(policy: instar.Policy, config: Config, lr: float) -> torch.optim.Optimizer:
-    """Each group keeps its peak rate as `peak_lr`."""
-    train, head = config.train, policy.value_head
-    groups = [{"params": [p for p in policy.parameters() if p is not head], "peak_lr": lr}]
-    groups += [] if head is None else [{"params": [head], "peak_lr": train.value_lr}]
+    """Returns AdamW. Each parameter group keeps its rate as `peak_lr`, for the schedule to scale."""
+    train = config.train
+    value_head = policy.value_head
+    groups = [{"params": [p for p in policy.parameters() if p is not value_head], "peak_lr": lr}]
+    if value_head is not None:
+        groups.append({"params": [value_head], "peak_lr": train.value_lr})
     adamw = instar.OffloadedAdamW if train.offload_optimizer else torch.optim.AdamW
     return adamw(groups, lr, weight_decay=train.weight_decay, fused=True)

@@ -1,11 +1,10 @@
-"""The stock trainer's update: the config's choice of estimator, loss and terms, over the public library."""
+"""The stock trainer's update, over the public library. Copy this file to change the algorithm."""
 
 import functools
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
@@ -13,130 +12,156 @@ import instar
 from instar import algorithms
 from instar.data.user_files import load_function
 from instar_services.config import Config
+from instar_services.config.schema import TrainConfig
+from instar_services.trainer.advantages import Advantages, TrainingRun, estimate_advantages, load_estimator
 from instar_services.trainer.setup import load_policy, make_optimizer
 
-_MAX_SKIPPED_STEPS = 5
-# From a part and its old log-probs to an advantage for each of its tokens.
-Advantages = Callable[[instar.MicroBatch, torch.Tensor], torch.Tensor]
+_MAX_SKIPPED_STEPS = 5  # in a row
+
+
+class PolicyLoss(Protocol):
+    """Each argument and the result have an entry for each token of a micro-batch."""
+
+    def __call__(
+        self, logprobs: torch.Tensor, old_logprobs: torch.Tensor, advantages: torch.Tensor, sequence_ids: torch.Tensor
+    ) -> torch.Tensor: ...
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What stays fixed through a batch's updates. Log-probs have an entry for each of `batch.tokens()`."""
+
+    advantages: Advantages
+    keep: torch.Tensor  # for each episode, whether it can have a gradient
+    old_logprobs: torch.Tensor | None  # None for a single update, whose own forward pass gives them
+    reference_logprobs: torch.Tensor | None  # None without a KL term
 
 
 class Learner:
-    def __init__(self, run: instar.Run, config: Config) -> None:
-        train = self._train = config.train
+    """Holds the policy and its optimizer, and trains them on one batch at a time."""
+
+    def __init__(self, run: TrainingRun, config: Config) -> None:
         self._run = run
+        self._train = config.train
+        self._estimator = load_estimator(config.train.estimator)
+        self._policy_loss = _load_policy_loss(config.train)
+        self._mean = getattr(algorithms, config.train.aggregation)
         self._skipped_steps = 0
-        self._estimator = _function(train.estimator)
-        self._loss = _loss(config)
-        self._mean = getattr(algorithms, train.aggregation)
         self.policy = load_policy(config)
-        self.optimizer = make_optimizer(self.policy, config, train.lr)
-        self._reference = load_policy(config, frozen=True) if train.kl_coef and not config.lora.rank else None
+        self.optimizer = make_optimizer(self.policy, config, config.train.lr)
+        # Under LoRA, the policy without its adapters is the reference.
+        needs_reference = config.train.kl_coef and not config.lora.rank
+        self._reference = load_policy(config, frozen=True) if needs_reference else None
 
     def learn(self, batch: instar.Batch) -> bool:
-        """Makes the batch's updates and logs them. Returns whether any had a finite gradient."""
-        train, policy = self._train, self.policy
-        factor = algorithms.lr_factor(batch.step, train.steps, train.warmup_steps, train.lr_decay, train.lr_floor)
-        for group in self.optimizer.param_groups:
-            group["lr"] = factor * group["peak_lr"]
+        """Makes the batch's updates and logs them. Returns whether any of them had a finite gradient."""
+        train = self._train
+        coefficients = {"loss": 1, "kl": train.kl_coef, "entropy": -train.entropy_coef, "value_loss": train.value_coef}
+        lr = self._set_learning_rate(batch.step)
+        targets = self._targets(batch)
 
-        score = functools.partial(policy.score, batch, max_tokens=train.micro_batch_tokens)
-        before = score() if train.estimator == "gae" else None
-        advantages, keep, returns = self._advantages(batch, before)
-        keep |= bool(train.kl_coef or train.entropy_coef)
-        updates = train.epochs * train.minibatches
-        before = before or (score(keep) if updates > 1 else None)
+        mean_terms = defaultdict[str, float](float)
+        grad_norms = []
+        for _ in range(train.epochs):
+            for minibatch in range(train.minibatches):
+                episodes = targets.keep & (batch.group_ids % train.minibatches == minibatch)
+                for micro_batch in self.policy.pack(batch, episodes, max_tokens=train.micro_batch_tokens):
+                    terms = self._loss_terms(micro_batch, targets)
+                    loss: Any = sum(coefficients[name] * term for name, term in terms.items())
+                    (train.minibatches * loss).backward()  # each term was divided by the size of the whole batch
+                    for name, term in terms.items():
+                        mean_terms[name] += term.item() / train.epochs
+                grad_norms.append(self.policy.step(self.optimizer, train.max_grad_norm))
+
+        return self._report(lr, mean_terms, grad_norms)
+
+    def _loss_terms(self, micro_batch: instar.MicroBatch, targets: Targets) -> dict[str, torch.Tensor]:
+        """Returns the micro-batch's share of each term of the loss, as scalars under their metrics' names."""
+        train = self._train
+        tokens = micro_batch.token_index
+        scores = self.policy.forward(micro_batch, entropy=bool(train.entropy_coef))
+        old_logprobs = scores.logprobs.detach() if targets.old_logprobs is None else targets.old_logprobs[tokens]
+
+        correction = algorithms.off_policy_correction(
+            old_logprobs,
+            micro_batch.behaviour_logprobs,
+            micro_batch.sequence_ids,
+            level=train.correction_level,
+            mode=train.correction_mode,
+            bounds=train.ratio_bounds,
+            gate=train.gate,
+        )
+        micro_batch.record(correction)
+        weights = correction.weights
+
+        advantages = targets.advantages.of(micro_batch, old_logprobs)
+        losses = self._policy_loss(scores.logprobs, old_logprobs, advantages, micro_batch.sequence_ids)
+        if not isinstance(losses, torch.Tensor) or losses.shape != old_logprobs.shape:  # a mean would broadcast
+            raise instar.InstarError("train.loss must return a tensor with an entry for each token")
+
+        terms = {"loss": weights * losses}
+        if targets.reference_logprobs is not None:
+            reference = targets.reference_logprobs[tokens]
+            terms["kl"] = weights * algorithms.kl_penalty(scores.logprobs, old_logprobs, reference, train.kl_estimator)
+        if scores.entropy is not None:
+            terms["entropy"] = scores.entropy * (weights > 0)
+        if scores.values is not None and targets.advantages.returns is not None:
+            terms["value_loss"] = (scores.values - targets.advantages.returns[tokens]) ** 2 / 2
+        return {name: self._mean(term, micro_batch) for name, term in terms.items()}
+
+    def _targets(self, batch: instar.Batch) -> Targets:
+        """Scores the batch before its first update, with no more forward passes than the settings need."""
+        train = self._train
+        score = functools.partial(self.policy.score, batch, max_tokens=train.micro_batch_tokens)
+        old = score() if train.estimator == "gae" else None
+        values = old.values if old else None
+        advantages = estimate_advantages(batch, train, self._estimator, values, self._run, self.policy.device)
+
+        # An episode with no advantage is not forwarded, unless another term or a user's loss can give it a gradient.
+        keep = advantages.nonzero_episodes
+        if train.kl_coef or train.entropy_coef or ":" in train.loss:
+            keep = torch.ones_like(keep)
+        if old is None and train.epochs * train.minibatches > 1:
+            old = score(keep)
+
         reference = None
         if self._reference:
             reference = self._reference.score(batch, max_tokens=train.micro_batch_tokens, replay=False)
         elif train.kl_coef:
             reference = score(base=True, replay=False)
+        return Targets(advantages, keep, old.logprobs if old else None, reference.logprobs if reference else None)
 
-        norms, sums = [], defaultdict[str, float](float)
-        coefficients = {"loss": 1, "kl": train.kl_coef, "entropy": -train.entropy_coef, "value_loss": train.value_coef}
-        for _, share in itertools.product(range(train.epochs), range(train.minibatches)):
-            chosen = keep & (batch.group_ids % train.minibatches == share)
-            for part in policy.pack(batch, chosen, max_tokens=train.micro_batch_tokens):
-                now, index = policy.forward(part, entropy=bool(train.entropy_coef)), part.token_index
-                old = before.logprobs[index] if before else now.logprobs.detach()
-                weights = algorithms.importance_weights(
-                    old,
-                    part,
-                    level=train.correction_level,
-                    mode=train.correction_mode,
-                    bounds=train.ratio_bounds,
-                    gate=train.gate,
-                )
-                losses = self._loss(now.logprobs, old, advantages(part, old), part.sequence_ids)
-                if not isinstance(losses, torch.Tensor) or losses.shape != old.shape:  # a mean would broadcast
-                    raise instar.InstarError("train.loss must return a tensor with an entry for each token")
-                terms = {"loss": weights * losses}
-                if reference:
-                    penalty = algorithms.kl_penalty(now.logprobs, old, reference.logprobs[index], train.kl_estimator)
-                    terms["kl"] = weights * penalty
-                if now.entropy is not None:
-                    terms["entropy"] = now.entropy * (weights > 0)
-                if now.values is not None and returns is not None:
-                    terms["value_loss"] = (now.values - returns[index]) ** 2 / 2
-                means = {name: self._mean(term, part) for name, term in terms.items()}
-                loss: Any = sum(coefficients[name] * mean for name, mean in means.items())
-                (train.minibatches * loss).backward()  # the means divide by the size of the whole batch
-                for name, mean in means.items():
-                    sums[name] += float(mean.detach()) / train.epochs
-            norms.append(policy.step(self.optimizer, train.max_grad_norm))
+    def _set_learning_rate(self, step: int) -> float:
+        train = self._train
+        factor = algorithms.lr_factor(step, train.steps, train.warmup_steps, train.lr_decay, train.lr_floor)
+        for group in self.optimizer.param_groups:
+            group["lr"] = factor * group["peak_lr"]
+        return factor * train.lr
 
-        skipped = sum(not math.isfinite(norm) for norm in norms)
-        totals = {name: policy.total(value) for name, value in sums.items()}
-        self._run.log(**totals, lr=factor * train.lr, grad_norm=sum(norms) / updates, skipped=skipped)
-        self._skipped_steps = self._skipped_steps + 1 if skipped == updates else 0
+    def _report(self, lr: float, mean_terms: dict[str, float], grad_norms: list[float]) -> bool:
+        """Logs the step, and returns whether it made any update. Too many steps without one end the run."""
+        skipped = sum(not math.isfinite(norm) for norm in grad_norms)
+        totals = {name: self.policy.total(value) for name, value in mean_terms.items()}
+        self._run.log(**totals, lr=lr, grad_norm=sum(grad_norms) / len(grad_norms), skipped=skipped)
+        updated = skipped < len(grad_norms)
+        self._skipped_steps = 0 if updated else self._skipped_steps + 1
         if self._skipped_steps == _MAX_SKIPPED_STEPS:
             raise instar.InstarError(f"{_MAX_SKIPPED_STEPS} steps in a row had a gradient that is not finite")
-        return skipped < updates
-
-    def _advantages(
-        self, batch: instar.Batch, before: instar.Scores | None
-    ) -> tuple[Advantages, torch.Tensor, torch.Tensor | None]:
-        """Also which episodes have a gradient, and the value head's targets."""
-        train, tokens, device = self._train, batch.tokens(), self.policy.device
-        keep, returns = torch.ones(len(batch.episodes), dtype=torch.bool), None
-        if train.estimator == "on_policy_distill":
-            teacher = self._run.teacher_logprobs(batch)
-            self._run.log(reverse_kl=float((tokens.behaviour_logprobs - teacher.cpu()).mean()))
-            return lambda part, old: algorithms.on_policy_distill(old, teacher[part.token_index]), keep, None
-        if before and before.values is not None:
-            order = tokens.turn_ids.argsort(stable=True)  # in time, which an episode's segments need not follow
-            rewards, estimates = tokens.rewards[order], before.values.cpu()[order]
-            pair = algorithms.gae(rewards, estimates, tokens.episode_ids[order], train.gamma, train.gae_lambda)
-            values, returns = pair[0][order.argsort()], pair[1][order.argsort()].to(device)
-        else:
-            if train.per_turn:  # a turn is compared with the same turn of its group's other episodes
-                turns = batch.turns()
-                to_go = algorithms.discounted_returns(turns.rewards, turns.episode_ids, train.gamma)
-                peers = batch.group_ids[turns.episode_ids] * len(to_go) + turns.numbers
-                values = self._estimate(to_go, peers)[tokens.turn_ids]
-            else:
-                values = self._estimate(batch.rewards, batch.group_ids)[tokens.episode_ids]
-            if ":" not in train.loss:  # a user's loss may have a gradient where the advantage is 0
-                keep = torch.isin(torch.arange(len(keep)), tokens.episode_ids[values != 0])
-        values = values.float().to(device)
-        return lambda part, _: values[part.token_index], keep, returns
-
-    def _estimate(self, rewards: torch.Tensor, group_ids: torch.Tensor) -> torch.Tensor:
-        advantages = self._estimator(rewards, group_ids)
-        if not isinstance(advantages, torch.Tensor) or advantages.shape != rewards.shape:
-            raise instar.InstarError("train.estimator must return a tensor with an entry for each reward")
-        if not advantages.isfinite().all():
-            raise instar.InstarError(f"train.estimator gave advantages that are not finite for {rewards.tolist()}")
-        return advantages
+        return updated
 
 
-def _function(name: str) -> Callable[..., Any]:
-    return load_function(name) if ":" in name else getattr(algorithms, name)
-
-
-def _loss(config: Config) -> Callable[..., torch.Tensor]:
-    train, loss = config.train, _function(config.train.loss)
+def _load_policy_loss(train: TrainConfig) -> PolicyLoss:
+    """Returns the function that `train.loss` names, with the clip settings that the config gives."""
     settings = {"low": train.clip_low, "high": train.clip_high, "dual": train.dual_clip}
     given = {name: value for name, value in settings.items() if value is not None}
-    if ":" in train.loss or train.loss == "gspo":
+    is_users = ":" in train.loss
+    loss = load_function(train.loss) if is_users else getattr(algorithms, train.loss)
+    if is_users or train.loss == "gspo":
         return functools.partial(loss, **given)
-    return lambda logprobs, old, advantages, _: loss(logprobs, old, advantages, **given)
+
+    def token_by_token(
+        logprobs: torch.Tensor, old_logprobs: torch.Tensor, advantages: torch.Tensor, sequence_ids: torch.Tensor
+    ) -> torch.Tensor:
+        return loss(logprobs, old_logprobs, advantages, **given)
+
+    return token_by_token

@@ -1,34 +1,48 @@
-"""Quicker float32 linear layers on x86 CPUs."""
+"""Quicker linear layers on x86 CPUs, where torch's own choice of kernel is often not the best."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 _USABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _ON_AMD = torch.cpu.get_capabilities().get("sse4a", False)  # only AMD has SSE4a
 # On AMD with AVX-512, oneDNN has twice the rate of torch's own choice, MKL. Elsewhere it is the slower one.
 _THROUGH_ONEDNN = _ON_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Without oneDNN's kernels, torch multiplies bfloat16 at a sixth to a thirtieth of its float32 rate.
+_SLOW_BFLOAT16 = _USABLE and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 _MIN_WEIGHTS = 2**16  # below, compiling a kernel for each new shape costs more than it gains
+_MIN_ROWS_TO_WIDEN = 16  # below, converting the weights to float32 costs more than it gains
 _FEW_ROWS = range(65) if _ON_AMD else range(4, 49)  # as measured: where weights on the left are quicker
+
+Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # computes left @ right.T
 
 
 def speed_up_linear_layers(model: torch.nn.Module, device: torch.device) -> None:
-    for layer in model.modules() if device.type == "cpu" else ():
+    """Makes the model's plain linear layers call `linear`, if the device is a CPU."""
+    if device.type != "cpu":
+        return
+    for layer in model.modules():
         if type(layer) is torch.nn.Linear and "forward" not in vars(layer):
             layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    in_float32 = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (_USABLE and weight.is_cpu and in_float32 and weight.numel() >= _MIN_WEIGHTS and inputs.numel()):
-        return torch.nn.functional.linear(inputs, weight, bias)
-    rows = inputs.reshape(-1, weight.shape[1]).contiguous()
-    onednn = _Product.apply if torch.is_grad_enabled() else _multiply
-    multiply = onednn if _THROUGH_ONEDNN else torch.nn.functional.linear
-    # The right operand is repacked at each call, so in a decode step the large one goes left.
-    product = multiply(weight, rows).T.contiguous() if len(rows) in _FEW_ROWS else multiply(rows, weight)
-    output: torch.Tensor = product.view(*inputs.shape[:-1], len(weight))
+    """Computes `torch.nn.functional.linear`, with the kernel that is quickest on this machine."""
+    if not (_USABLE and weight.is_cpu and weight.numel() >= _MIN_WEIGHTS and inputs.numel()):
+        return F.linear(inputs, weight, bias)
+
+    dtypes = {torch.get_autocast_dtype("cpu")} if torch.is_autocast_enabled("cpu") else {inputs.dtype, weight.dtype}
+    rows = inputs.reshape(-1, weight.shape[1])
+    if dtypes == {torch.float32}:
+        product = _float32_product(rows.contiguous(), weight)
+    elif dtypes == {torch.bfloat16} and _SLOW_BFLOAT16 and len(rows) >= _MIN_ROWS_TO_WIDEN and bias is None:
+        product = _multiply(_widened_kernel, rows.bfloat16(), weight.bfloat16())
+    else:
+        return F.linear(inputs, weight, bias)
+    output = product.view(*inputs.shape[:-1], len(weight))
     return output if bias is None else output + bias
 
 
@@ -36,19 +50,41 @@ def _forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
     return linear(inputs, layer.weight, layer.bias)
 
 
-def _multiply(left: torch.Tensor, right: torch.Tensor) -> Any:
-    """left @ right.T"""
+def _float32_product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    multiply: Kernel = functools.partial(_multiply, _onednn_kernel) if _THROUGH_ONEDNN else F.linear
+    if len(rows) in _FEW_ROWS:
+        # The right operand is repacked at each call, so in a decode step the large one goes left.
+        return multiply(weight, rows).T.contiguous()
+    return multiply(rows, weight)
+
+
+def _onednn_kernel(left: torch.Tensor, right: torch.Tensor) -> Any:
     return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
 
+def _widened_kernel(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Sums in float32 and rounds once, as a bfloat16 kernel does."""
+    with torch.autocast("cpu", enabled=False):
+        return F.linear(left.float(), right.float()).bfloat16()
+
+
+def _multiply(kernel: Kernel, left: torch.Tensor, right: torch.Tensor) -> Any:
+    return _Product.apply(kernel, left, right) if torch.is_grad_enabled() else kernel(left, right)
+
+
 class _Product(torch.autograd.Function):
+    """Gives a kernel a backward pass through the same kernel, and saves only the operands as they came."""
+
     @staticmethod
-    def forward(ctx: Any, left: torch.Tensor, right: torch.Tensor) -> Any:
+    def forward(ctx: Any, kernel: Kernel, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        ctx.kernel = kernel
         ctx.save_for_backward(left, right)
-        return _multiply(left, right)
+        return kernel(left, right)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        (left, right), needed = ctx.saved_tensors, ctx.needs_input_grad
-        pairs = (gradient, right.T), (gradient.T, left.T)
-        return tuple(_Product.apply(*pair) if need else None for pair, need in zip(pairs, needed, strict=True))
+        left, right = ctx.saved_tensors
+        _, left_needs_it, right_needs_it = ctx.needs_input_grad
+        left_gradient = _multiply(ctx.kernel, gradient, right.T) if left_needs_it else None
+        right_gradient = _multiply(ctx.kernel, gradient.T, left.T) if right_needs_it else None
+        return None, left_gradient, right_gradient

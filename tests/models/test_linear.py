@@ -1,4 +1,4 @@
-"""The CPU's quicker linear layers, held to torch's own in values and gradients."""
+"""The CPU's quicker linear layers, checked against torch's own in values and gradients."""
 
 import asyncio
 
@@ -38,6 +38,21 @@ def test_values_and_gradients_for_any_shape_and_strides(rows, width, outputs, wi
         output = function(*tensors)
         results.append([output, *torch.autograd.grad(output, tensors, gradient)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16_through_float32_kernels_has_the_values_and_gradients_of_torchs_own(autocast, monkeypatch):
+    monkeypatch.setattr(linear, "_SLOW_BFLOAT16", True)
+    torch.manual_seed(0)
+    dtype = torch.float32 if autocast else torch.bfloat16
+    tensors = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(2, 20, 33), (17, 33)]]
+    gradient = torch.randn(2, 20, 17, dtype=torch.bfloat16)
+    results = []
+    for function in (linear.linear, torch.nn.functional.linear):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            output = function(*tensors)
+        results.append([output, *torch.autograd.grad(output, tensors, gradient)])
+    torch.testing.assert_close(*results, atol=1e-3, rtol=2**-7)  # one step of bfloat16
 
 
 @pytest.mark.parametrize("settings", [{}, {"activation_checkpointing": True}, {"lora": Lora(2, 4)}], ids=str)

@@ -21,8 +21,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import instar
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.weights.proof import checksum
+from instar.weights.sender import Sender
 from instar.weights.shards import plan_buckets
-from instar.weights.transfer import Sender
 from instar_protocol.messages import Generate, PushPlan, Sampling
 from instar_services.config import load_config
 from instar_services.launch.facts import Question

@@ -17,9 +17,10 @@ from common import ADDITION, MODEL, live_services, restart_tuned, scrape
 import instar
 from instar.models.loading import load_model
 from instar.weights.proof import checksum
+from instar.weights.receiver import Receiver
+from instar.weights.sender import Sender
 from instar.weights.shards import plan_buckets
 from instar.weights.table import WeightTable
-from instar.weights.transfer import Receiver, Sender
 from instar_protocol.messages import PushPlan
 from instar_services.config import load_config
 from instar_services.trainer.update import Learner

@@ -15,9 +15,10 @@ from instar.weights import ranks
 from instar.weights.group import PushBroken
 from instar.weights.memory import is_out_of_memory
 from instar.weights.proof import WrongWeights
+from instar.weights.sender import Sender
 from instar.weights.shards import plan_buckets
 from instar.weights.table import local_shard
-from instar.weights.transfer import PROVED, Sender
+from instar.weights.transfer import PROVED
 from instar_protocol.errors import InstarError, OutOfMemory, describe
 from instar_protocol.messages import Generate, PushPlan
 

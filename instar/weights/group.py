@@ -1,6 +1,7 @@
 """The process group of a push. It stands apart from torch's default one, and no failure in it ends the process."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -13,6 +14,8 @@ import torch.distributed as dist
 
 from instar.weights.memory import is_out_of_memory
 from instar_protocol.messages import PushPlan
+
+_NO_GPU = -1  # `torch.cuda.device` does nothing for a negative index
 
 
 class PushBroken(RuntimeError):
@@ -35,28 +38,29 @@ class PushGroup:
                 self._start_gloo(store, rank, plan.world_size, host)
 
     def broadcast(self, data: torch.Tensor) -> torch.Tensor:
-        """Sends `data` or fills it, and returns it."""
-        self.start_broadcast(data)()
+        """Sends `data` on rank 0 and fills it on the other ranks. Returns `data` once that is done."""
+        self.wait(self.start_broadcast(data))
         return data
 
-    def start_broadcast(self, data: torch.Tensor) -> Callable[[], None]:
-        """Returns the function that waits for its end."""
+    def start_broadcast(self, data: torch.Tensor) -> dist.Work | None:
+        """Starts a broadcast, and returns what to pass to `wait`. On a GPU, the broadcast has ended by then."""
         with as_broken_push():
             work = self._backend.broadcast([data], dist.BroadcastOptions())
-
-        def wait() -> None:
-            with as_broken_push():
-                work.wait(self._timeout)
-
         # Only the waiting thread can end an NCCL kernel whose peer is dead, and any other CUDA call might block behind
         # that kernel. Waiting at once also keeps it apart from the trainer's own collectives, which could deadlock.
         if self.device.type == "cuda":
-            wait()
-            return lambda: None
-        return wait
+            self.wait(work)
+            return None
+        return work
+
+    def wait(self, work: dist.Work | None) -> None:
+        """Waits for a broadcast to end. None stands for no broadcast in flight."""
+        if work is not None:
+            with as_broken_push():
+                work.wait(self._timeout)
 
     def close(self) -> None:
-        """Over gloo and sockets, this fails the other ranks at once, and not at their timeout."""
+        """Leaves the group. Over gloo and sockets, the other ranks then fail at once, and not at their timeout."""
         self._within_timeout(self._backend.abort)
         self._backend = None  # gloo closes its sockets only as it is freed, and a traceback may hold on to this group
 
@@ -64,7 +68,7 @@ class PushGroup:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._timeout = self._timeout
-        options._devices = [gloo.create_device(hostname=host)]  # or it listens wherever the machine's name resolves
+        options._devices = [gloo.create_device(hostname=host)]  # or gloo listens where the machine's name resolves
         self._backend = gloo(store, rank, size, options)
 
     def _start_nccl(self, store: dist.Store, rank: int, size: int) -> None:
@@ -78,17 +82,17 @@ class PushGroup:
             self._backend = nccl(store, rank, size, options)
         # The first broadcast connects the ranks. A peer can still die just then, and would block this thread for good.
         greeting = torch.zeros(1, device=self.device)
-        if not self._within_timeout(lambda: self.broadcast(greeting)):
+        if not self._within_timeout(functools.partial(self.broadcast, greeting)):
             Thread(target=self._backend.abort, daemon=True).start()
             raise PushBroken(f"NCCL did not connect in {self._timeout.total_seconds():g} seconds")
 
     def _within_timeout(self, work: Callable[[], object]) -> bool:
-        """Returns whether the work ended. If not, its thread is left behind."""
+        """Runs `work` on a thread, and returns whether it ended in time. If not, the thread is left behind."""
         ended: Future[object] = Future()
 
         def run() -> None:
             try:
-                with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+                with torch.cuda.device(self.device if self.device.type == "cuda" else _NO_GPU):
                     ended.set_result(work())
             except Exception as error:
                 ended.set_exception(error)
@@ -101,18 +105,19 @@ class PushGroup:
 
 @contextlib.contextmanager
 def as_broken_push() -> Iterator[None]:
-    """For calls of torch.distributed, which raises plain RuntimeErrors like any bug would."""
+    """Turns the errors of torch.distributed calls into PushBroken. They are plain RuntimeErrors, like any bug's."""
     try:
         yield
     except RuntimeError as error:
         if is_out_of_memory(error) or isinstance(error, PushBroken):
             raise
-        raise PushBroken(str(error).strip().partition("\n")[0]) from error
+        first_line = str(error).strip().partition("\n")[0]
+        raise PushBroken(first_line) from error
 
 
 @contextlib.contextmanager
 def _no_watchdog() -> Iterator[None]:
-    """On an NCCL error, torch's watchdog thread ends the process. A group that is made here raises from `wait`."""
+    """Makes new NCCL groups raise their errors from `wait`. Otherwise torch's watchdog thread ends the process."""
     name = "TORCH_NCCL_BLOCKING_WAIT"  # each group reads it as it is made, so the trainer's own keep their watchdogs
     before = os.environ.get(name, "0")
     os.environ[name] = "1"

@@ -11,8 +11,9 @@ import torch
 from cluster import wait_until
 from instar import Lora, Policy
 from instar.weights import shards
+from instar.weights.sender import Sender
 from instar.weights.table import WeightTable
-from instar.weights.transfer import PROVED, Sender
+from instar.weights.transfer import PROVED
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Generate, PushPlan, Sampling, Tokens
 from tiny import plain_logprobs, tiny_model, tiny_tokenizer

@@ -8,8 +8,9 @@ import time
 import torch
 
 from instar.weights import group, shards
+from instar.weights.receiver import Receiver
+from instar.weights.sender import Sender
 from instar.weights.table import WeightTable
-from instar.weights.transfer import Receiver, Sender
 from ranks_program import place_of
 from tiny import tiny_model
 

@@ -12,6 +12,8 @@ from instar import Policy
 from instar.weights import shards, transfer
 from instar.weights.deltas import apply_changes, changes
 from instar.weights.memory import free_bytes
+from instar.weights.receiver import Receiver
+from instar.weights.sender import Sender
 from instar.weights.table import WeightTable
 from instar_protocol.messages import PushPlan
 from instar_services.broadcaster.service import Broadcaster
@@ -92,7 +94,7 @@ def test_a_delta_on_a_damaged_base_never_serves_and_a_full_push_follows(cluster,
 
 
 def test_a_receiver_refuses_a_delta_on_another_base():
-    table, sender = WeightTable(tiny_model().bfloat16()), transfer.Sender("127.0.0.1", CPU)
+    table, sender = WeightTable(tiny_model().bfloat16()), Sender("127.0.0.1", CPU)
 
     def push(version, receiver):
         offer = sender.offer(version, table.specs(), timeout=10)
@@ -101,9 +103,9 @@ def test_a_receiver_refuses_a_delta_on_another_base():
             threads.submit(sender.send, plan, map(table.gather, shards.plan_buckets(offer.tensors)), True)
             return receiver.stage(plan, 1, "auto")
 
-    assert push(0, transfer.Receiver("127.0.0.1", CPU))
+    assert push(0, Receiver("127.0.0.1", CPU))
     with pytest.raises(RuntimeError, match="needs version 0"):
-        push(1, transfer.Receiver("127.0.0.1", CPU))
+        push(1, Receiver("127.0.0.1", CPU))
 
 
 def test_free_memory_is_that_of_the_tightest_control_group(tmp_path):

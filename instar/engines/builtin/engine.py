@@ -28,9 +28,9 @@ from instar.weights.files import stored_shapes
 from instar.weights.memory import free_bytes
 from instar.weights.naming import CheckpointForm
 from instar.weights.proof import ReadBack, WrongWeights, some_of
+from instar.weights.receiver import Pieces, Receiver
 from instar.weights.shards import check_tensors
 from instar.weights.table import WeightTable
-from instar.weights.transfer import Pieces, Receiver
 from instar_protocol.errors import InstarError, describe
 from instar_protocol.messages import Generate, PushPlan, Staging, TensorSpec, Tokens
 

@@ -21,7 +21,8 @@ CASES = [
     f"train.estimator=gae train.gamma=0.9 train.gae_lambda=0.8 train.value_coef=0.3 {TWICE}",
     f"train.estimator=on_policy_distill frozen.model=TEACHER {TWICE}",
     f"train.loss=ppo_clip {TWICE}",
-    f"train.loss=ppo_clip train.clip_low=0.05 train.clip_high=0.3 train.dual_clip=1.01 {TWICE}",
+    f"train.loss=ppo_clip train.clip_low=0.05 train.clip_high=0.3 {TWICE}",
+    "train.loss=ppo_clip train.dual_clip=1.01 train.minibatches=2",  # another group's update raises some ratios
     "train.loss=gspo train.aggregation=sequence_mean train.minibatches=2",
     f"train.loss=gspo train.clip_low=0.2 train.clip_high=0.3 {TWICE}",
     f"train.loss=cispo {TWICE}",
@@ -66,7 +67,7 @@ def awkward_batch(model):
         (5, 6, 7): [
             {"segment_of_turn": [0], "rewards": [1.0], "gap": (0.0, 0.01)},
             {"segment_of_turn": [0, 0], "rewards": [0.25, -1.0], "temperature": 0.7},
-            {"segment_of_turn": [0, 1, 0], "rewards": [0.5, 0.0, 2.0]},  # its segments are not in the order of time
+            {"segment_of_turn": [0, 1, 0, 0], "rewards": [0.5, 0.0, 2.0, 0.25]},  # tokens out of the order of time
             {"segment_of_turn": [0], "rewards": [3.0], "gap": (2.0, 0.3)},  # gated
         ],
         (5, 6, 8, 9): [

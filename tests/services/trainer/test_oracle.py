@@ -73,7 +73,7 @@ def awkward_batch(model):
         (5, 6, 8, 9): [
             {"segment_of_turn": [0, 0, 0], "rewards": [1.0, 0.5, 0.25], "versions": [0, VERSION - 1, VERSION]},
             {"segment_of_turn": [0, 1], "rewards": [0.0, 4.0], "versions": [VERSION, 0]},
-            {"segment_of_turn": [0], "rewards": [-2.0], "temperature": 0.0},  # in the baseline, with no gradient
+            {"segment_of_turn": [0], "rewards": [2.0], "temperature": 0.0},  # in the baseline, with no gradient
         ],
         (10, 11): [
             {"segment_of_turn": [0], "rewards": [1.0]},

@@ -24,7 +24,7 @@ CASES = [
     f"train.loss=ppo_clip train.clip_low=0.05 train.clip_high=0.3 {TWICE}",
     "train.loss=ppo_clip train.dual_clip=1.01 train.minibatches=2",  # another group's update raises some ratios
     "train.loss=gspo train.aggregation=sequence_mean train.minibatches=2",
-    f"train.loss=gspo train.clip_low=0.2 train.clip_high=0.3 {TWICE}",
+    f"train.loss=gspo train.clip_low=0.5 train.clip_high=0.8 {TWICE}",
     f"train.loss=cispo {TWICE}",
     f"train.loss=cispo train.clip_low=0.1 train.clip_high=0.2 {TWICE}",
     *(f"train.kl_coef=0.3 train.kl_estimator={name} {TWICE}" for name in ("k1", "k2", "k3")),

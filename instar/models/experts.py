@@ -1,4 +1,7 @@
-"""Which experts each token of a mixture-of-experts model goes to: recording them, and forcing them."""
+"""Which experts each token of a mixture-of-experts model goes to: recording that choice, and forcing it.
+
+A token's route is its experts in all layers, of shape [layers, top-k]. Only layers that have experts count.
+"""
 
 import functools
 import re
@@ -11,62 +14,85 @@ from torch.overrides import TorchFunctionMode
 
 from instar_protocol.errors import InstarError
 
+_EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")  # each family's config has one of these
+_MAX_EXPERTS_IN_A_BYTE = 256
+
 
 def expert_blocks(model: Any) -> dict[int, Any]:
-    """The modules that hold a router and its experts, by the number of their layer."""
-    return {
-        int(numbers[-1]): module
-        for name, module in model.named_modules()
-        if "experts" in module._modules and router_of(module) is not None and (numbers := re.findall(r"\.(\d+)", name))
-    }
+    """Returns the modules that hold a router and its experts, by the number of their layer."""
+    blocks = {}
+    for name, module in model.named_modules():
+        if "experts" in module._modules and router_of(module) is not None:
+            numbers = re.findall(r"\.(\d+)", name)  # as in "model.layers.7.mlp"
+            if numbers:
+                blocks[int(numbers[-1])] = module
+    return blocks
 
 
 def router_of(block: Any) -> Any:
+    """Returns the block's router, which some families call its gate, or None."""
     return block._modules.get("router") or block._modules.get("gate")
 
 
 class Routing:
-    """Routers differ from family to family, but each picks experts with one top-k over all of them.
+    """Records the experts that a model's routers choose, and can force them to choose others (routing replay).
 
-    Forcing replaces that call's choice, and hands back the scores of the forced experts. The router goes on
-    from there as usual, so it still weighs them, and still gets gradients.
+    Routers differ from family to family, but each picks experts with one top-k call over all experts. Forcing replaces
+    that call's choice, and hands back the scores of the forced experts. The router goes on from there as usual, so it
+    still weighs the experts, and still gets gradients.
+
+    Attributes:
+        experts: how many experts a layer has.
+        shape: that of one token's route, (layers, top-k).
+        forced: [inputs, layers, top-k], the routes for the next forward passes. None lets the routers choose.
     """
 
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config()
-        counts = (getattr(config, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
         blocks = list(expert_blocks(model).values())
-        self.experts: int = next(filter(None, counts), 0)
-        self.shape = (len(blocks), getattr(config, "num_experts_per_tok", None) or 0)  # of one token's route
-        self.forced: torch.Tensor | None = None  # [tokens, layers, top-k]
-        self._used: dict[int, torch.Tensor] = {}
+        self.experts = _expert_count(config)
+        top_k = getattr(config, "num_experts_per_tok", None) or 0
+        self.shape = (len(blocks), top_k)
+        self.forced: torch.Tensor | None = None
+        self._used_by_layer: dict[int, torch.Tensor] = {}  # each [inputs, top-k]
         for layer, block in enumerate(blocks):
             # Some blocks choose for themselves, from the scores of a plain linear layer.
-            chooser = block if isinstance(router_of(block), torch.nn.Linear) else router_of(block)
+            router = router_of(block)
+            chooser = block if isinstance(router, torch.nn.Linear) else router
             chooser.forward = functools.partial(self._choose, layer, chooser.forward)
             block.experts.register_forward_pre_hook(functools.partial(self._record, layer), with_kwargs=True)
 
     @classmethod
     def of(cls, model: Any) -> "Routing | None":
+        """Hooks into the model's routers. Returns None for a model without experts."""
         return cls(model) if expert_blocks(model) else None
 
     def used(self) -> torch.Tensor | None:
-        """What the experts were really given in the last forward pass, if this model shows it."""
-        if len(self._used) < self.shape[0]:
+        """Returns the routes that the last forward pass really took, or None if this model does not show them.
+
+        They have shape [inputs, layers, top-k], and are sorted within each layer.
+        """
+        layers, _ = self.shape
+        if len(self._used_by_layer) < layers:
             return None
-        return torch.stack([self._used[layer] for layer in range(self.shape[0])], 1).sort(-1).values
+        routes = torch.stack([self._used_by_layer[layer] for layer in range(layers)], 1)
+        return routes.sort(-1).values
 
     def force(self, experts: torch.Tensor | None) -> None:
+        """Makes the next forward passes take these routes [inputs, layers, top-k]. None lets the routers choose."""
         if experts is not None and (experts.shape[1:] != self.shape or int(experts.max()) >= self.experts):
             raise InstarError(
-                f"expert ids of shape {[*experts.shape[1:]]}, up to {int(experts.max())}, do not fit a model "
-                f"with routes of shape {[*self.shape]} and {self.experts} experts"
+                f"expert ids of shape {list(experts.shape[1:])}, up to {int(experts.max())}, do not fit a model "
+                f"with routes of shape {list(self.shape)} and {self.experts} experts"
             )
         self.forced = experts
 
     def verify(self) -> None:
+        """Raises InstarError if routes were forced, and the last forward pass did not take them."""
         used = self.used()
-        if self.forced is not None and (used is None or not torch.equal(used, self.forced)):
+        if self.forced is None:
+            return
+        if used is None or not torch.equal(used, self.forced):
             raise InstarError("this model's router cannot be made to replay experts: turn routing replay off")
 
     def _choose(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -75,36 +101,50 @@ class Routing:
         with _ForceTopK(self.forced[:, layer], self.experts):
             return forward(*args, **kwargs)
 
-    def _record(self, layer: int, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _record(self, layer: int, _experts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Finds the expert ids among the arguments of a layer's experts: they are the tensor of integers."""
         for value in (*args, *kwargs.values()):
             if isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64):
-                self._used[layer] = value.reshape(-1, value.shape[-1]).long()
+                self._used_by_layer[layer] = value.reshape(-1, value.shape[-1]).long()
+
+
+def _expert_count(config: Any) -> int:
+    for key in _EXPERT_COUNT_KEYS:
+        if getattr(config, key, None):
+            return getattr(config, key)
+    return 0
 
 
 class _ForceTopK(TorchFunctionMode):
-    def __init__(self, ids: torch.Tensor, experts: int) -> None:
+    """Within this context, a top-k call over all experts picks `forced_ids` [inputs, top-k]."""
+
+    def __init__(self, forced_ids: torch.Tensor, expert_count: int) -> None:
         super().__init__()
-        self._ids = ids
-        self._experts = experts
-        self._masked: Any = None
-        self._unmasked: Any = None
+        self._forced_ids = forced_ids
+        self._expert_count = expert_count
+        self._masked_scores: Any = None
+        self._unmasked_scores: Any = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in (torch.masked_fill, torch.Tensor.masked_fill):  # hides the groups that it would not choose
-            self._masked, self._unmasked = result, args[0]
-        is_choice = (
+        if func in (torch.masked_fill, torch.Tensor.masked_fill):
+            # Some routers hide the groups of experts that they would not choose. A forced expert may be in such a
+            # group, so its score must come from before the mask.
+            self._masked_scores = result
+            self._unmasked_scores = args[0]
+        chooses_experts = (
             func in (torch.topk, torch.Tensor.topk)
-            and args[0].shape[-1] == self._experts
-            and result.indices.numel() == self._ids.numel()
+            and args[0].shape[-1] == self._expert_count
+            and result.indices.numel() == self._forced_ids.numel()
         )
-        if not is_choice:  # for example, the choice of expert groups that comes before it
+        if not chooses_experts:  # for example, the choice of expert groups that comes first
             return result
-        ids = self._ids.reshape(result.indices.shape)
-        scores = self._unmasked if args[0] is self._masked else args[0]
+        ids = self._forced_ids.reshape(result.indices.shape)
+        scores = self._unmasked_scores if args[0] is self._masked_scores else args[0]
         return torch.return_types.topk((scores.gather(-1, ids), ids))
 
 
 def compact(routes: np.ndarray, experts: int) -> np.ndarray:
-    """Routes as they travel: sorted within each layer, and in one byte each where that is enough."""
-    return np.sort(routes, -1).astype(np.uint8 if experts <= 256 else np.uint16)
+    """Returns routes [inputs, layers, top-k] as messages carry them: sorted within each layer, in the fewest bytes."""
+    dtype = np.uint8 if experts <= _MAX_EXPERTS_IN_A_BYTE else np.uint16
+    return np.sort(routes, -1).astype(dtype)

@@ -1,4 +1,7 @@
-"""Rotary positions for Qwen's vision models, in which an image's tokens lie on a grid and not in a row."""
+"""Rotary positions for Qwen's vision models, in which an image's tokens lie on a grid and not in a row.
+
+Each token has three positions: in time, height and width.
+"""
 
 from typing import Any
 
@@ -8,28 +11,40 @@ GRID_MODELS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", 
 
 
 def grid_positions(model: Any, input_ids: torch.Tensor, inputs: dict[str, Any], path: torch.Tensor) -> torch.Tensor:
-    """Time, height and width of the tokens along one path through a row: [3, len(path)].
+    """Returns the positions [3, path length] of one sequence's tokens, which lie somewhere in a row of inputs.
 
-    `inputs` are the row's `image_inputs`, and `path` indexes a sequence's tokens in it, with each image whole.
+    Args:
+        model: one of `GRID_MODELS`.
+        input_ids: [1, length], the row.
+        inputs: the row's `image_inputs`.
+        path: [path length], the indexes of the sequence's tokens in the row. It has all or none of an image's tokens.
     """
-    grids, token_types = inputs["image_grid_thw"], inputs["mm_token_type_ids"]
-    sizes = grids.prod(-1) // model.config.vision_config.spatial_merge_size**2
-    first_tokens = token_types[0].nonzero()[:, 0][sizes.cumsum(0) - sizes]
-    on_path = torch.isin(first_tokens, path)
+    grids = inputs["image_grid_thw"]  # [images, 3], each image's size in patches
+    token_types = inputs["mm_token_type_ids"]  # [1, length], 0 for text
+    patches_per_token = model.config.vision_config.spatial_merge_size**2
+    token_counts = grids.prod(-1) // patches_per_token  # [images]
+    image_tokens = token_types[0].nonzero()[:, 0]  # the indexes in the row of all images' tokens
+    image_starts = image_tokens[token_counts.cumsum(0) - token_counts]  # [images]
+    is_on_path = torch.isin(image_starts, path)
     positions, _ = model.model.get_rope_index(
-        input_ids[:, path], mm_token_type_ids=token_types[:, path], image_grid_thw=grids[on_path]
+        input_ids[:, path], mm_token_type_ids=token_types[:, path], image_grid_thw=grids[is_on_path]
     )
     return positions[:, 0]
 
 
 def tree_grid_positions(
-    model: Any, input_ids: torch.Tensor, inputs: dict[str, Any], ends: torch.Tensor | None
+    model: Any, input_ids: torch.Tensor, inputs: dict[str, Any], subtree_ends: torch.Tensor | None
 ) -> torch.Tensor:
-    """The same for each node of a prefix tree with these `subtree_ends`, or of one sequence: [3, 1, nodes]."""
+    """Returns the positions [3, 1, nodes] of all nodes of a prefix tree, by `grid_positions` of each path to a leaf.
+
+    `subtree_ends` [nodes] is as in a micro-batch's layout. None stands for a single sequence.
+    """
     nodes = torch.arange(input_ids.shape[1], device=input_ids.device)
-    ends = torch.full_like(nodes, len(nodes)) if ends is None else ends
+    if subtree_ends is None:
+        subtree_ends = torch.full_like(nodes, len(nodes))
     positions = nodes.new_empty(3, 1, len(nodes))
-    for leaf in nodes[ends == nodes + 1]:
-        path = nodes[(nodes <= leaf) & (leaf < ends)]
+    leaves = nodes[subtree_ends == nodes + 1]
+    for leaf in leaves:
+        path = nodes[(nodes <= leaf) & (leaf < subtree_ends)]
         positions[:, 0, path] = grid_positions(model, input_ids, inputs, path)
     return positions

@@ -1,4 +1,7 @@
-"""What the trainer and the engines need to know about a Transformers model."""
+"""Loads a Transformers model onto a device, and answers what the trainer and the engines ask about its architecture.
+
+In this file, `name` is a hub id or a folder.
+"""
 
 import contextlib
 import copy
@@ -12,16 +15,27 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from instar.models.image_positions import GRID_MODELS
 from instar_protocol.errors import InstarError
 
+# In these families an image's tokens attend as text does, and Instar knows their positions.
+_IMAGE_TREE_MODELS = ("idefics3", "smolvlm", "llava", *GRID_MODELS)
+_MISSING_WEIGHTS_SHOWN = 5
+
+
+# Devices
+
 
 def choose_device(device: str) -> torch.device:
+    """Turns a setting into a device. "auto" is this process's GPU if there is one, and otherwise the CPU."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if device.startswith("cuda") and not torch.cuda.is_available():
         raise InstarError(f"the device {device!r} was asked for, but torch {torch.__version__} finds no GPU")
-    return torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device(device)
+    if device == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device(device)
 
 
 def choose_dtype(dtype: str, device: torch.device) -> torch.dtype:
+    """Turns a setting into the dtype to compute in. "auto" is bfloat16 on a GPU, and otherwise float32."""
     if dtype == "auto":
         return torch.bfloat16 if device.type == "cuda" else torch.float32
     if dtype not in ("float32", "bfloat16"):
@@ -30,140 +44,174 @@ def choose_dtype(dtype: str, device: torch.device) -> torch.dtype:
 
 
 def avoid_cudnn_attention(device: torch.device) -> None:
-    """cuDNN builds a plan for each new shape, and nearly every pass of ours has one.
+    """Turns cuDNN's attention off. It builds a plan for each new shape, and nearly every forward pass has a new shape.
 
-    The switch holds for the whole process, as it must for layers that the backward pass computes again.
+    The switch applies to the whole process, as it must for layers that the backward pass computes again.
     """
     if device.type == "cuda":
         torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def gpu_uuid(device: torch.device) -> str | None:
+    """Returns the id by which processes can tell that they share a GPU, or None for a CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
+# Loading
+
+
 def load_config(name: str) -> Any:
-    with _loading(name):
+    """Returns the model's Transformers config. Refuses a quantized model."""
+    with _explain_load_errors(name):
         config = transformers.AutoConfig.from_pretrained(name)
     if getattr(config, "quantization_config", None):  # its stored values mean nothing without their scales
         raise InstarError(f"the model {name!r} is quantized; train from its bfloat16 or float32 checkpoint")
     return config
 
 
-def longest_sequence(config: Any) -> int | None:
-    """The length beyond which the model scores a sequence's start in another way, if there is one.
-
-    LongRoPE and dynamic RoPE choose their frequencies by the longest input of a pass. Past that length, a token's
-    log-prob would depend on what comes after it and on its neighbours in a batch, so no trainer could match an engine.
-    """
-    text = config.get_text_config()
-    settings = getattr(text, "rope_parameters", None) or {}
-    by_layer_kind = [rope for rope in settings.values() if isinstance(rope, dict)]
-    limits = []
-    for rope in by_layer_kind or [settings]:
-        if rope.get("rope_type") == "longrope":
-            limits.append(rope["original_max_position_embeddings"])
-        elif "dynamic" in rope.get("rope_type", ""):
-            limits.append(text.max_position_embeddings)
-    return min(limits, default=None)
-
-
-def check_length(config: Any, length: int) -> None:
-    """Refuses sequences beyond `longest_sequence`."""
-    if (limit := longest_sequence(config)) and length > limit:
-        raise InstarError(
-            f"this model changes its rotary frequencies beyond {limit} tokens, so a sequence of {length} has no one "
-            f"log-prob for each token. Set rollout.max_length to {limit} or less"
-        )
-
-
-def sees_images(config: Any) -> bool:
-    return hasattr(config, "vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-
-
 def load_processor(name: str, arguments: dict[str, Any] | None = None) -> Any:
-    """The model's tokenizer, or its processor if it sees images."""
-    reader: Any = transformers.AutoProcessor if sees_images(load_config(name)) else transformers.AutoTokenizer
-    with _loading(name):
-        return reader.from_pretrained(name, **(arguments or {}))
-
-
-def shares_images(model: Any) -> bool:
-    """Whether its images can be in a prefix tree: their tokens attend as text does, and we know their positions."""
-    known = model.config.model_type in ("idefics3", "smolvlm", "llava", *GRID_MODELS)
-    return known and attention_windows(model) is not None
+    """Returns the model's tokenizer, or its processor if it sees images. `arguments` go to `from_pretrained`."""
+    config = load_config(name)
+    auto_class: Any = transformers.AutoProcessor if sees_images(config) else transformers.AutoTokenizer
+    with _explain_load_errors(name):
+        return auto_class.from_pretrained(name, **(arguments or {}))
 
 
 def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """Always in eval mode: dropout would make the trainer score another distribution than was sampled."""
-    with _loading(name):
-        model, report = _model_class(load_config(name)).from_pretrained(name, dtype=dtype, output_loading_info=True)
-    if missing := sorted(report["missing_keys"]):
-        raise InstarError(f"the model {name!r} has no weights for {', '.join(missing[:5])}")
+    """Returns the model with its weights.
+
+    It is in eval mode: dropout would make the trainer score another distribution than the engine sampled from.
+    """
+    with _explain_load_errors(name):
+        auto_class = _auto_class(load_config(name))
+        model, report = auto_class.from_pretrained(name, dtype=dtype, output_loading_info=True)
+    missing = sorted(report["missing_keys"])
+    if missing:
+        raise InstarError(f"the model {name!r} has no weights for {', '.join(missing[:_MISSING_WEIGHTS_SHOWN])}")
     return model.to(device).eval()
 
 
 def blank_model(name: str) -> Any:
-    """The model in float32, with no data in its parameters. Buffers are real: no checkpoint holds some."""
+    """Returns the model in float32, with no data in its parameters.
+
+    Its buffers are real, because some buffers are in no checkpoint.
+    """
     config = load_config(name)
-    with _loading(name), parameters_without_data():
-        model = _model_class(config).from_config(config, dtype=torch.float32)
-    with contextlib.suppress(OSError):  # not every model has one
+    with _explain_load_errors(name), parameters_without_data():
+        model = _auto_class(config).from_config(config, dtype=torch.float32)
+    with contextlib.suppress(OSError):  # not every model has a generation config
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     return model.eval()
 
 
 def eager_twin(model: Any, dtype: torch.dtype = torch.float32) -> Any:
-    """A new instance of Transformers' class of a model, however that has been wrapped, with eager kernels."""
-    kind: Any = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return kind._from_config(copy.deepcopy(model.config), dtype=dtype, **eager).eval()
+    """Returns a new instance of the model's Transformers class, with eager kernels and without the model's weights."""
+    # A wrapper such as FSDP gives the model a subclass of its own.
+    model_class: Any = next(base for base in type(model).__mro__ if base.__module__.startswith("transformers."))
+    config = copy.deepcopy(model.config)
+    twin = model_class._from_config(config, dtype=dtype, attn_implementation="eager", experts_implementation="eager")
+    return twin.eval()
 
 
 def parameters_without_data() -> contextlib.AbstractContextManager[Any]:
-    """Modules that are made inside have their parameters on the meta device, and real buffers."""
+    """Returns a context in which new modules get parameters on the meta device, and real buffers."""
 
-    def without_data(_: Any, __: str, parameter: Any) -> Any:
-        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    def move_to_meta(_module: Any, _name: str, parameter: Any) -> Any:
+        if parameter.is_meta:
+            return None  # keeps the parameter as it is
+        return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    return register_module_parameter_registration_hook(without_data)
-
-
-def layers_of(model: Any) -> list[torch.nn.Module]:
-    """The repeated blocks of each stack: the items of the outermost module lists."""
-    if isinstance(model, torch.nn.ModuleList | torch.nn.ModuleDict):
-        return list(model.children())
-    return [layer for child in model.children() for layer in layers_of(child)]
+    return register_module_parameter_registration_hook(move_to_meta)
 
 
-def _model_class(config: Any) -> Any:
+def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if sees_images(config) else transformers.AutoModelForCausalLM
 
 
 @contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _explain_load_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
         raise InstarError(f"cannot load the model {name!r}: {str(error).splitlines()[0]}") from error
 
 
-def attention_windows(model: Any) -> dict[str, int | None] | None:
-    """How far back each kind of layer sees, or None if the model cannot run as a prefix tree.
+# The architecture
 
-    A tree needs all mixing between tokens to be plain attention under a mask that we supply.
-    """
-    config = model.config.get_text_config()
-    if not (model.is_backend_compatible() and model._supports_sdpa) or model._is_stateful:
-        return None
-    if getattr(config, "attention_chunk_size", None) or getattr(config, "num_kv_shared_layers", 0):
-        return None
-    windows = {"full_attention": None, "sliding_attention": getattr(config, "sliding_window", None)}
-    kinds = set(layer_kinds(model))
-    return {kind: windows[kind] for kind in kinds} if kinds <= windows.keys() else None
+
+def sees_images(config: Any) -> bool:
+    """Returns whether the config is that of a vision-language model."""
+    return hasattr(config, "vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def shares_images(model: Any) -> bool:
+    """Returns whether the model's images can be in a prefix tree, where several sequences share them."""
+    return model.config.model_type in _IMAGE_TREE_MODELS and attention_windows(model) is not None
+
+
+def layers_of(model: Any) -> list[torch.nn.Module]:
+    """Returns the repeated blocks of the language model and of any vision tower: the items of the outermost lists."""
+    if isinstance(model, torch.nn.ModuleList | torch.nn.ModuleDict):
+        return list(model.children())
+    layers = []
+    for child in model.children():
+        layers += layers_of(child)
+    return layers
 
 
 def layer_kinds(model: Any) -> list[str]:
+    """Returns Transformers' name for the kind of each layer of the language model, such as "full_attention"."""
     config = model.config.get_text_config()
+    if getattr(config, "layer_types", None):
+        return config.layer_types
     only_kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
-    return getattr(config, "layer_types", None) or [only_kind] * config.num_hidden_layers
+    return [only_kind] * config.num_hidden_layers
+
+
+def attention_windows(model: Any) -> dict[str, int | None] | None:
+    """Returns how many positions back each kind of layer sees, with None for no limit.
+
+    The whole result is None if the model cannot run as a prefix tree. A tree needs all mixing between tokens to be
+    plain attention, under a mask that Instar supplies.
+    """
+    config = model.config.get_text_config()
+    takes_masks = model.is_backend_compatible() and model._supports_sdpa
+    if not takes_masks or model._is_stateful:
+        return None
+    if getattr(config, "attention_chunk_size", None) or getattr(config, "num_kv_shared_layers", 0):
+        return None
+    known_windows = {"full_attention": None, "sliding_attention": getattr(config, "sliding_window", None)}
+    kinds = set(layer_kinds(model))
+    if not kinds.issubset(known_windows):
+        return None
+    return {kind: known_windows[kind] for kind in kinds}
+
+
+def longest_sequence(config: Any) -> int | None:
+    """Returns the length beyond which the model scores a sequence's start in another way, or None if there is none.
+
+    LongRoPE and dynamic RoPE choose their frequencies by the longest input of a pass. Past that length, a token's
+    log-prob would depend on what comes after it and on its neighbours in a batch, so no trainer could match an engine.
+    """
+    text_config = config.get_text_config()
+    # These are either one set of parameters, or a set for each kind of layer.
+    parameters = getattr(text_config, "rope_parameters", None) or {}
+    by_layer_kind = [rope for rope in parameters.values() if isinstance(rope, dict)]
+    ropes = by_layer_kind if by_layer_kind else [parameters]
+    limits = []
+    for rope in ropes:
+        if rope.get("rope_type") == "longrope":
+            limits.append(rope["original_max_position_embeddings"])
+        elif "dynamic" in rope.get("rope_type", ""):
+            limits.append(text_config.max_position_embeddings)
+    return min(limits, default=None)
+
+
+def check_length(config: Any, length: int) -> None:
+    """Raises InstarError for a length beyond `longest_sequence`."""
+    limit = longest_sequence(config)
+    if limit and length > limit:
+        raise InstarError(
+            f"this model changes its rotary frequencies beyond {limit} tokens, so a sequence of {length} has no one "
+            f"log-prob for each token. Set rollout.max_length to {limit} or less"
+        )

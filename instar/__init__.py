@@ -12,8 +12,8 @@ from instar_protocol.messages import Episode, Group, Prompt, Segment, StepEvent,
 if TYPE_CHECKING:
     from instar.batch import Batch
     from instar.policy.lora import Lora
+    from instar.policy.micro_batch import MicroBatch, Part
     from instar.policy.optimizer import OffloadedAdamW
-    from instar.policy.packing import MicroBatch, Part
     from instar.policy.policy import Policy, Scores
     from instar.policy.supervised import supervised_batches
     from instar.records.recorded import recorded_batches
@@ -52,7 +52,7 @@ _LAZY = {
     "batch": ["Batch"],
     "policy.lora": ["Lora"],
     "policy.optimizer": ["OffloadedAdamW"],
-    "policy.packing": ["MicroBatch", "Part"],
+    "policy.micro_batch": ["MicroBatch", "Part"],
     "policy.policy": ["Policy", "Scores"],
     "records.recorded": ["recorded_batches"],
     "records.subscription": ["Record", "subscribe"],

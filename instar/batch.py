@@ -17,7 +17,7 @@ class BatchStatistics:
     scored_parts: int = 0  # micro-batches whose correction was recorded
     scored_tokens: int = 0  # the trained tokens in those
     gap: float = 0.0  # the sum over these tokens of |trainer's log-prob - engine's|
-    sequences: int = 0
+    sequences: int = 0  # the sequences in those micro-batches
     gated: int = 0  # sequences that the gate left out
     fresh_gaps: list[float] = field(default_factory=list)  # of tokens that the trainer's own weights sampled
 
@@ -44,7 +44,7 @@ class BatchTurns:
 
     episode_ids: torch.Tensor  # indexes into the batch's episodes
     numbers: torch.Tensor  # within the episode, from 0
-    rewards: torch.Tensor
+    rewards: torch.Tensor  # what the turn itself earned, in float64
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Batch:
                 yield index, segment
 
     def trainable(self, segment: Segment) -> np.ndarray:
-        """Returns which of the segment's tokens train: the policy's own, unless they are too old or greedy."""
+        """Returns a mask [segment length] of the tokens that train: the policy's own, unless too old or greedy."""
         is_young = self.version - segment.versions <= self.max_lag
         is_random = segment.temperatures > 0  # a greedy choice has no gradient
         return segment.loss_mask & is_young & is_random

@@ -27,7 +27,10 @@ def rloo(rewards: torch.Tensor, group_ids: torch.Tensor) -> torch.Tensor:
 
 
 def reinforce(rewards: torch.Tensor, group_ids: torch.Tensor) -> torch.Tensor:
-    """Rewards standardised over the whole batch, so one sample of each prompt is enough."""
+    """Each reward minus the batch's mean, over the batch's sample standard deviation.
+
+    Groups play no role, so one sample of each prompt is enough.
+    """
     return grpo(rewards, torch.zeros_like(group_ids))
 
 
@@ -65,7 +68,10 @@ def gae(
 
 
 def on_policy_distill(logprobs: torch.Tensor, teacher_logprobs: torch.Tensor) -> torch.Tensor:
-    """Returns each token's advantage [tokens]: the negative of its estimate of the reverse KL from the teacher."""
+    """On-policy distillation: each token's advantage is the teacher's log-prob minus the policy's. All are [tokens].
+
+    That is the negative of the token's estimate of the reverse KL from the teacher.
+    """
     return teacher_logprobs - logprobs.detach()
 
 

@@ -27,7 +27,7 @@ def off_policy_correction(
     bounds: tuple[float, float] = (0.5, 2.0),
     gate: tuple[float, float] = (0.5, 2.0),
 ) -> Correction:
-    """Weighs each token by the trainer's probability over that of the behaviour policy, which sampled it.
+    """Importance sampling: weighs each token by the trainer's probability over that of the policy that sampled it.
 
     Args:
         logprobs: [tokens], the trainer's, from before the batch's first update.

@@ -12,7 +12,7 @@ from instar.algorithms.correction import sequence_means
 from instar_protocol.errors import InstarError
 
 if TYPE_CHECKING:
-    from instar.policy.packing import MicroBatch
+    from instar.policy.micro_batch import MicroBatch
 
 _MAX_LOG_RATIO = 20.0  # beyond it exp() soon overflows, and a clipped token's gradient would be 0 times inf
 
@@ -28,7 +28,8 @@ def ppo_clip(
 ) -> torch.Tensor:
     """PPO's clipped loss, which gains nothing from a ratio outside 1 - `low` to 1 + `high`.
 
-    With `dual`, a token of negative advantage also has no gradient once its ratio is above that.
+    With r = exp(logprobs - old_logprobs), it is max(-advantages * r, -advantages * clip(r, 1 - low, 1 + high)).
+    With `dual` (dual-clip PPO), a token of negative advantage also has no gradient once its ratio is above that.
     """
     check_alike(logprobs, old_logprobs, advantages)
     ratios = _ratios(logprobs, old_logprobs)
@@ -69,6 +70,7 @@ def kl_penalty(
 ) -> torch.Tensor:
     """Estimates each token's KL(policy || reference) as "k1", "k2" or "k3".
 
+    With d = logprobs - reference_logprobs, these are d, d² / 2 and exp(-d) - 1 + d.
     Differentiating the bare estimate would give k1 no gradient on average, and k3 that of the opposite KL.
     So each is weighted by the ratio, in the way that makes its expected gradient this KL's.
     """

@@ -9,7 +9,7 @@ from instar.algorithms.losses import check_alike, token_mean
 from instar_protocol.errors import InstarError
 
 if TYPE_CHECKING:
-    from instar.policy.packing import MicroBatch
+    from instar.policy.micro_batch import MicroBatch
 
 
 def importance_weights(

@@ -1,21 +1,21 @@
-"""Folders that appear whole or not at all, and the sharded checkpoints that go in them."""
+"""Checkpoints of the weights and the optimizer's state, in the sharded format of torch.distributed.checkpoint.
 
-import contextlib
+Beside the shards lies a manifest with the shapes of the optimizer's state. Loading needs those shapes, because it
+reads into tensors that exist already, and a new optimizer has none.
+"""
+
 import json
-import shutil
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors import SafetensorError
 
+from instar.policy.atomic_folder import atomic_folder
 from instar.policy.optimizer import OffloadedAdamW
-from instar.records.run_files import sync
 from instar.weights import ranks
-from instar_protocol.errors import InstarError, describe
+from instar_protocol.errors import InstarError
 
 FORMAT = 1
 _MANIFEST = "instar.json"
@@ -23,82 +23,74 @@ _MANIFEST = "instar.json"
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one rank is no mistake
 
 
-@contextlib.contextmanager
-def new_folder(folder: Path, replace: bool = False) -> Iterator[Path]:
-    """Yields a folder for all ranks to fill, and gives it its name once they have."""
-    if ranks.broadcast(folder.exists()) and not replace:
-        raise InstarError(f"cannot save: {folder} already exists")
-    partial = folder.with_name(folder.name + ".partial")
-    if ranks.rank() == 0:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-    ranks.gather(None)
-    try:
-        yield partial
-    except (OSError, SafetensorError, dcp.CheckpointException) as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        failures = [failure for failure, _ in getattr(error, "failures", {}).values()] or [error]
-        cause = failures[0].__context__ if isinstance(failures[0].__context__, OSError) else failures[0]
-        raise InstarError(f"cannot write {folder}; the disk may be full: {describe(cause)}") from None
-    ranks.gather(None)
-    if ranks.rank() == 0:
-        for path in (*partial.rglob("*"), partial):  # or a power cut could leave the name without the data
-            sync(path)
-        old = folder.with_name(folder.name + ".old")
-        shutil.rmtree(old, ignore_errors=True)
-        if folder.exists():
-            folder.rename(old)
-        partial.rename(folder)
-        sync(folder.parent)
-        shutil.rmtree(old, ignore_errors=True)
-    ranks.gather(None)
-
-
 def save(
     folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer, files: dict[str, bytes]
 ) -> None:
-    """Each rank writes its own shards, and rank 0 the other files."""
-    moments = {name: state for name, tensor in tensors.items() if (state := optimizer.state.get(tensor))}
-    with new_folder(folder) as partial:
-        dcp.save({"model": _detached(tensors), "optimizer": moments}, checkpoint_id=partial)
+    """Writes a checkpoint. Each rank writes its own shards, and rank 0 also writes the manifest and `files`."""
+    optimizer_state = {name: optimizer.state[tensor] for name, tensor in tensors.items() if optimizer.state.get(tensor)}
+    with atomic_folder(folder) as partial:
+        dcp.save({"model": _detached(tensors), "optimizer": optimizer_state}, checkpoint_id=partial)
         if ranks.rank() == 0:
-            shapes = {name: {key: list(t.shape) for key, t in state.items()} for name, state in moments.items()}
+            shapes = {name: _shapes(state) for name, state in optimizer_state.items()}
             (partial / _MANIFEST).write_text(json.dumps({"format": FORMAT, "optimizer": shapes}))
             for name, data in files.items():
                 (partial / name).write_bytes(data)
 
 
 def load(folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer | None) -> None:
-    """Each rank reads the shards that it holds now, however many ranks wrote them."""
+    """Reads a checkpoint into `tensors` and the optimizer. Each rank reads its shards, however many ranks wrote."""
+    manifest = _read_manifest(folder)
+    _check_same_model(folder, tensors)
+    optimizer_state = _blank_optimizer_state(optimizer, tensors, manifest["optimizer"]) if optimizer else {}
+    dcp.load({"model": _detached(tensors), "optimizer": optimizer_state}, checkpoint_id=folder)
+    if optimizer:
+        optimizer.state.clear()
+        optimizer.state.update({tensors[name]: state for name, state in optimizer_state.items()})
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / _MANIFEST).read_text())
     except (FileNotFoundError, NotADirectoryError):
         raise InstarError(f"{folder} is not a checkpoint: it has no {_MANIFEST}") from None
     if manifest["format"] > FORMAT:
         raise InstarError(f"{folder} has format {manifest['format']}; this Instar reads up to {FORMAT}")
-    stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    ours = {f"model.{name}": tensor.shape for name, tensor in tensors.items()}
-    theirs = {key: entry.size for key, entry in stored.items() if key.startswith("model.")}
-    if odd := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
-        raise InstarError(f"{folder} is of another model or loader: {odd[0].removeprefix('model.')} differs")
+    return manifest
 
-    def blank(parameter: torch.Tensor, shape: list[int]) -> torch.Tensor:
-        """Moments are sharded like their parameter. A step count is not."""
-        if shape != [*parameter.shape]:
-            return torch.zeros(shape, device=parameter.device)
-        return torch.zeros_like(parameter).to("cpu" if isinstance(optimizer, OffloadedAdamW) else parameter.device)
 
-    groups = optimizer.param_groups if optimizer else []
-    trained = {id(parameter) for group in groups for parameter in group["params"]}
-    moments = {
-        name: {key: blank(tensors[name], shape) for key, shape in shapes.items()}
-        for name, shapes in manifest["optimizer"].items()
-        if id(tensors[name]) in trained
-    }
-    dcp.load({"model": _detached(tensors), "optimizer": moments}, checkpoint_id=folder)
-    if optimizer:
-        optimizer.state.clear()
-        optimizer.state.update({tensors[name]: state for name, state in moments.items()})
+def _check_same_model(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
+    """Refuses a checkpoint whose weights differ from `tensors` in their names or shapes."""
+    entries: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    stored = {key: entry.size for key, entry in entries.items() if key.startswith("model.")}
+    expected = {f"model.{name}": tensor.shape for name, tensor in tensors.items()}
+    for key in sorted(expected | stored):
+        if expected.get(key) != stored.get(key):
+            raise InstarError(f"{folder} is of another model or loader: {key.removeprefix('model.')} differs")
+
+
+def _blank_optimizer_state(
+    optimizer: torch.optim.Optimizer, tensors: dict[str, torch.Tensor], stored_shapes: dict[str, dict[str, list[int]]]
+) -> dict[str, dict[str, torch.Tensor]]:
+    """Returns tensors to load the stored state into, for each parameter that this optimizer trains."""
+    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    is_offloaded = isinstance(optimizer, OffloadedAdamW)
+    state = {}
+    for name, shapes in stored_shapes.items():
+        parameter = tensors[name]
+        if id(parameter) in trained:
+            state[name] = {key: _blank_tensor(parameter, shape, is_offloaded) for key, shape in shapes.items()}
+    return state
+
+
+def _blank_tensor(parameter: torch.Tensor, shape: list[int], is_offloaded: bool) -> torch.Tensor:
+    """A moment has its parameter's shape, and is sharded like it. A step count is not sharded."""
+    if shape != list(parameter.shape):
+        return torch.zeros(shape, device=parameter.device)
+    return torch.zeros_like(parameter).to("cpu" if is_offloaded else parameter.device)
+
+
+def _shapes(tensors: dict[str, torch.Tensor]) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in tensors.items()}
 
 
 def _detached(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

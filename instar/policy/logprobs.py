@@ -1,5 +1,6 @@
 """From a model's hidden states to the log-probs of chosen tokens, without a full logits tensor."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,39 +10,66 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.utils.checkpoint import checkpoint
 
 from instar.models.linear import linear
+from instar.policy.backbone import Backbone
+from instar.weights.table import whole
+from instar_protocol.errors import InstarError
 
-# Each chunk reads the whole head and adds to its gradient, so on a GPU it needs many rows to be worth that.
+# Each chunk reads the whole head and adds to its gradient, so on a GPU a chunk needs many rows to be worth that.
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
+
+# How far `OutputHead` may be from the model's own logits, as a share of the largest logit.
+_FLOAT32_TOLERANCE = 1e-4
+_BFLOAT16_TOLERANCE = 0.03
+_CHECK_TOKENS = 4
+
+ToLogits = Callable[[torch.Tensor], torch.Tensor]  # from hidden states [rows, hidden size] to [rows, vocabulary]
 
 
 class OutputHead:
-    """The model's last layer, with what some families do to its result."""
+    """The model's last layer, with the scaling and soft-capping that some families apply to its result.
+
+    Attributes:
+        width: the number of logits in a row, which is the size of the model's vocabulary.
+    """
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        config, layer = model.config.get_text_config(), model.get_output_embeddings()
+        config = model.config.get_text_config()
+        layer = model.get_output_embeddings()
         self.width: int = layer.weight.shape[0]
-        self._tensors = [tensor for tensor in (layer.weight, layer.bias) if tensor is not None]
+        self._parameters = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
         self._dtype = dtype
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self._cap = getattr(config, "final_logit_softcapping", None)
+        multiplier = getattr(config, "logit_scale", None) or 1
+        divisor = getattr(config, "logits_scaling", None) or 1
+        self._scale = multiplier / divisor
+        self._soft_cap = getattr(config, "final_logit_softcapping", None)
 
-    def gathered(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Gathers the weights once, so that ranks need not apply the head equally often."""
-        weights = [gather_for_compute(tensor) for tensor in self._tensors]
-        rounded = [weight.detach().to(self._dtype) for weight in weights]
+    def gathered(self) -> ToLogits:
+        """Returns the head as a function, for use in one forward pass.
 
-        def head(hidden: torch.Tensor) -> torch.Tensor:
-            tensors = [_Rounded.apply(*pair) for pair in zip(weights, rounded, strict=True)]
-            logits = linear(hidden.to(self._dtype), *tensors)
-            if self._scale != 1:
-                logits = logits * self._scale
-            return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+        The weights are gathered from all ranks here, once, so the ranks need not call the function equally often.
+        """
+        parameters = [gather_for_compute(parameter) for parameter in self._parameters]
+        rounded = [parameter.detach().to(self._dtype) for parameter in parameters]
+        return functools.partial(self._logits, parameters, rounded)
 
-        return head
+    def _logits(
+        self, parameters: list[torch.Tensor], rounded: list[torch.Tensor], hidden: torch.Tensor
+    ) -> torch.Tensor:
+        weight_and_bias = [_SharedCast.apply(*pair) for pair in zip(parameters, rounded, strict=True)]
+        logits = linear(hidden.to(self._dtype), *weight_and_bias)
+        if self._scale != 1:
+            logits = logits * self._scale
+        if self._soft_cap:
+            logits = torch.tanh(logits / self._soft_cap) * self._soft_cap
+        return logits
 
 
-class _Rounded(torch.autograd.Function):
-    """A cast whose result is at hand. With one for each chunk, the chunks' gradients add up in the weight's float32."""
+class _SharedCast(torch.autograd.Function):
+    """Acts as `weight.to(rounded.dtype)`, given the result `rounded` that was computed beforehand.
+
+    Each chunk of logits applies a cast of its own, at no cost. The chunks' gradients therefore add up in the weight's
+    float32. Behind a single cast they would add up in bfloat16.
+    """
 
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
@@ -53,47 +81,103 @@ class _Rounded(torch.autograd.Function):
         return gradient.to(ctx.dtype), None
 
 
+@torch.no_grad()
+def check_output_head(head: OutputHead, backbone: Backbone) -> None:
+    """Checks the head against the model's own logits, since Instar applies the head in the model's stead."""
+    input_ids = torch.arange(_CHECK_TOKENS, device=backbone.device)[None]
+    output = backbone.forward({"input_ids": input_ids})
+    expected = whole(output.last_logits)[0, -1].float()  # [vocabulary]
+    to_logits = head.gathered()
+    logits = to_logits(output.hidden[0, -1:])[0]
+    error = (logits - expected).abs().max() / expected.abs().max()
+    tolerance = _FLOAT32_TOLERANCE if backbone.dtype == torch.float32 else _BFLOAT16_TOLERANCE
+    if error > tolerance:
+        raise InstarError(f"{type(backbone.model).__name__} transforms its logits in a way that Instar does not know")
+
+
 def gather_for_compute(tensor: torch.Tensor) -> torch.Tensor:
-    """Its gradient goes back to the shards as FSDP's does: averaged over the ranks that see other tokens."""
+    """Returns the whole of a parameter that may be sharded over ranks, in a way that gradients pass through.
+
+    The gradient goes back to the shards as it does under FSDP: averaged over the ranks that see different tokens.
+    """
     if not isinstance(tensor, DTensor):
         return tensor
     mesh = tensor.device_mesh
-    same_tokens = [name == "tp" for name in mesh.mesh_dim_names or [""] * mesh.ndim]
-    whole = tensor.full_tensor(grad_placements=[Replicate() if same else Partial() for same in same_tokens])
-    if whole.requires_grad:
-        divisor = math.prod(size for size, same in zip(mesh.shape, same_tokens, strict=True) if not same)
-        whole.register_hook(lambda gradient: gradient / divisor)
-    return whole
+    axis_names = mesh.mesh_dim_names or [""] * mesh.ndim
+    # Ranks along the tensor-parallel axis see the same tokens, so they have the same gradient.
+    # Along any other axis, each rank has one term of a sum.
+    placements = [Replicate() if name == "tp" else Partial() for name in axis_names]
+    summed_ranks = math.prod(size for name, size in zip(axis_names, mesh.shape, strict=True) if name != "tp")
+
+    def average(gradient: torch.Tensor) -> torch.Tensor:
+        return gradient / summed_ranks
+
+    gathered = tensor.full_tensor(grad_placements=placements)
+    if gathered.requires_grad:
+        gathered.register_hook(average)
+    return gathered
 
 
 def chosen_logprobs(
-    head: Callable[[torch.Tensor], torch.Tensor],
+    head: ToLogits,
     vocabulary: int,
-    hidden: torch.Tensor,  # [inputs, size]
-    predictors: torch.Tensor,  # [tokens], like token_ids and temperatures
+    hidden: torch.Tensor,
+    predictors: torch.Tensor,
     token_ids: torch.Tensor,
     temperatures: torch.Tensor,
     entropy: bool = False,
 ) -> torch.Tensor:
-    """A row for each token: its log-prob and, if asked for, the entropy of its distribution."""
+    """Computes log_softmax(head(hidden[predictor]) / temperature)[token_id] for each token, in chunks of logits.
 
-    def score(states: torch.Tensor, heat: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        logprobs = (head(states).float() / heat[:, None]).log_softmax(-1)
-        entropies = [-(logprobs.exp() * logprobs).sum(-1)[rows]] if entropy else []
-        return torch.stack([logprobs[rows, ids], *entropies], 1)
+    Args:
+        head: turns hidden states into logits.
+        vocabulary: the number of logits in a row.
+        hidden: [inputs, hidden size], the model's last hidden states.
+        predictors: [tokens], the index of the input that predicts each token.
+        token_ids: [tokens].
+        temperatures: [tokens].
+        entropy: whether to compute the entropy of each token's distribution too.
 
-    # Tokens that follow the same node at the same temperature share one row of logits.
-    heats, heat_ids = temperatures.unique(return_inverse=True)
-    kinds = max(len(heats), 1)
-    keys, rows = (predictors * kinds + heat_ids).unique(return_inverse=True)
-    states, heat = hidden[keys // kinds], heats[keys % kinds]
+    Returns:
+        The log-probs as a column [tokens, 1], in float32. With `entropy`, the entropies are a second column.
+    """
+    # Tokens that follow the same input at the same temperature share one row of logits. A key numbers each such pair.
+    distinct_temperatures, temperature_ids = temperatures.unique(return_inverse=True)
+    temperature_count = max(len(distinct_temperatures), 1)  # there may be no tokens
+    token_keys = predictors * temperature_count + temperature_ids
+    row_keys, token_rows = token_keys.unique(return_inverse=True)  # [rows] and [tokens]
+    row_hidden = hidden[row_keys // temperature_count]  # [rows, hidden size]
+    row_temperatures = distinct_temperatures[row_keys % temperature_count]  # [rows]
 
-    size = max(1, LOGITS_PER_CHUNK["cuda" if hidden.is_cuda else "cpu"] // vocabulary)
-    if len(keys) <= size:
-        return score(states, heat, rows, token_ids)
-    logprobs = temperatures.new_empty(len(token_ids), 1 + entropy)
-    for index, chunk in enumerate(zip(states.split(size), heat.split(size), strict=True)):
-        here = rows // size == index
+    score_rows = functools.partial(_score_rows, head, entropy)
+    rows_per_chunk = max(1, LOGITS_PER_CHUNK["cuda" if hidden.is_cuda else "cpu"] // vocabulary)
+    if len(row_keys) <= rows_per_chunk:
+        return score_rows(row_hidden, row_temperatures, token_rows, token_ids)
+
+    scores = temperatures.new_empty(len(token_ids), 2 if entropy else 1)
+    chunks = zip(row_hidden.split(rows_per_chunk), row_temperatures.split(rows_per_chunk), strict=True)
+    for index, (chunk_hidden, chunk_temperatures) in enumerate(chunks):
+        in_chunk = token_rows // rows_per_chunk == index  # [tokens]
+        rows_within_chunk = token_rows[in_chunk] % rows_per_chunk
         # The backward pass computes each chunk's logits again, so only one chunk exists at a time.
-        logprobs[here] = checkpoint(score, *chunk, rows[here] % size, token_ids[here], use_reentrant=False)
-    return logprobs
+        scores[in_chunk] = checkpoint(
+            score_rows, chunk_hidden, chunk_temperatures, rows_within_chunk, token_ids[in_chunk], use_reentrant=False
+        )
+    return scores
+
+
+def _score_rows(
+    head: ToLogits,
+    entropy: bool,
+    row_hidden: torch.Tensor,  # [rows, hidden size]
+    row_temperatures: torch.Tensor,  # [rows]
+    token_rows: torch.Tensor,  # [tokens], the row of logits that each token was drawn from
+    token_ids: torch.Tensor,  # [tokens]
+) -> torch.Tensor:
+    """Does the work of `chosen_logprobs` for rows whose logits fit in memory together."""
+    # In one expression, so that each intermediate tensor of [rows, vocabulary] is freed as early as possible.
+    logprobs = (head(row_hidden).float() / row_temperatures[:, None]).log_softmax(-1)
+    if not entropy:
+        return torch.stack([logprobs[token_rows, token_ids]], 1)
+    entropies = -(logprobs.exp() * logprobs).sum(-1)[token_rows]
+    return torch.stack([logprobs[token_rows, token_ids], entropies], 1)

@@ -1,101 +1,24 @@
-"""Cuts a batch into parts that each fit one forward pass."""
+"""Cuts a batch into micro-batches that each fit one forward pass, and shares them out among the ranks.
+
+Every rank has the whole batch and works out the same cut, so the ranks need not talk to each other here.
+"""
 
 import bisect
-import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
 
-from instar.algorithms import Correction
-from instar.batch import Batch, BatchStatistics
-from instar.tokens.images import node_keys
+from instar.batch import Batch
+from instar.policy.layouts import Layout, join_to_tensor, padded_layout, tree_layout
+from instar.policy.micro_batch import MicroBatch
+from instar.policy.sequences import TrainingSequence, shared_prefix_lengths
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import NO_VERSION, Image, Segment
+from instar_protocol.messages import NO_VERSION, Segment
 
-
-@dataclass
-class Layout:
-    """How a part's tokens enter the model: as one prefix tree in depth-first order, or as padded rows."""
-
-    input_ids: torch.Tensor  # [rows, length]
-    position_ids: torch.Tensor
-    subtree_ends: torch.Tensor | None  # node j precedes node i if j <= i < subtree_ends[j]; None if causal
-    predictors: torch.Tensor  # for each trained token, the flat index of the input that predicts it
-    experts: torch.Tensor | None  # [inputs, layers, top-k]: the routes to replay
-    images: list[Image]
-
-
-@dataclass
-class MicroBatch:
-    """A micro-batch. Its vectors have an entry for each trained token, like `Policy.logprobs(part)`."""
-
-    token_ids: torch.Tensor
-    behaviour_logprobs: torch.Tensor
-    temperatures: torch.Tensor
-    lags: torch.Tensor  # versions between the token's sampling and now
-    fresh: torch.Tensor  # whether the current weights must give the token exactly its behaviour log-prob
-    episode_ids: torch.Tensor  # indexes into the batch's episodes
-    sequence_ids: torch.Tensor  # numbers the segments within this part
-    token_index: torch.Tensor  # indexes into the batch's tokens
-    episode_tokens: torch.Tensor  # how many trainable ones the token's episode has
-    batch_tokens: int  # trainable tokens in the whole batch: the divisor that makes the split irrelevant
-    batch_episodes: int
-    layout: Layout
-    tally: BatchStatistics
-
-    def record(self, correction: Correction) -> None:
-        """Adds the correction's gaps and gated sequences to the step's metrics and its consistency check."""
-        self.tally.add_scores(correction.gaps, correction.gated, self.fresh)
-
-
-Part = MicroBatch  # the same class, by its first name
-
-
-@dataclass
-class _Sequence:
-    episode: int
-    segment: Segment
-    trained: np.ndarray  # positions
-    length: int  # of the inputs that predict them
-    first_token: int = 0  # among the batch's
-
-    @property
-    def inputs(self) -> np.ndarray:
-        return self.segment.token_ids[: self.length]
-
-    @property
-    def images(self) -> list[Image]:
-        return [image for image in self.segment.images if image.end <= self.length]
-
-    @property
-    def routes(self) -> np.ndarray | None:
-        """[inputs, layers, top-k]. Not kept: every rank has every sequence, and forwards few of them."""
-        return None if self.segment.experts is None else np.sort(self.segment.experts[: self.length], -1)
-
-    @cached_property
-    def nodes(self) -> np.ndarray:
-        """A row for each input. Two sequences can share an input only if its token, image and route agree."""
-        columns = [node_keys(self.inputs, self.images)]
-        if (routes := self.routes) is not None:
-            columns.append(_route_hashes(routes.reshape(self.length, -1)))
-        return np.stack(columns, 1)
-
-
-def _route_hashes(routes: np.ndarray) -> np.ndarray:
-    """An int64 for each row, in place of hundreds of expert ids. Two rows that differ collide once in 2**48 or less."""
-    multipliers = np.random.default_rng(0).integers(2**64, size=routes.shape[1], dtype=np.uint64)
-    return np.einsum("ij,j->i", routes, multipliers).view(np.int64)
-
-
-@dataclass
-class _Members:
-    """The sequences of one part."""
-
-    sequences: list[_Sequence]
-    size: int
+_ONE_SEQUENCE_EACH = 0  # a budget within which no two sequences fit
 
 
 def pack(
@@ -108,160 +31,179 @@ def pack(
     rank: int = 0,
     ranks: int = 1,
 ) -> Iterator[MicroBatch]:
-    """A segment is never cut, so one that is longer than `max_tokens` gets a part of its own."""
-    masks = [(episode, segment, np.flatnonzero(batch.trainable(segment))) for episode, segment in batch.segments()]
-    counts = [len(trained) for *_, trained in masks]
-    episode_tokens = np.bincount([episode for episode, *_ in masks], counts, len(keep)).astype(np.int64)
-    sequences = [
-        _Sequence(episode, segment, trained, trained[-1], end - len(trained))
-        for (episode, segment, trained), end in zip(masks, itertools.accumulate(counts), strict=True)
-        if len(trained) and keep[episode]
-    ]
-    if len({sequence.segment.experts is None for sequence in sequences}) > 1:
+    """Yields this rank's micro-batches: first those of text alone, then those with images.
+
+    Args:
+        batch: the episodes to train on.
+        keep: for each episode, whether to forward it. The others still count in `batch_tokens`.
+        max_tokens: the most inputs in a micro-batch. A segment is never cut, so a longer one gets its own micro-batch.
+        as_tree: whether the model can take a prefix tree. Otherwise it gets padded rows.
+        images_as_tree: whether segments with images can share a tree. Otherwise each gets its own micro-batch.
+        device: where the tensors go.
+        rank: this process's number among the data-parallel ranks.
+        ranks: how many data-parallel ranks there are.
+    """
+    all_sequences = _training_sequences(batch)
+    tokens_by_episode = [0] * len(keep)
+    for sequence in all_sequences:
+        tokens_by_episode[sequence.episode] += len(sequence.trained)
+
+    sequences = [sequence for sequence in all_sequences if keep[sequence.episode]]
+    has_routes = {sequence.segment.experts is not None for sequence in sequences}
+    if len(has_routes) > 1:
         raise InstarError("a batch mixes segments with and without expert ids")
 
-    texts = [sequence for sequence in sequences if not sequence.images]
-    text_parts = _balance((_tree_splitter if as_tree else _row_splitter)(texts), max_tokens, ranks)
-    # Ranks run images in the same rounds, since a sharded vision tower must run on all of them or on none.
-    pictured = [sequence for sequence in sequences if sequence.images]
-    image_parts = _balance(_tree_splitter(pictured), max_tokens if images_as_tree else 0, ranks)
-    for members in (*_deal(text_parts, rank, ranks), *_deal(image_parts, rank, ranks)):
-        layout = (_tree if as_tree else _rows)(members, device)
+    without_images = [sequence for sequence in sequences if not sequence.images]
+    text_splitter = _TreeSplitter(without_images) if as_tree else _RowSplitter(without_images)
+    text_bins = _split_evenly(text_splitter, max_tokens, ranks)
+
+    # Ranks run images in the same rounds, since a sharded vision tower must run on all ranks or on none.
+    with_images = [sequence for sequence in sequences if sequence.images]
+    image_budget = max_tokens if images_as_tree else _ONE_SEQUENCE_EACH
+    image_bins = _split_evenly(_TreeSplitter(with_images), image_budget, ranks)
+
+    for members in _share_of_rank(text_bins, rank, ranks) + _share_of_rank(image_bins, rank, ranks):
+        layout = tree_layout(members, device) if as_tree else padded_layout(members, device)
         batch.tally.forwarded_tokens += layout.input_ids.numel()
-        yield MicroBatch(
-            token_ids=_trained(members, "token_ids", device).long(),
-            behaviour_logprobs=_trained(members, "logprobs", device),
-            temperatures=_trained(members, "temperatures", device),
-            lags=batch.version - _trained(members, "versions", device),
-            fresh=_join([_fresh(s.segment, batch.version)[s.trained] for s in members], device),
-            episode_ids=_join([np.full(len(s.trained), s.episode) for s in members], device),
-            sequence_ids=_join([np.full(len(s.trained), i) for i, s in enumerate(members)], device),
-            token_index=_join([s.first_token + np.arange(len(s.trained)) for s in members], device),
-            episode_tokens=_join([np.full(len(s.trained), episode_tokens[s.episode]) for s in members], device),
-            batch_tokens=sum(counts),
-            batch_episodes=len(keep),
-            layout=layout,
-            tally=batch.tally,
-        )
+        yield _micro_batch(batch, members, layout, tokens_by_episode, device)
 
 
-def _fresh(segment: Segment, version: int) -> np.ndarray:
-    current = segment.versions == version
-    if segment.experts is None:
-        return current
-    # After a push the engine routes the earlier inputs anew, while we replay their first routes.
-    return current & current[segment.versions != NO_VERSION].all()
+def _training_sequences(batch: Batch) -> list[TrainingSequence]:
+    """Returns a sequence for each segment that has a trainable token, in the order of `batch.tokens()`."""
+    sequences = []
+    first_token = 0
+    for episode, segment in batch.segments():
+        trained = np.flatnonzero(batch.trainable(segment))
+        if len(trained):
+            length = int(trained[-1])  # all tokens before the last trained one
+            sequences.append(TrainingSequence(episode, segment, trained, length, first_token))
+            first_token += len(trained)
+    return sequences
 
 
-def _balance(split: Callable[[int], list[_Members]], max_tokens: int, ranks: int) -> list[_Members]:
-    """Takes the smallest budget that needs no more rounds than the largest, which evens out the parts."""
-    if ranks == 1 or not max_tokens:
-        return split(max_tokens)
-    places = -(-len(split(max_tokens)) // ranks) * ranks
-    return split(1 + bisect.bisect_left(range(1, max_tokens), True, key=lambda size: len(split(size)) <= places))
+@dataclass
+class _Bin:
+    """The sequences of one micro-batch."""
+
+    sequences: list[TrainingSequence]
+    size: int  # the number of inputs: a tree's nodes, or rows times their padded length
 
 
-def _deal(parts: list[_Members], rank: int, ranks: int) -> Iterator[list[_Sequence]]:
-    """This rank's parts. Those that run at the same time are of like size."""
-    parts = sorted(parts, key=lambda part: -part.size)
-    for start in range(0, len(parts), ranks):
-        if start + rank < len(parts):
-            yield parts[start + rank].sequences
-        else:  # the others need this rank's weights, so it runs the least that touches the same ones
-            model = parts[-1].sequences[0]
-            length = max([1, *(image.end for image in model.images)])
-            yield [_Sequence(model.episode, model.segment, model.trained[:0], length)]
+class _TreeSplitter:
+    """Fills bins with sequences that share prefixes. A shared input counts once in a bin's size."""
 
+    def __init__(self, sequences: list[TrainingSequence]) -> None:
+        # In sorted order, a sequence shares no more with any earlier sequence than with the one just before it.
+        self._sequences = sorted(sequences, key=lambda sequence: sequence.keys.tobytes())
+        self._shared_lengths = shared_prefix_lengths(self._sequences)
 
-def _tree_splitter(sequences: list[_Sequence]) -> Callable[[int], list[_Members]]:
-    # In sorted order, a sequence shares no more with any earlier one than with the one just before it.
-    ordered = sorted(sequences, key=lambda sequence: sequence.nodes.tobytes())
-    overlaps = _overlaps(ordered)
-
-    def split(max_tokens: int) -> list[_Members]:
-        parts: list[_Members] = []
-        for sequence, shared in zip(ordered, overlaps, strict=True):
-            if parts and parts[-1].size + sequence.length - shared <= max_tokens:
-                parts[-1].sequences.append(sequence)
-                parts[-1].size += sequence.length - shared
+    def split(self, max_tokens: int) -> list[_Bin]:
+        bins: list[_Bin] = []
+        for sequence, shared in zip(self._sequences, self._shared_lengths, strict=True):
+            new_nodes = sequence.length - shared
+            if bins and bins[-1].size + new_nodes <= max_tokens:
+                bins[-1].sequences.append(sequence)
+                bins[-1].size += new_nodes
             else:
-                parts.append(_Members([sequence], sequence.length))
-        return parts
-
-    return split
+                bins.append(_Bin([sequence], sequence.length))
+        return bins
 
 
-def _tree(members: list[_Sequence], device: torch.device) -> Layout:
-    ids, positions, predictors, routes, images = [], [], [], [], []
-    ends = np.zeros(sum(sequence.length for sequence in members), np.int64)
-    path = np.empty(0, np.int64)  # the last sequence's nodes
-    nodes = 0
-    for sequence, shared in zip(members, _overlaps(members), strict=True):
-        path = np.concatenate([path[:shared], nodes + np.arange(sequence.length - shared)])
-        nodes += sequence.length - shared
-        ends[path] = nodes
-        ids.append(sequence.inputs[shared:])
-        images += [image for image in sequence.images if image.start >= shared]
-        positions.append(np.arange(shared, sequence.length))
-        predictors.append(path[sequence.trained - 1])
-        if (own := sequence.routes) is not None:
-            routes.append(own[shared:].astype(np.int64))
-    return Layout(
-        input_ids=_join(ids, device).long()[None],
-        position_ids=_join(positions, device)[None],
-        subtree_ends=None if len(path) == nodes else _join([ends[:nodes]], device),
-        predictors=_join(predictors, device),
-        experts=_join(routes, device) if routes else None,
-        images=images,
-    )
+class _RowSplitter:
+    """Fills bins with sequences of like length, so that their rows need little padding."""
 
+    def __init__(self, sequences: list[TrainingSequence]) -> None:
+        self._longest_first = sorted(sequences, key=lambda sequence: -sequence.length)
 
-def _row_splitter(sequences: list[_Sequence]) -> Callable[[int], list[_Members]]:
-    longest_first = sorted(sequences, key=lambda sequence: -sequence.length)
-
-    def split(max_tokens: int) -> list[_Members]:
-        parts, start = [], 0
-        while start < len(longest_first):
-            length = longest_first[start].length
-            rows = longest_first[start : start + max(1, max_tokens // length)]
-            parts.append(_Members(rows, len(rows) * length))
+    def split(self, max_tokens: int) -> list[_Bin]:
+        bins = []
+        start = 0
+        while start < len(self._longest_first):
+            padded_length = self._longest_first[start].length
+            max_rows = max(1, max_tokens // padded_length)
+            rows = self._longest_first[start : start + max_rows]
+            bins.append(_Bin(rows, len(rows) * padded_length))
             start += len(rows)
-        return parts
-
-    return split
+        return bins
 
 
-def _rows(members: list[_Sequence], device: torch.device) -> Layout:
-    # Padding repeats the last input. It comes after the real ones, where a causal model cannot see it.
-    length = members[0].length
-    padded = [np.minimum(np.arange(length), sequence.length - 1) for sequence in members]
-    ids = _join([s.inputs[index][None] for s, index in zip(members, padded, strict=True)], device).long()
-    by_row = zip((sequence.routes for sequence in members), padded, strict=True)
-    routes = [own[index].astype(np.int64) for own, index in by_row if own is not None]
-    return Layout(
-        input_ids=ids,
-        position_ids=torch.arange(length, device=device).expand_as(ids),
-        subtree_ends=None,
-        predictors=_join([row * length + s.trained - 1 for row, s in enumerate(members)], device),
-        experts=_join(routes, device) if routes else None,
-        images=members[0].images,
+def _split_evenly(splitter: _TreeSplitter | _RowSplitter, max_tokens: int, ranks: int) -> list[_Bin]:
+    """Splits under the smallest budget that needs no more rounds than `max_tokens` does, which evens out the bins.
+
+    In a round, each rank runs one micro-batch, and all ranks wait for the slowest.
+    """
+    if ranks == 1 or max_tokens == _ONE_SEQUENCE_EACH:
+        return splitter.split(max_tokens)
+    rounds = math.ceil(len(splitter.split(max_tokens)) / ranks)
+
+    def is_enough(budget: int) -> bool:
+        return len(splitter.split(budget)) <= rounds * ranks
+
+    too_small_budgets = bisect.bisect_left(range(1, max_tokens), True, key=is_enough)
+    return splitter.split(too_small_budgets + 1)
+
+
+def _share_of_rank(bins: list[_Bin], rank: int, ranks: int) -> list[list[TrainingSequence]]:
+    """Returns the sequences that this rank runs in each round. The bins of a round are of like size."""
+    largest_first = sorted(bins, key=lambda each: -each.size)
+    share = []
+    for round_start in range(0, len(bins), ranks):
+        if round_start + rank < len(bins):
+            share.append(largest_first[round_start + rank].sequences)
+        else:
+            share.append([_filler(like=largest_first[-1].sequences[0])])
+    return share
+
+
+def _filler(like: TrainingSequence) -> TrainingSequence:
+    """Returns the shortest sequence that touches the same weights as `like`. None of its tokens train.
+
+    A rank that has no work in a round runs this, because the other ranks need its shards of the weights.
+    """
+    length = max([1, *(image.end for image in like.images)])
+    return TrainingSequence(like.episode, like.segment, trained=like.trained[:0], length=length)
+
+
+def _micro_batch(
+    batch: Batch, sequences: list[TrainingSequence], layout: Layout, tokens_by_episode: list[int], device: torch.device
+) -> MicroBatch:
+    """Collects what a loss needs to know of the sequences' trained tokens."""
+
+    def of_trained_tokens(by_segment: list[np.ndarray]) -> torch.Tensor:
+        """From a vector over each whole segment, to [tokens]."""
+        picked = [values[sequence.trained] for values, sequence in zip(by_segment, sequences, strict=True)]
+        return join_to_tensor(picked, device)
+
+    def for_each_token(by_sequence: list[int]) -> torch.Tensor:
+        """From a number for each sequence, to [tokens]."""
+        token_counts = [len(sequence.trained) for sequence in sequences]
+        return torch.from_numpy(np.repeat(by_sequence, token_counts)).to(device)
+
+    segments = [sequence.segment for sequence in sequences]
+    token_index = [sequence.first_token + np.arange(len(sequence.trained)) for sequence in sequences]
+    return MicroBatch(
+        token_ids=of_trained_tokens([segment.token_ids for segment in segments]).long(),
+        behaviour_logprobs=of_trained_tokens([segment.logprobs for segment in segments]),
+        temperatures=of_trained_tokens([segment.temperatures for segment in segments]),
+        lags=batch.version - of_trained_tokens([segment.versions for segment in segments]),
+        fresh=of_trained_tokens([_is_fresh(segment, batch.version) for segment in segments]),
+        episode_ids=for_each_token([sequence.episode for sequence in sequences]),
+        sequence_ids=for_each_token(list(range(len(sequences)))),
+        token_index=join_to_tensor(token_index, device),
+        episode_tokens=for_each_token([tokens_by_episode[sequence.episode] for sequence in sequences]),
+        batch_tokens=sum(tokens_by_episode),
+        batch_episodes=len(tokens_by_episode),
+        layout=layout,
+        tally=batch.tally,
     )
 
 
-def _overlaps(sequences: list[_Sequence]) -> list[int]:
-    """For each sequence, the length of the prefix that it shares with the one before."""
-    overlaps = [0] * len(sequences)
-    for index in range(1, len(sequences)):
-        before, after = sequences[index - 1].nodes, sequences[index].nodes
-        length = min(len(before), len(after))
-        differences = np.flatnonzero((before[:length] != after[:length]).any(1))
-        overlaps[index] = int(differences[0]) if len(differences) else length
-    return overlaps
-
-
-def _trained(members: list[_Sequence], column: str, device: torch.device) -> torch.Tensor:
-    return _join([getattr(s.segment, column)[s.trained] for s in members], device)
-
-
-def _join(arrays: list[np.ndarray], device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate(arrays)).to(device)
+def _is_fresh(segment: Segment, version: int) -> np.ndarray:
+    """Returns, for each of the segment's tokens, whether weights of this version must reproduce its log-prob."""
+    is_current = segment.versions == version
+    if segment.experts is None:
+        return is_current
+    # After a push the engine routes the earlier inputs anew, while the trainer replays their first routes.
+    # So with routes, a segment that spans a push has no fresh token.
+    was_sampled = segment.versions != NO_VERSION
+    return is_current & is_current[was_sampled].all()

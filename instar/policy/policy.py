@@ -1,4 +1,4 @@
-"""The model that a run trains."""
+"""The model that a run trains: pack a batch, compute log-probs, take a step, save."""
 
 import contextlib
 import functools
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from instar.batch import Batch
 from instar.models.experts import Routing, expert_blocks, router_of
@@ -19,14 +18,16 @@ from instar.models.image_positions import GRID_MODELS, tree_grid_positions
 from instar.models.loading import check_length, choose_device, choose_dtype, load_processor, sees_images, shares_images
 from instar.policy import checkpoints, tree_masks
 from instar.policy.backbone import Backbone, load_backbone, wrap_backbone
-from instar.policy.logprobs import OutputHead, chosen_logprobs, gather_for_compute
-from instar.policy.lora import Lora, adapter_tensors, save_adapters, without_adapters
-from instar.policy.packing import Layout, MicroBatch, pack
+from instar.policy.layouts import Layout
+from instar.policy.logprobs import OutputHead, check_output_head, chosen_logprobs
+from instar.policy.lora import Lora, adapter_tensors, without_adapters
+from instar.policy.micro_batch import MicroBatch
+from instar.policy.model_folder import save_model_folder
+from instar.policy.packing import pack
+from instar.policy.value_head import new_value_head, predict_values
 from instar.tokens.chat import ChatFormat
 from instar.tokens.images import image_inputs
 from instar.weights import ranks
-from instar.weights.files import write_weights
-from instar.weights.table import whole
 from instar_protocol.errors import InstarError
 
 log = logging.getLogger("instar.policy")
@@ -34,17 +35,28 @@ log = logging.getLogger("instar.policy")
 
 @dataclass(frozen=True)
 class Scores:
-    """Vectors with an entry for each trained token."""
+    """What the policy says of each trained token. Each tensor has shape [tokens], in float32."""
 
-    logprobs: torch.Tensor  # at the temperature that it was sampled at
-    entropy: torch.Tensor | None = None
-    values: torch.Tensor | None = None  # the value head's, of the context before it
+    logprobs: torch.Tensor  # at the temperature that the token was sampled at
+    entropy: torch.Tensor | None = None  # of the distribution that the token was drawn from; None unless asked for
+    values: torch.Tensor | None = None  # of the context before the token; None without a value head
 
 
 class Policy:
-    """Weights stay in float32, where small updates are not rounded away; `dtype` is what it computes in.
+    """A language model to train. Make one with `Policy.load` or `Policy.wrap`.
 
-    On several ranks, each runs the same program: all must call each method, with the same arguments.
+    On several ranks, each runs the same program: all ranks must call each method, with the same arguments.
+
+    Attributes:
+        model: the torch module.
+        dtype: what the model computes in. Its weights stay in float32, where small updates are not rounded away.
+        processor: the tokenizer, or for a model that sees images, the processor that holds the tokenizer.
+        backbone: what differs between the loaders, Transformers and AutoModel.
+        routing: records and replays the choice of experts. None for a model without experts.
+        value_head: [hidden size + 1], weights and then a bias. None unless it was asked for.
+        state: all tensors that training can change, by name. A checkpoint holds these.
+        trains_on_trees: whether micro-batches are prefix trees. Otherwise they are padded rows, which share no prefix.
+        unfinished: whether there are gradients that only `step` can make right.
     """
 
     def __init__(
@@ -54,21 +66,27 @@ class Policy:
         self.model = backbone.model
         self.device = backbone.device
         self.dtype = backbone.dtype
-        self.tokenizer = getattr(processor, "tokenizer", processor)
-        self.routing = Routing.of(self.model)
-        self.unfinished = False  # whether there are gradients that only `step` can make right
         self.processor = processor
+        self.tokenizer = getattr(processor, "tokenizer", processor)
         self._template_args = template_args
-        self.value_head = _new_value_head(self.model) if value_head else None  # weights, and then a bias
-        extra = {} if self.value_head is None else {"value_head": self.value_head}
-        self.state = (adapter_tensors(self.model) or backbone.weights.tensors) | extra  # all that can change
-        self._parameters = [*self.model.parameters(), *extra.values()]
+        self.routing = Routing.of(self.model)
+        self.unfinished = False
+
+        self.value_head = new_value_head(self.model) if value_head else None
+        beside_model = {} if self.value_head is None else {"value_head": self.value_head}
+        adapters = adapter_tensors(self.model)
+        self.state = (adapters if adapters else backbone.weights.tensors) | beside_model
+        self._parameters = [*self.model.parameters(), *beside_model.values()]
+
         self._windows = backbone.windows()
-        self.trains_on_trees = self._windows is not None  # and else on padded rows, which share no prefix
-        fits_kernel = self._windows is not None and not backbone.native and tree_masks.use_tree_attention(self.model)
-        self._sparse = fits_kernel and self.device.type == "cuda"
+        self.trains_on_trees = self._windows is not None
+        self._sparse = False  # whether large trees go through FlexAttention
+        if self.trains_on_trees and not backbone.native:
+            tree_masks.use_tree_attention(self.model)
+            self._sparse = tree_masks.fits_sparse_kernel(self.model) and self.device.type == "cuda"
+
         self._head = OutputHead(self.model, self.dtype)
-        self._check_head()
+        check_output_head(self._head, backbone)
         log.info("%s trains on %s", type(self.model).__name__, "prefix trees" if self._windows else "padded rows")
 
     @classmethod
@@ -88,20 +106,25 @@ class Policy:
         processor_args: dict[str, Any] | None = None,
         template_args: dict[str, Any] | None = None,
     ) -> "Policy":
-        """`name` is a hub id or a folder. The settings are those of the config's [model] and [train]."""
+        """Loads a model from a hub id or a folder. The settings are those of the config's [model] and [train]."""
         ranks.join()
-        place, sizes = choose_device(device), (tensor_parallel, expert_parallel, context_parallel)
-        precision = choose_dtype(dtype, place)
+        torch_device = choose_device(device)
+        torch_dtype = choose_dtype(dtype, torch_device)
+        sizes = (tensor_parallel, expert_parallel, context_parallel)
+        is_parallel = max(sizes) > 1
         if lora or value_head:
-            if loader == "automodel" or max(sizes) > 1:
+            if loader == "automodel" or is_parallel:
                 raise InstarError("LoRA and the value head need the Transformers loader, with parallel sizes of 1")
-            loader = "transformers" if loader == "auto" else loader
-        if _use_automodel(loader, place, max(sizes) > 1):
-            from instar.policy.automodel import load_automodel
+            if loader == "auto":
+                loader = "transformers"
 
-            backbone: Backbone = load_automodel(name, precision, place, activation_checkpointing, *sizes)
+        backbone: Backbone
+        if _use_automodel(loader, torch_device, is_parallel):
+            from instar.policy.automodel import load_automodel  # an optional dependency
+
+            backbone = load_automodel(name, torch_dtype, torch_device, activation_checkpointing, *sizes)
         else:
-            backbone = load_backbone(name, precision, place, activation_checkpointing, lora)
+            backbone = load_backbone(name, torch_dtype, torch_device, activation_checkpointing, lora)
         return cls(backbone, load_processor(name, processor_args), value_head, template_args)
 
     @classmethod
@@ -115,27 +138,30 @@ class Policy:
         lora: Lora | None = None,
         value_head: bool = False,
     ) -> "Policy":
-        """Takes over a Transformers model of your own. For one that sees images, pass its processor."""
+        """Takes over a Transformers model of your own. If the model sees images, pass its processor as `tokenizer`."""
         ranks.join()
         backbone = wrap_backbone(model, choose_dtype(dtype, model.device), activation_checkpointing, lora)
         return cls(backbone, tokenizer, value_head)
 
     @functools.cached_property
     def chat(self) -> ChatFormat:
+        """The model's chat template and stop tokens."""
         settings = getattr(self.model, "generation_config", None) or self.model.config.get_text_config()
         return ChatFormat(self.processor, settings.eos_token_id, template_args=self._template_args)
 
     def parameters(self) -> list[torch.nn.Parameter]:
-        """Those that train."""
+        """Returns the parameters that train, the value head included. Give these to the optimizer."""
         return [parameter for parameter in self._parameters if parameter.requires_grad]
 
     def freeze_router(self) -> None:
+        """Stops the routers of a mixture of experts from training."""
         if self.routing is None:
             raise InstarError(f"there is no router to freeze: {type(self.model).__name__} has no experts")
         for block in expert_blocks(self.model).values():
             router_of(block).requires_grad_(False)
 
     def freeze_vision(self) -> None:
+        """Stops the vision tower from training."""
         if not sees_images(self.model.config):
             raise InstarError(f"there is no vision tower to freeze: {type(self.model).__name__} sees no images")
         self.model.get_encoder(modality="image").requires_grad_(False)
@@ -145,48 +171,60 @@ class Policy:
         check_length(self.model.config, length)
 
     def pack(self, batch: Batch, keep: torch.Tensor | None = None, *, max_tokens: int = 4096) -> Iterator[MicroBatch]:
-        """Cuts the batch into parts of at most `max_tokens` inputs, and yields this rank's.
+        """Cuts the batch into micro-batches of at most `max_tokens` inputs, and yields this rank's share.
 
-        Episodes for which `keep` is false are not forwarded, but still count in a part's `batch_tokens`.
-        Every rank gets equally many parts, so some may have no tokens. Run those like any other.
+        Episodes for which `keep` [episodes] is false are not forwarded, but still count in `batch_tokens`.
+        Every rank gets equally many micro-batches, so some may have no tokens. Run those like any other.
         """
-        flags = [True] * len(batch.episodes) if keep is None else keep.tolist()
-        if len(flags) != len(batch.episodes):
-            raise InstarError(f"keep has {len(flags)} entries for {len(batch.episodes)} episodes")
-        self.check_length(max((len(segment.token_ids) for _, segment in batch.segments()), default=0))
-        share = (self.backbone.data_rank, self.backbone.data_ranks)
-        as_tree = self.trains_on_trees
+        is_kept = [True] * len(batch.episodes) if keep is None else keep.tolist()
+        if len(is_kept) != len(batch.episodes):
+            raise InstarError(f"keep has {len(is_kept)} entries for {len(batch.episodes)} episodes")
+        longest = max((len(segment.token_ids) for _, segment in batch.segments()), default=0)
+        self.check_length(longest)
         return pack(
             batch,
-            flags,
+            is_kept,
             max_tokens,
-            as_tree,
-            as_tree and shares_images(self.backbone.architecture),
-            self.device,
-            *share,
+            as_tree=self.trains_on_trees,
+            images_as_tree=self.trains_on_trees and shares_images(self.backbone.architecture),
+            device=self.device,
+            rank=self.backbone.data_rank,
+            ranks=self.backbone.data_ranks,
         )
 
     def logprobs(self, part: MicroBatch) -> torch.Tensor:
-        """The log-prob of each of the part's trained tokens, at the temperature that it was sampled at."""
+        """Returns the log-probs [tokens] of the micro-batch's trained tokens, at their sampling temperatures."""
         return self.forward(part).logprobs
 
     def forward(self, part: MicroBatch, *, entropy: bool = False, replay: bool = True) -> Scores:
-        """Also the values, if there is a value head, and on request the entropies."""
+        """Runs the model on a micro-batch, and scores its trained tokens with gradients.
+
+        Args:
+            part: a micro-batch from `pack`.
+            entropy: whether to compute each token's entropy too.
+            replay: whether a mixture of experts uses the experts that the engine chose, or else chooses its own.
+        """
         layout = part.layout
         if self.routing:
             self.routing.force(layout.experts if replay else None)
-        hidden = self.backbone.hidden_states(self._inputs(layout), self.routing).flatten(0, 1)
+        hidden = self.backbone.hidden_states(self._model_inputs(layout), self.routing)  # [rows, length, hidden size]
+        hidden = hidden.flatten(0, 1)
+
+        # All scores are columns of one tensor, so that a single hook sees every gradient on its way into the model.
         head = self._head.gathered()
-        table = chosen_logprobs(
+        columns = chosen_logprobs(
             head, self._head.width, hidden, layout.predictors, part.token_ids, part.temperatures, entropy
         )
         if self.value_head is not None:
-            weights = gather_for_compute(self.value_head)
-            values = hidden[layout.predictors].float() @ weights[:-1] + weights[-1]
-            table = torch.cat([table, values[:, None]], 1)
-        if table.requires_grad:
-            table.register_hook(self._on_backward)
-        return Scores(table[:, 0], table[:, 1] if entropy else None, None if self.value_head is None else table[:, -1])
+            values = predict_values(self.value_head, hidden[layout.predictors])
+            columns = torch.cat([columns, values[:, None]], 1)
+        if columns.requires_grad:
+            columns.register_hook(self._on_backward)
+        return Scores(
+            logprobs=columns[:, 0],
+            entropy=columns[:, 1] if entropy else None,
+            values=None if self.value_head is None else columns[:, -1],
+        )
 
     @torch.no_grad()
     def score(
@@ -198,25 +236,34 @@ class Policy:
         base: bool = False,
         replay: bool = True,
     ) -> Scores:
-        """Without gradients and on every rank, for each of `batch.tokens()`; 0 where `keep` is false.
+        """Scores a whole batch without gradients. Every rank gets an entry for each of `batch.tokens()`.
 
-        `base` leaves the LoRA adapters out. A reference should choose its own experts, with no `replay`.
+        Args:
+            batch: the episodes to score.
+            keep: [episodes], which of them to forward. The tokens of the others score 0.
+            max_tokens: as for `pack`.
+            base: whether to leave the LoRA adapters out.
+            replay: as for `forward`. A reference model should choose its own experts, so turn this off for one.
         """
-        table = torch.zeros(len(batch.tokens().episode_ids), 2)
+        token_count = len(batch.tokens().episode_ids)
+        columns = torch.zeros(token_count, 2)  # log-probs and values
         with without_adapters(self.model) if base else contextlib.nullcontext():
-            for part in self.pack(batch, keep, max_tokens=max_tokens):
-                scores = self.forward(part, replay=replay)
-                values = scores.logprobs if scores.values is None else scores.values
-                table[part.token_index.cpu()] = torch.stack([scores.logprobs, values], 1).cpu()
-        table = self.total(table).to(self.device)
-        return Scores(table[:, 0], None, None if self.value_head is None else table[:, 1])
+            for micro_batch in self.pack(batch, keep, max_tokens=max_tokens):
+                scores = self.forward(micro_batch, replay=replay)
+                values = scores.logprobs if scores.values is None else scores.values  # unread without a value head
+                columns[micro_batch.token_index.cpu()] = torch.stack([scores.logprobs, values], 1).cpu()
+        columns = self.total(columns).to(self.device)  # each rank has filled in other tokens
+        return Scores(logprobs=columns[:, 0], values=None if self.value_head is None else columns[:, 1])
 
     def total(self, value: Any) -> Any:
-        """The sum of a number or a CPU tensor over the ranks that get different parts."""
+        """Returns the sum of a number or a CPU tensor over the ranks that get different micro-batches."""
         return sum(self.backbone.from_each_data_rank(value))
 
     def step(self, optimizer: torch.optim.Optimizer, max_grad_norm: float = math.inf) -> float:
-        """Clips, steps and clears. Returns the gradient's norm, and takes no step if that is not finite."""
+        """Clips the gradients, takes the optimizer's step and clears the gradients.
+
+        Returns the gradient's norm before clipping. If that is not finite, no step is taken.
+        """
         self.backbone.release()
         norm = 0.0
         if any(parameter.grad is not None for parameter in self._parameters):
@@ -229,76 +276,68 @@ class Policy:
 
     def save(self, folder: str | Path, *, replace: bool = False) -> None:
         """Writes a Hugging Face model folder, whole or not at all. LoRA is merged, and also in `adapter/`."""
-        with checkpoints.new_folder(Path(folder), replace) as partial:
-            save_adapters(self.model, partial / "adapter")
-            write_weights(self.backbone.weights, partial)
-            if ranks.rank() == 0:
-                self.model.config.dtype = torch.float32
-                generation = getattr(self.model, "generation_config", None)
-                for item in filter(None, (self.model.config, generation, self.processor)):
-                    item.save_pretrained(partial)
+        save_model_folder(Path(folder), self.backbone, self.processor, replace)
 
     def save_checkpoint(
         self, folder: str | Path, optimizer: torch.optim.Optimizer, files: dict[str, bytes] | None = None
     ) -> None:
-        """Writes the weights and the optimizer's state, in shards that any number of ranks can load."""
+        """Writes the weights, the optimizer's state and any other `files`. Any number of ranks can load the result."""
         checkpoints.save(Path(folder), self.state, optimizer, files or {})
 
     def load_checkpoint(self, folder: str | Path, optimizer: torch.optim.Optimizer | None = None) -> None:
-        """The optimizer keeps its own settings, such as its learning rate."""
+        """Restores the weights and the optimizer's state. The optimizer keeps its settings, such as learning rates."""
         self.backbone.release()
         checkpoints.load(Path(folder), self.state, optimizer)
 
     def _on_backward(self, gradient: torch.Tensor) -> torch.Tensor:
         self.unfinished = self.backbone.needs_finishing
-        return gradient * self.backbone.data_ranks  # FSDP averages over ranks, but parts' losses must add up
+        # FSDP averages gradients over the ranks, but the losses of the micro-batches must add up.
+        return gradient * self.backbone.data_ranks
 
-    def _inputs(self, layout: Layout) -> dict[str, Any]:
+    def _model_inputs(self, layout: Layout) -> dict[str, Any]:
+        """Returns the keyword arguments for the model's forward pass."""
         inputs = {"input_ids": layout.input_ids}
         positions = layout.position_ids
         if layout.images:
             if self.processor is self.tokenizer:
                 raise InstarError("a segment has images, and this policy's model takes none")
             inputs |= image_inputs(self.processor, layout.images, layout.input_ids)
-            # Given by us, also for one sequence: left to itself, AutoModel's Qwen3.5-MoE puts an image in a row.
             if self.model.config.model_type in GRID_MODELS:
+                # Also for a single sequence: left to itself, AutoModel's Qwen3.5-MoE puts an image's tokens in a row.
                 positions = tree_grid_positions(self.model, layout.input_ids, inputs, layout.subtree_ends)
-            elif layout.subtree_ends is None:  # other families may give images positions and attention of their own
-                return inputs
-        return {**inputs, "position_ids": positions, "attention_mask": self._mask(layout)}
+            elif layout.subtree_ends is None:
+                return inputs  # other families may give images positions and attention of their own
+        return {**inputs, "position_ids": positions, "attention_mask": self._attention_mask(layout)}
 
-    def _mask(self, layout: Layout) -> Any:
-        if (ends := layout.subtree_ends) is None or self._windows is None:
+    def _attention_mask(self, layout: Layout) -> Any:
+        """Returns a tree's mask, or a dict of masks if the model's layers are of several kinds. None means causal."""
+        subtree_ends = layout.subtree_ends
+        if subtree_ends is None or self._windows is None:
             return None
-        sparse = self._sparse and len(ends) >= tree_masks.MIN_SPARSE_NODES
-        build = tree_masks.block_mask if sparse else functools.partial(tree_masks.dense_mask, dtype=self.dtype)
-        masks = {kind: build(ends, layout.position_ids[0], window) for kind, window in self._windows.items()}
-        return masks if len(masks) > 1 else masks.popitem()[1]
-
-    @torch.no_grad()
-    def _check_head(self) -> None:
-        """We apply the head ourselves, so make sure that it is all that the model does."""
-        hidden, logits = self.backbone.forward({"input_ids": torch.arange(4, device=self.device)[None]})
-        expected = whole(logits)[0, -1].float()
-        error = (self._head.gathered()(hidden[0, -1:])[0] - expected).abs().max() / expected.abs().max()
-        if error > (1e-4 if self.dtype == torch.float32 else 0.03):
-            raise InstarError(f"{type(self.model).__name__} transforms its logits in a way that Instar does not know")
+        positions = layout.position_ids[0]
+        masks: dict[str, Any] = {}
+        for layer_kind, window in self._windows.items():
+            if self._sparse and len(subtree_ends) >= tree_masks.MIN_SPARSE_NODES:
+                masks[layer_kind] = tree_masks.block_mask(subtree_ends, positions, window)
+            else:
+                masks[layer_kind] = tree_masks.dense_mask(subtree_ends, positions, window, self.dtype)
+        if len(masks) > 1:
+            return masks
+        (only_mask,) = masks.values()
+        return only_mask
 
 
-def _new_value_head(model: Any) -> torch.nn.Parameter:
-    """It starts at 0, so that it cannot disturb the layers below before it has learnt something."""
-    like = model.get_output_embeddings().weight
-    zeros = torch.zeros(like.shape[1] + 1, device=like.device)
-    placed = distribute_tensor(zeros, like.device_mesh, like.placements) if isinstance(like, DTensor) else zeros
-    return torch.nn.Parameter(placed)
-
-
-def _use_automodel(loader: str, device: torch.device, parallel: bool) -> bool:
+def _use_automodel(loader: str, device: torch.device, is_parallel: bool) -> bool:
+    """Decides between the two loaders, and refuses settings that the chosen loader cannot serve."""
     if loader not in ("auto", "transformers", "automodel"):
         raise InstarError(f"the loader must be 'auto', 'transformers' or 'automodel', not {loader!r}")
-    if loader == "transformers" and parallel:
-        raise InstarError("tensor, expert and context parallel training need the AutoModel loader")
-    installed = importlib.util.find_spec("nemo_automodel") is not None
-    if (loader == "automodel" or parallel) and not (installed and device.type == "cuda"):
+    if loader == "transformers":
+        if is_parallel:
+            raise InstarError("tensor, expert and context parallel training need the AutoModel loader")
+        return False
+    is_installed = importlib.util.find_spec("nemo_automodel") is not None
+    can_run = is_installed and device.type == "cuda"
+    is_needed = loader == "automodel" or is_parallel
+    if is_needed and not can_run:
         raise InstarError("AutoModel, which parallel sizes above 1 need, runs only on GPUs and must be installed")
-    return loader != "transformers" and installed and device.type == "cuda"
+    return can_run

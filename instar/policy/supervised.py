@@ -1,4 +1,4 @@
-"""Batches of given conversations, tokenized turn by turn just as a rollout would have been."""
+"""Batches for supervised training: given conversations, tokenized turn by turn just as a rollout would have been."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -16,35 +16,68 @@ from instar_protocol.messages import Episode, Group, Prompt, Tokens
 def supervised_batches(
     chats: Sequence[Prompt], policy: Policy, *, size: int, epochs: int = 1, seed: int = 0, max_length: int = 4096
 ) -> Iterator[Batch]:
-    """Each prompt's content is a whole conversation, of which the assistant's turns train."""
-    chat, step = policy.chat, 0
-    for number, prompt in enumerate(chats, 1):  # before the first step, so that none is in vain
-        try:
-            _group(chat, prompt, max_length)
-        except InstarError as error:
-            raise InstarError(f"conversation {number}: {error}") from None
+    """Yields batches in which the assistant's turns train. Each conversation is a group of one episode.
+
+    Args:
+        chats: prompts whose content is a whole conversation, as a list of messages.
+        policy: gives the chat template and the tokenizer.
+        size: the number of conversations in a batch. An epoch's last batch may have fewer.
+        epochs: how often to go through the conversations, each time in a new random order.
+        seed: for those orders.
+        max_length: a conversation with more tokens than this is an error.
+    """
+    chat = policy.chat
+    _check_conversations(chat, chats, max_length)
+    step = 0
     for epoch in range(epochs):
         order = list(range(len(chats)))
         random.Random(f"{seed}/{epoch}").shuffle(order)
         for start in range(0, len(order), size):
             step += 1
-            yield Batch(step, 0, [_group(chat, chats[i], max_length) for i in order[start : start + size]], 0)
+            groups = [_to_group(chat, chats[index], max_length) for index in order[start : start + size]]
+            yield Batch(step=step, version=0, groups=groups, max_lag=0)
 
 
-def _group(chat: ChatFormat, prompt: Prompt, max_length: int) -> Group:
-    messages, history = chat.escape([] if isinstance(prompt.content, str) else prompt.content), History(chat)
+def _check_conversations(chat: ChatFormat, conversations: Sequence[Prompt], max_length: int) -> None:
+    """Tokenizes all conversations before the first step, so that a bad one cannot end a run halfway."""
+    for number, conversation in enumerate(conversations, 1):
+        try:
+            _to_group(chat, conversation, max_length)
+        except InstarError as error:
+            raise InstarError(f"conversation {number}: {error}") from None
+
+
+def _to_group(chat: ChatFormat, conversation: Prompt, max_length: int) -> Group:
+    """Makes an episode of the conversation, as if the policy had sampled each of the assistant's replies."""
+    messages = chat.escape([] if isinstance(conversation.content, str) else conversation.content)
+    tools = conversation.tools
+    history = History(chat)
     gallery: Gallery = {}
     for index, message in enumerate(messages):
-        if index and message["role"] == "assistant":
-            before, said = written_reply(chat, messages[: index + 1], prompt.tools, gallery)
-            ids = chat.encode_more(said)
-            tokens = Tokens("", 0, ids, [0.0] * len(ids), [0] * len(ids))
-            tokens.finish = "stop_token" if ids[-1] in chat.stop_token_ids else "length"
-            exchange = Exchange(history.context(before, prompt.tools, gallery), tokens, temperature=1.0)
-            if exchange.end > max_length:
-                raise InstarError(f"it reaches {exchange.end} tokens; the limit is {max_length}")
-            history.add(before, exchange, Reader(chat, None).finish(tokens)[0])
+        if index == 0 or message["role"] != "assistant":
+            continue
+        prompt_text, reply_text = written_reply(chat, messages[: index + 1], tools, gallery)
+        tokens = _as_if_sampled(chat, reply_text)
+        exchange = Exchange(history.context(prompt_text, tools, gallery), tokens, temperature=1.0)
+        if exchange.end > max_length:
+            raise InstarError(f"it reaches {exchange.end} tokens; the limit is {max_length}")
+        reply, _ = Reader(chat, None).finish(tokens)
+        history.add(prompt_text, exchange, reply)
     if not history.exchanges:
         raise InstarError("it has no reply of the assistant's to learn from")
-    episode = Episode("chat", 0.0, 0.0, "done", *to_segments(history.exchanges))
-    return Group(episode.episode_id, "train", prompt, [episode])
+    segments, turns = to_segments(history.exchanges)
+    episode = Episode(episode_id="chat", reward=0.0, score=0.0, stop_reason="done", segments=segments, turns=turns)
+    return Group(task_id=episode.episode_id, purpose="train", prompt=conversation, episodes=[episode])
+
+
+def _as_if_sampled(chat: ChatFormat, reply_text: str) -> Tokens:
+    """Returns what an engine would send for this reply, with log-probs of 0 and policy version 0."""
+    token_ids = chat.encode_more(reply_text)
+    return Tokens(
+        request_id="",
+        offset=0,
+        token_ids=token_ids,
+        logprobs=[0.0] * len(token_ids),
+        versions=[0] * len(token_ids),
+        finish="stop_token" if token_ids[-1] in chat.stop_token_ids else "length",
+    )

@@ -1,4 +1,12 @@
-"""The mask under which each node of a prefix tree sees only its ancestors: dense, or in sparse blocks."""
+"""Attention in which each node of a prefix tree sees only itself and its ancestors.
+
+The mask is either dense, or a list of blocks for FlexAttention. Both are made from the same three things:
+
+- `subtree_ends` [nodes] and `positions` [nodes], which `Layout` describes;
+- `window`, the number of positions that a sliding-window layer sees, or None for a layer that sees all.
+
+Importing this module registers the attention backend `BACKEND` with Transformers.
+"""
 
 import functools
 from collections.abc import Callable
@@ -14,63 +22,128 @@ from instar.models.loading import sees_images
 
 BACKEND = "instar_tree"
 MIN_SPARSE_NODES = 1024  # a smaller tree is not worth a kernel's compilation
-_BLOCK, _CPU_BLOCK = 128, 256
+_BLOCK = 128  # nodes along each side of a block of FlexAttention's mask
+_CPU_BLOCK = 256  # nodes that gather their ancestors together on a CPU
+_MIN_SPARSE_HEAD_SIZE = 16  # FlexAttention's kernel takes no smaller heads
+_NO_WINDOW = 2**30  # beyond any position
 
 
-def dense_mask(ends: torch.Tensor, positions: torch.Tensor, window: int | None, dtype: torch.dtype) -> torch.Tensor:
-    nodes = torch.arange(len(ends), device=ends.device)
-    visible = _sees(ends, positions, window)(0, 0, nodes[:, None], nodes)
+def dense_mask(
+    subtree_ends: torch.Tensor, positions: torch.Tensor, window: int | None, dtype: torch.dtype
+) -> torch.Tensor:
+    """Returns an additive mask [1, 1, nodes, nodes]: 0 where the row's node sees the column's, and -inf elsewhere."""
+    nodes = torch.arange(len(subtree_ends), device=subtree_ends.device)
+    sees = _visibility_rule(subtree_ends, positions, window)
+    visible = sees(0, 0, nodes[:, None], nodes)
     # Given a boolean mask, each layer would make and keep a float copy of its own.
     return torch.where(visible, 0.0, -torch.inf).to(dtype)[None, None]
 
 
-def block_mask(ends: torch.Tensor, positions: torch.Tensor, window: int | None) -> BlockMask:
-    """Lists, for each block of nodes, the blocks that hold an ancestor of one. Nothing here has nodes² entries."""
-    count = len(ends)
-    ends, positions = (torch.nn.functional.pad(vector, (0, -count % _BLOCK)) for vector in (ends, positions))
-    starts = torch.arange(0, count, _BLOCK, device=ends.device)
-    needed = ((starts <= starts[:, None]) & (starts[:, None] < ends.view(-1, _BLOCK).amax(1))).int()[None, None]
-    counts, indexes = needed.sum(-1).int(), needed.argsort(dim=-1, descending=True, stable=True).int()
-    sees = _sees(ends, positions, window)
-    return BlockMask.from_kv_blocks(counts, indexes, BLOCK_SIZE=_BLOCK, mask_mod=sees, seq_lengths=(count, count))
+def block_mask(subtree_ends: torch.Tensor, positions: torch.Tensor, window: int | None) -> BlockMask:
+    """Returns FlexAttention's mask, which lists for each block of queries the blocks of keys that hold an ancestor.
+
+    No tensor here has nodes² entries.
+    """
+    node_count = len(subtree_ends)
+    padding = (0, -node_count % _BLOCK)  # up to a whole number of blocks
+    subtree_ends = torch.nn.functional.pad(subtree_ends, padding)
+    positions = torch.nn.functional.pad(positions, padding)
+
+    # A block of keys is needed if it starts no later than the block of queries, and a subtree of it reaches that far.
+    key_starts = torch.arange(0, node_count, _BLOCK, device=subtree_ends.device)  # [blocks]
+    query_starts = key_starts[:, None]  # [blocks, 1]
+    furthest_ends = subtree_ends.view(-1, _BLOCK).amax(1)  # [blocks]
+    is_needed = (key_starts <= query_starts) & (query_starts < furthest_ends)  # [query blocks, key blocks]
+    needed = is_needed.int()[None, None]  # the same for all rows and heads
+
+    needed_counts = needed.sum(-1).int()
+    needed_first = needed.argsort(dim=-1, descending=True, stable=True).int()
+    return BlockMask.from_kv_blocks(
+        needed_counts,
+        needed_first,
+        BLOCK_SIZE=_BLOCK,
+        mask_mod=_visibility_rule(subtree_ends, positions, window),
+        seq_lengths=(node_count, node_count),
+    )
 
 
-def use_tree_attention(model: Any) -> bool:
-    """Returns whether the block-sparse kernel can take the model's heads."""
-    config = model.config.get_text_config()
+def _visibility_rule(
+    subtree_ends: torch.Tensor, positions: torch.Tensor, window: int | None
+) -> Callable[..., torch.Tensor]:
+    """Returns the function that says whether a query node sees a key node, in the form of FlexAttention's mask_mod."""
+    # [nodes], the first position from which each node can no longer be seen
+    window_ends = torch.full_like(positions, _NO_WINDOW) if window is None else positions + window
+
+    def sees(row: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        in_subtree = (key <= query) & (query < subtree_ends[key])
+        return in_subtree & (positions[query] < window_ends[key])
+
+    return sees
+
+
+def use_tree_attention(model: Any) -> None:
+    """Makes the language model attend through `BACKEND`. A vision tower keeps its own attention."""
     model.set_attn_implementation({"text_config": BACKEND} if sees_images(model.config) else BACKEND)
-    return (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads) >= 16
 
 
-def _sees(ends: torch.Tensor, positions: torch.Tensor, window: int | None) -> Callable[..., torch.Tensor]:
-    reach = torch.full_like(positions, 2**30) if window is None else positions + window
-    return lambda _, __, node, other: (other <= node) & (node < ends[other]) & (positions[node] < reach[other])
-
-
-@functools.cache
-def _kernel(device: str) -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True) if device == "cuda" else flex_attention
+def fits_sparse_kernel(model: Any) -> bool:
+    """Returns whether FlexAttention's kernel can take the model's heads."""
+    config = model.config.get_text_config()
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return head_size >= _MIN_SPARSE_HEAD_SIZE
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **settings: Any) -> Any:
-    mask, scale = attention_mask, settings.get("scaling")
-    if isinstance(mask, BlockMask):
-        query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary positions leave them float32
-        output = _kernel(query.device.type)(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
-    elif query.is_cpu and mask is not None and mask.is_floating_point() and mask.shape[2] >= MIN_SPARSE_NODES:
-        blocks = zip(query.split(_CPU_BLOCK, 2), mask.split(_CPU_BLOCK, 2), strict=True)
-        # Recomputed, or each block of each layer would keep its copy of keys, values and mask.
-        attend = functools.partial(checkpoint, _attend_to_visible, use_reentrant=False, scale=scale, enable_gqa=True)
-        output = torch.cat([attend(*block, key, value) for block in blocks], 2)
+    """Picks a kernel that suits the mask. This has the form of Transformers' attention functions.
+
+    `query`, `key` and `value` are [rows, heads, nodes, head size]. The results are the output
+    [rows, nodes, heads, head size], and None in place of the attention weights.
+    """
+    scale = settings.get("scaling")
+    if isinstance(attention_mask, BlockMask):
+        output = _attend_sparsely(query, key, value, attention_mask, scale)
+    elif query.is_cpu and _is_large_dense_mask(attention_mask):
+        output = _attend_block_by_block(query, key, value, attention_mask, scale)
     else:
-        return AttentionInterface()["sdpa"](module, query, key, value, mask, **settings)
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **settings)
     return output.transpose(1, 2).contiguous(), None
 
 
-def _attend_to_visible(query: Any, mask: Any, key: Any, value: Any, **options: Any) -> torch.Tensor:
-    """FlexAttention has no backward pass on CPUs. There, a block of nodes gathers the ancestors that it has."""
-    seen = (mask.flatten(0, 2).amax(0) > -torch.inf).nonzero()[:, 0]
-    return sdpa(query, key.index_select(2, seen), value.index_select(2, seen), mask.index_select(3, seen), **options)
+def _is_large_dense_mask(mask: torch.Tensor | None) -> bool:
+    return mask is not None and mask.is_floating_point() and mask.shape[2] >= MIN_SPARSE_NODES
+
+
+def _attend_sparsely(query: Any, key: Any, value: Any, mask: BlockMask, scale: float | None) -> torch.Tensor:
+    # Under autocast, rotary positions leave queries and keys in float32.
+    query = query.to(value.dtype)
+    key = key.to(value.dtype)
+    kernel = _flex_kernel(query.device.type)
+    return kernel(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
+
+
+@functools.cache
+def _flex_kernel(device_type: str) -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=True) if device_type == "cuda" else flex_attention
+
+
+def _attend_block_by_block(query: Any, key: Any, value: Any, mask: torch.Tensor, scale: float | None) -> torch.Tensor:
+    """Stands in for FlexAttention, which has no backward pass on CPUs."""
+    outputs = []
+    for block_query, block_mask_rows in zip(query.split(_CPU_BLOCK, 2), mask.split(_CPU_BLOCK, 2), strict=True):
+        # Recomputed in the backward pass, or each block of each layer would keep its copy of keys, values and mask.
+        output = checkpoint(_attend_to_visible, block_query, block_mask_rows, key, value, scale, use_reentrant=False)
+        outputs.append(output)
+    return torch.cat(outputs, 2)
+
+
+def _attend_to_visible(query: Any, mask: Any, key: Any, value: Any, scale: float | None) -> torch.Tensor:
+    """Attends from a block of queries to only those keys that at least one of the queries sees."""
+    is_visible = mask.flatten(0, 2).amax(0) > -torch.inf  # [nodes]
+    visible = is_visible.nonzero()[:, 0]
+    key = key.index_select(2, visible)
+    value = value.index_select(2, visible)
+    mask = mask.index_select(3, visible)
+    return sdpa(query, key, value, mask, scale=scale, enable_gqa=True)
 
 
 AttentionInterface.register(BACKEND, _attend)

@@ -47,7 +47,7 @@ def test_advantages(tmp_path, estimator, settings):
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)  # TRL adds 1e-4 to a deviation
 
 
-def clip(now, old, advantages, part, _):
+def clip(now, old, advantages, micro_batch, _):
     return algorithms.ppo_clip(now.logprobs, old, advantages, low=0.2, high=0.28)
 
 
@@ -56,19 +56,21 @@ CASES = {
     "clip, sequence mean": ({"loss_type": "grpo"}, lambda *a: algorithms.sequence_mean(clip(*a), a[3])),
     "dual clip": (
         {"loss_type": "dapo", "delta": 1.5},
-        lambda now, old, a, part, _: algorithms.token_mean(
-            algorithms.ppo_clip(now.logprobs, old, a, high=0.28, dual=1.5), part
+        lambda now, old, a, micro_batch, _: algorithms.token_mean(
+            algorithms.ppo_clip(now.logprobs, old, a, high=0.28, dual=1.5), micro_batch
         ),
     ),
     "gspo": (
         {"loss_type": "grpo", "importance_sampling_level": "sequence"},
-        lambda now, old, a, part, _: algorithms.sequence_mean(
-            algorithms.gspo(now.logprobs, old, a, part.sequence_ids, low=0.2, high=0.28), part
+        lambda now, old, a, micro_batch, _: algorithms.sequence_mean(
+            algorithms.gspo(now.logprobs, old, a, micro_batch.sequence_ids, low=0.2, high=0.28), micro_batch
         ),
     ),
     "cispo": (
         {"loss_type": "cispo", "epsilon_high": 1.28},
-        lambda now, old, a, part, _: algorithms.token_mean(algorithms.cispo(now.logprobs, old, a, high=0.28), part),
+        lambda now, old, a, micro_batch, _: algorithms.token_mean(
+            algorithms.cispo(now.logprobs, old, a, high=0.28), micro_batch
+        ),
     ),
     "k3": (
         {"loss_type": "dapo", "use_bias_correction_kl": True},
@@ -99,9 +101,11 @@ def test_losses_and_their_gradients(tmp_path, case):
     (theirs := trainer._compute_loss(trainer.model, inputs)).backward()
 
     ours = 0
-    for part in policy.pack(batch, max_tokens=12):
-        index, advantages = part.token_index, inputs["advantages"][part.episode_ids]
-        loss = our_loss(policy.forward(part, entropy=True), old[index], advantages, part, reference[index])
+    for micro_batch in policy.pack(batch, max_tokens=12):
+        index, advantages = micro_batch.token_index, inputs["advantages"][micro_batch.episode_ids]
+        loss = our_loss(
+            policy.forward(micro_batch, entropy=True), old[index], advantages, micro_batch, reference[index]
+        )
         loss.backward()
         ours += loss.item()
     assert ours == pytest.approx(theirs.item(), abs=1e-4)

@@ -12,7 +12,7 @@ from tiny import batch_of, segment
 ESTIMATORS = ["grpo", "dr_grpo", "rloo", "reinforce", "reinforce_baseline"]
 
 
-def parts_of(*segments, max_tokens=100):
+def micro_batches_of(*segments, max_tokens=100):
     return list(pack(batch_of(*segments), [True] * len(segments), max_tokens, True, True, torch.device("cpu")))
 
 
@@ -30,45 +30,50 @@ def test_equal_rewards_give_advantages_of_exactly_zero(rewards, dtype, estimator
 
 @pytest.mark.parametrize("max_tokens", [1, 100])
 def test_the_loss_is_a_mean_over_the_batchs_tokens_for_any_split(max_tokens):
-    parts = parts_of(segment([3, 4], [0, 1]), segment([5, 6, 7, 8], [0, 1, 1, 1]), max_tokens=max_tokens)
-    losses = [policy_loss(part.behaviour_logprobs, part, torch.tensor([4.0, 0.0])) for part in parts]
+    micro_batches = micro_batches_of(
+        segment([3, 4], [0, 1]), segment([5, 6, 7, 8], [0, 1, 1, 1]), max_tokens=max_tokens
+    )
+    losses = [
+        policy_loss(micro_batch.behaviour_logprobs, micro_batch, torch.tensor([4.0, 0.0]))
+        for micro_batch in micro_batches
+    ]
     assert sum(losses).item() == pytest.approx(1.0)
 
 
 def test_a_correction_counts_in_the_metrics_only_once_it_is_recorded():
-    (part,) = parts_of(segment([3, 4, 5], [0, 1, 1], logprobs=-3.0))
+    (micro_batch,) = micro_batches_of(segment([3, 4, 5], [0, 1, 1], logprobs=-3.0))
     correction = algorithms.off_policy_correction(
-        torch.tensor([-1.0, -2.0]), part.behaviour_logprobs, part.sequence_ids
+        torch.tensor([-1.0, -2.0]), micro_batch.behaviour_logprobs, micro_batch.sequence_ids
     )
-    assert correction.gated.tolist() == [True] and part.tally.sequences == 0
-    part.record(correction)
-    assert (part.tally.gated, part.tally.sequences, part.tally.gap) == (1, 1, 3.0)
+    assert correction.gated.tolist() == [True] and micro_batch.tally.sequences == 0
+    micro_batch.record(correction)
+    assert (micro_batch.tally.gated, micro_batch.tally.sequences, micro_batch.tally.gap) == (1, 1, 3.0)
 
 
 def test_ratios_are_truncated_per_token_behind_a_gate_on_each_sequence():
-    (part,) = parts_of(*(segment([first, 4, 5], [0, 1, 1], logprobs=-3.0) for first in (3, 4, 5)))
+    (micro_batch,) = micro_batches_of(*(segment([first, 4, 5], [0, 1, 1], logprobs=-3.0) for first in (3, 4, 5)))
     ratios = torch.tensor([3.0, 0.25, 0.4, 0.6, 2.5, 1.7])  # geometric means: 0.87, 0.49, 2.06
     logprobs = (ratios.log() - 3).requires_grad_()
-    assert importance_weights(logprobs, part).tolist() == pytest.approx([2, 0.25, 0, 0, 0, 0])
-    assert (part.tally.gated, part.tally.sequences) == (2, 3)
+    assert importance_weights(logprobs, micro_batch).tolist() == pytest.approx([2, 0.25, 0, 0, 0, 0])
+    assert (micro_batch.tally.gated, micro_batch.tally.sequences) == (2, 3)
 
-    policy_loss(logprobs, part, torch.tensor([3.0, 1, 1])).backward()
+    policy_loss(logprobs, micro_batch, torch.tensor([3.0, 1, 1])).backward()
     assert logprobs.grad.tolist() == pytest.approx([-3 * 2 / 6, -3 * 0.25 / 6, 0, 0, 0, 0])
 
 
 def test_an_absurd_behaviour_logprob_leaves_loss_and_gradients_finite():
-    (part,) = parts_of(segment([3, 4, 5], [0, 1, 1], logprobs=[0, -100, -1]))
+    (micro_batch,) = micro_batches_of(segment([3, 4, 5], [0, 1, 1], logprobs=[0, -100, -1]))
     logprobs = torch.tensor([-1.0, -1.0], requires_grad=True)
-    loss = policy_loss(logprobs, part, torch.ones(1))
+    loss = policy_loss(logprobs, micro_batch, torch.ones(1))
     loss.backward()
     assert math.isfinite(loss.item()) and logprobs.grad.isfinite().all()
 
 
 @pytest.mark.parametrize("advantages", [torch.ones(3), torch.ones(2, 1)])
 def test_advantages_of_another_shape_are_refused(advantages):
-    (part,) = parts_of(segment([3, 4], [0, 1]), segment([5, 6, 7], [0, 1, 1]))
+    (micro_batch,) = micro_batches_of(segment([3, 4], [0, 1]), segment([5, 6, 7], [0, 1, 1]))
     with pytest.raises(InstarError, match="for 2 episodes"):
-        policy_loss(part.behaviour_logprobs, part, advantages)
+        policy_loss(micro_batch.behaviour_logprobs, micro_batch, advantages)
 
 
 def vector(*values):
@@ -144,8 +149,10 @@ def test_each_kl_estimator_has_the_kls_own_gradient_on_average(estimator, value)
 @pytest.mark.parametrize("max_tokens", [1, 100])
 def test_a_sequence_mean_counts_an_episode_once_however_many_segments_it_has(max_tokens):
     halves = [segment([5, 6], [0, 1], logprobs=0), segment([7, 8, 9], [0, 1, 1], logprobs=-3)]
-    parts = parts_of(segment([3, 4], [0, 1], logprobs=-4), halves, max_tokens=max_tokens)
-    assert sum(algorithms.sequence_mean(-part.behaviour_logprobs, part) for part in parts) == pytest.approx(3)
+    micro_batches = micro_batches_of(segment([3, 4], [0, 1], logprobs=-4), halves, max_tokens=max_tokens)
+    assert sum(
+        algorithms.sequence_mean(-micro_batch.behaviour_logprobs, micro_batch) for micro_batch in micro_batches
+    ) == pytest.approx(3)
 
 
 @pytest.mark.parametrize(
@@ -159,8 +166,8 @@ def test_a_sequence_mean_counts_an_episode_once_however_many_segments_it_has(max
     ],
 )
 def test_each_level_and_mode_of_correction(level, mode, expected):
-    (part,) = parts_of(*(segment([first, 4, 5], [0, 1, 1], logprobs=-3.0) for first in (3, 4)))
-    weights = importance_weights(vector(3.2, 0.2, 1.8, 1.25).log() - 3, part, level=level, mode=mode)
+    (micro_batch,) = micro_batches_of(*(segment([first, 4, 5], [0, 1, 1], logprobs=-3.0) for first in (3, 4)))
+    weights = importance_weights(vector(3.2, 0.2, 1.8, 1.25).log() - 3, micro_batch, level=level, mode=mode)
     assert weights.tolist() == pytest.approx(expected, rel=1e-5)
 
 

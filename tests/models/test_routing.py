@@ -50,7 +50,7 @@ def test_experts_that_the_router_would_never_choose_still_get_their_weight(famil
     assert (weights[0] > 0).all()
 
 
-def test_recomputed_layers_replay_their_own_part_even_after_another_was_forwarded():
+def test_recomputed_layers_replay_their_own_micro_batch_even_after_another_was_forwarded():
     batch, gradients = sampled_batch(moe()), []
     for recompute in (False, True):
         policy = Policy.wrap(moe(), tiny_tokenizer(), activation_checkpointing=recompute)
@@ -74,7 +74,7 @@ def test_samples_share_a_node_only_while_their_routes_agree():
     assert not torch.allclose(alone[0], alone[2], atol=1e-3)
 
 
-def test_packing_keeps_few_bytes_for_the_routes_of_parts_that_are_yet_to_come():
+def test_packing_keeps_few_bytes_for_the_routes_of_micro_batches_that_are_yet_to_come():
     """With the 48 layers and 8 experts of Qwen3-30B-A3B."""
     rng, count, length = np.random.default_rng(0), 200, 250
     routes = rng.integers(128, size=(count, length - 1, 48, 8), dtype=np.uint8)

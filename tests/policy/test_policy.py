@@ -1,4 +1,4 @@
-"""Packing, log-probs and the loss, held to separate sequences through plain Transformers."""
+"""Packing, log-probs and the loss, checked against separate sequences through plain Transformers."""
 
 import functools
 
@@ -54,24 +54,41 @@ def test_packed_gradients_equal_those_of_separate_sequences(family, device, epis
 
 
 @given(st.lists(segments(), min_size=1, max_size=8), st.integers(10, 60))
-def test_parts_keep_their_budget_and_one_part_holds_each_prefix_once(drawn, max_tokens):
+def test_micro_batches_keep_their_budget_and_one_micro_batch_holds_each_prefix_once(drawn, max_tokens):
     batch = batch_of(*drawn)
     assert all(p.layout.input_ids.numel() <= max_tokens for p in policy_of().pack(batch, max_tokens=max_tokens))
     ends = [(s, np.flatnonzero(s.loss_mask)[-1]) for s in drawn if s.loss_mask.any()]
     prefixes = {tuple(s.token_ids[: length + 1]) for s, end in ends for length in range(end)}
-    assert sum(part.layout.input_ids.numel() for part in policy_of().pack(batch)) == len(prefixes)
+    assert sum(micro_batch.layout.input_ids.numel() for micro_batch in policy_of().pack(batch)) == len(prefixes)
+
+
+@pytest.mark.parametrize(
+    ("family", "input_ids", "position_ids", "subtree_ends", "predictors"),
+    [
+        ("llama", [[3, 4, 5, 7]], [[0, 1, 2, 2]], [4, 4, 3, 4], [1, 2, 1, 3]),
+        ("lfm2", [[3, 4, 5], [3, 4, 7]], [[0, 1, 2], [0, 1, 2]], None, [1, 2, 4, 5]),
+    ],
+)
+def test_the_layouts_match_their_modules_example(family, input_ids, position_ids, subtree_ends, predictors):
+    batch = batch_of(segment([3, 4, 5, 6], [0, 0, 1, 1]), segment([3, 4, 7, 8], [0, 0, 1, 1]))
+    (micro_batch,) = policy_of(family).pack(batch)
+    layout = micro_batch.layout
+    assert layout.input_ids.tolist() == input_ids
+    assert layout.position_ids.tolist() == position_ids
+    assert (None if layout.subtree_ends is None else layout.subtree_ends.tolist()) == subtree_ends
+    assert layout.predictors.tolist() == predictors
 
 
 def test_samples_without_a_gradient_are_not_forwarded():
     batch = batch_of(segment([3, 4, 5], [0, 1, 1]), segment([6, 7, 8, 9], [0, 0, 1, 1]))
-    (part,) = policy_of().pack(batch, torch.tensor([True, False]))
-    assert (part.layout.input_ids.tolist(), part.batch_tokens) == ([[3, 4]], 4)
+    (micro_batch,) = policy_of().pack(batch, torch.tensor([True, False]))
+    assert (micro_batch.layout.input_ids.tolist(), micro_batch.batch_tokens) == ([[3, 4]], 4)
 
 
 def test_old_and_greedy_tokens_are_masked_and_the_rest_of_the_episode_trains():
     mixed = segment([3, 4, 5, 6, 7], [0, 1, 1, 1, 1], versions=[0, 2, 3, 5, 5], temperatures=[0, 1, 1, 1, 0])
-    (part,) = policy_of().pack(batch_of(mixed, version=5, max_lag=2))
-    assert (part.token_ids.tolist(), part.lags.tolist(), part.batch_tokens) == ([5, 6], [2, 0], 2)
+    (micro_batch,) = policy_of().pack(batch_of(mixed, version=5, max_lag=2))
+    assert (micro_batch.token_ids.tolist(), micro_batch.lags.tolist(), micro_batch.batch_tokens) == ([5, 6], [2, 0], 2)
 
 
 def test_the_trainer_scores_at_the_sampling_temperature():
@@ -129,8 +146,8 @@ def test_lora_holds_frozen_matrices_in_bfloat16_only_if_that_loses_no_bit(tmp_pa
 
 def test_dropout_never_touches_the_scores():
     policy = Policy.wrap(tiny_model(attention_dropout=0.5).train(), tiny_tokenizer())
-    (part,) = policy.pack(batch_of(segment([3, 4, 5, 6], [0, 1, 1, 1])))
-    assert torch.equal(policy.logprobs(part), policy.logprobs(part))
+    (micro_batch,) = policy.pack(batch_of(segment([3, 4, 5, 6], [0, 1, 1, 1])))
+    assert torch.equal(policy.logprobs(micro_batch), policy.logprobs(micro_batch))
 
 
 def test_a_model_with_an_unknown_step_after_its_head_is_refused():

@@ -29,8 +29,8 @@ def trained(request, tmp_path_factory):
     train(root / "adam", llama, THREE, offload=True, device=device)
     train(root / "lora", llama, THREE, lora=Lora(3, 6), device=device)
     cases = {
-        "three parts": {"model": llama, "batch": THREE, "max_tokens": 1},
-        "one part": {"model": llama, "batch": batch_of(text(3, 4, 5))},
+        "three micro-batches": {"model": llama, "batch": THREE, "max_tokens": 1},
+        "one micro-batch": {"model": llama, "batch": batch_of(text(3, 4, 5))},
         "even": {"model": llama, "batch": batch_of(*(text(*range(n, n + 6)) for n in range(3, 11)))},
         "restored": {"model": llama, "batch": THREE, "restore": root / "earlier" / "checkpoint"},
         "padded rows": {"model": saved(tiny_model("lfm2"), root / "lfm2"), "batch": THREE},
@@ -55,8 +55,8 @@ def trained(request, tmp_path_factory):
 @pytest.mark.parametrize(
     "name",
     [
-        "three parts",
-        "one part",
+        "three micro-batches",
+        "one micro-batch",
         "even",
         "restored",
         "padded rows",
@@ -77,9 +77,9 @@ def test_two_ranks_give_the_gradients_of_one(trained, name, tmp_path):
 
 
 @pytest.mark.parametrize("trained", ["cpu"], indirect=True)
-def test_ranks_get_equally_many_parts_of_like_size(trained):
+def test_ranks_get_equally_many_micro_batches_of_like_size(trained):
     _, results, _ = trained
-    assert results["three parts"]["sizes"] == [[3, 1], [3, 0]]
+    assert results["three micro-batches"]["sizes"] == [[3, 1], [3, 0]]
     assert results["even"]["sizes"] == [[20], [20]]
     assert results["one image"]["sizes"] == [[2, IMAGE.end + 2], [1, 0]]
 
@@ -89,21 +89,21 @@ def test_mixed_precision_follows_the_float32_gradient(trained):
     start = load_file(cases["bfloat16"]["model"] + "/model.safetensors")
     rough, exact = (
         torch.cat([(weights_in(folder / case)[name] - start[name]).flatten() for name in start])
-        for case in ("bfloat16", "three parts")
+        for case in ("bfloat16", "three micro-batches")
     )
     assert torch.cosine_similarity(rough, exact, dim=0) > 0.99 and not torch.equal(rough, exact)
 
 
 def test_a_checkpoint_of_two_ranks_goes_on_with_one(trained, tmp_path):
     cases, _, folder = trained
-    train(tmp_path / "first", **cases["three parts"])
-    for name, first in [("two", folder / "three parts"), ("one", tmp_path / "first")]:
-        train(tmp_path / name, **cases["three parts"], restore=first / "checkpoint")
+    train(tmp_path / "first", **cases["three micro-batches"])
+    for name, first in [("two", folder / "three micro-batches"), ("one", tmp_path / "first")]:
+        train(tmp_path / name, **cases["three micro-batches"], restore=first / "checkpoint")
     torch.testing.assert_close(weights_in(tmp_path / "two"), weights_in(tmp_path / "one"), atol=1e-3, rtol=1e-3)
 
 
 def test_an_image_is_scored_as_transformers_scores_it():
     model, processor = tiny_vision_model()
     policy = Policy.wrap(model, processor)
-    (part,) = policy.pack(batch_of(WITH_IMAGE))
-    torch.testing.assert_close(policy.logprobs(part), plain_logprobs(model, WITH_IMAGE.token_ids, **PIXELS)[-2:])
+    (micro_batch,) = policy.pack(batch_of(WITH_IMAGE))
+    torch.testing.assert_close(policy.logprobs(micro_batch), plain_logprobs(model, WITH_IMAGE.token_ids, **PIXELS)[-2:])

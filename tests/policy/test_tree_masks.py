@@ -10,7 +10,7 @@ from tiny import batch_of, segment, tiny_model, tiny_tokenizer
 
 
 def forest(seed, length):
-    """Three prompts, each with four replies that part at random places."""
+    """Three prompts, each with four replies that branch at random places."""
     rng, segments = np.random.default_rng(seed), []
     for _ in range(3):
         trunk = rng.integers(3, 50, length).tolist()
@@ -22,8 +22,8 @@ def forest(seed, length):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_listed_blocks_are_exactly_those_with_an_ancestor(seed):
-    (part,) = Policy.wrap(tiny_model(), tiny_tokenizer()).pack(forest(seed, 200), max_tokens=9999)
-    ends, positions = part.layout.subtree_ends, part.layout.position_ids[0]
+    (micro_batch,) = Policy.wrap(tiny_model(), tiny_tokenizer()).pack(forest(seed, 200), max_tokens=9999)
+    ends, positions = micro_batch.layout.subtree_ends, micro_batch.layout.position_ids[0]
     seen = (tree_masks.dense_mask(ends, positions, None, torch.float32) == 0).float()
     listed = tree_masks.block_mask(ends, positions, None).to_dense().bool()
     assert torch.equal(listed, torch.nn.functional.max_pool2d(seen, 128, ceil_mode=True).bool())
@@ -45,12 +45,12 @@ def test_block_masks_give_the_dense_masks_logprobs(family, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_gathered_blocks_give_the_dense_masks_gradient(family, dtype, tolerance, monkeypatch):
     policy, gradients = Policy.wrap(tiny_model(family), tiny_tokenizer(), dtype=dtype), []
-    (part,) = policy.pack(forest(0, 50))
+    (micro_batch,) = policy.pack(forest(0, 50))
     monkeypatch.setattr(tree_masks, "_CPU_BLOCK", 37)
     for nodes in (10**6, 0):
         monkeypatch.setattr(tree_masks, "MIN_SPARSE_NODES", nodes)
-        parts = torch.autograd.grad(policy.logprobs(part).mean(), policy.parameters())
-        gradients.append(torch.cat([gradient.flatten() for gradient in parts]))
+        by_parameter = torch.autograd.grad(policy.logprobs(micro_batch).mean(), policy.parameters())
+        gradients.append(torch.cat([gradient.flatten() for gradient in by_parameter]))
     assert 0 < (gradients[0] - gradients[1]).norm() < tolerance * gradients[0].norm()
 
 
@@ -63,9 +63,9 @@ def test_the_compiled_kernel_gives_the_dense_masks_gradient(dtype, tolerance):
     def gradient(batch, sparse):
         policy._sparse = sparse
         model.zero_grad()
-        (part,) = policy.pack(batch, max_tokens=99999)
-        assert len(part.layout.subtree_ends) >= tree_masks.MIN_SPARSE_NODES
-        policy.logprobs(part).mean().backward()
+        (micro_batch,) = policy.pack(batch, max_tokens=99999)
+        assert len(micro_batch.layout.subtree_ends) >= tree_masks.MIN_SPARSE_NODES
+        policy.logprobs(micro_batch).mean().backward()
         return torch.cat([parameter.grad.flatten() for parameter in policy.parameters()])
 
     for batch in (forest(seed, 200 + 150 * seed) for seed in range(3)):

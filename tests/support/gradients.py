@@ -6,6 +6,7 @@ from instar.algorithms import policy_loss
 
 
 def gradient(policy, losses):
+    """Returns the gradient of the losses' sum, as one vector over all trained parameters."""
     policy.model.zero_grad()
     for loss in losses:
         loss.backward()
@@ -13,6 +14,7 @@ def gradient(policy, losses):
 
 
 def packed_losses(policy, batch, advantages, **packing):
-    for part in policy.pack(batch, **packing):
-        scored = policy.logprobs(part)
-        yield policy_loss(scored, part, advantages, torch.ones_like(scored))
+    """Yields each micro-batch's policy gradient loss, with no off-policy correction."""
+    for micro_batch in policy.pack(batch, **packing):
+        logprobs = policy.logprobs(micro_batch)
+        yield policy_loss(logprobs, micro_batch, advantages, torch.ones_like(logprobs))

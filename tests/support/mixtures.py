@@ -25,4 +25,5 @@ MOE["deepseek_v2"] = MOE["deepseek_v3"] | {"topk_method": "group_limited_greedy"
 
 
 def moe(family="qwen3_moe", seed=0):
+    """Returns a tiny random mixture of experts of this family."""
     return tiny_model(family, seed, **MOE[family])

@@ -1,10 +1,11 @@
-"""Valid messages with every kind of field, for damaging."""
+"""Valid messages with every kind of field, for tests that damage them."""
 
 import numpy as np
 
 from instar_protocol import messages as m
 
-_IDS, _ONES = np.array([1, 2, 3], np.int32), np.ones(3, np.float32)
+_IDS = np.array([1, 2, 3], np.int32)
+_ONES = np.ones(3, np.float32)
 _ROUTES = np.zeros((2, 1, 2), np.uint8)
 _SEGMENT = m.Segment(_IDS, np.array([False, True, True]), _ONES, _IDS, _ONES, _ROUTES, [m.Image(b"png", 0, 1)])
 _EPISODE = m.Episode("e", 1.0, 1.0, "done", [_SEGMENT], [m.Turn(0, 1, 3, "length", 7)], {"a": [1]})

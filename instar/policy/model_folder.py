@@ -1,0 +1,26 @@
+"""Writes a trained model as a folder that Transformers loads."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from instar.policy.atomic_folder import atomic_folder
+from instar.policy.backbone import Backbone
+from instar.policy.lora import save_adapters
+from instar.weights import ranks
+from instar.weights.files import write_weights
+
+
+def save_model_folder(folder: Path, backbone: Backbone, processor: Any, replace: bool) -> None:
+    """Writes the weights in float32, any LoRA adapters, the configs and the tokenizer. Every rank must call this."""
+    model = backbone.model
+    with atomic_folder(folder, replace) as partial:
+        save_adapters(model, partial / "adapter")
+        write_weights(backbone.weights, partial)
+        if ranks.rank() == 0:
+            model.config.dtype = torch.float32
+            generation_config = getattr(model, "generation_config", None)
+            for item in (model.config, generation_config, processor):
+                if item:
+                    item.save_pretrained(partial)

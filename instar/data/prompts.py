@@ -1,4 +1,4 @@
-"""From rows to prompts."""
+"""Turns rows into prompts, and refuses the rows that cannot be one."""
 
 import ast
 import contextlib
@@ -6,19 +6,29 @@ import gc
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import PIL.Image
 
-from instar.data.tables import HUB_PREFIX, Table, read_table, same_name
+from instar.data.columns import find_renames
+from instar.data.tables import HUB_PREFIX, Table, data_set_table, read_table
 from instar.tokens.images import image_bytes, place_images
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Prompt
 
-_MESSAGES_CELL = re.compile(r"""(?s)\s*\[\s*\{(\s*["'](role|content)["']|(?=.*["']role["']\s*:).*\]\s*\Z)""")
+# Tells a chat in a CSV cell from a prompt that happens to start with a bracket.
+_CHAT_CELL = re.compile(
+    r"""
+    \s*\[\s*\{                                  # a list of objects,
+    ( \s*["'](role|content)["']                 # whose first key is a message's,
+    | (?=.*["']role["']\s*:) .*\]\s*\Z          # or which has a role somewhere and fills the cell
+    )""",
+    re.DOTALL | re.VERBOSE,
+)
 
 
 def read_prompts(
@@ -33,29 +43,31 @@ def read_prompts(
     A row's prompt is a string or chat messages; label, tools and images are optional. `source` names the
     prompts in metrics and exports, and picks the agent of the config's source of that name.
     """
-    name, folder, foreign = source or "the prompts", Path(), False
+    name = source or "the prompts"
+    image_folder = Path()
+    has_python_objects = False
     if isinstance(data, str | os.PathLike):
         name = os.fspath(data)
-        table, folder = read_table(name, prompt_key), Path() if name.startswith(HUB_PREFIX) else Path(name).parent
-    elif hasattr(data, "features") and hasattr(data, "to_list"):  # a Dataset, whose own iteration decodes images
-        table = Table(enumerate(data.to_list(), 1), "row", padded=True)
-    elif isinstance(data, Mapping) or hasattr(data, "columns"):  # they would yield their keys
+        table = read_table(name, prompt_key)
+        if not name.startswith(HUB_PREFIX):
+            image_folder = Path(name).parent
+    elif hasattr(data, "features") and hasattr(data, "to_list"):
+        table = data_set_table(data)
+    elif isinstance(data, Mapping) or hasattr(data, "columns"):  # iterating over these would yield their keys
         raise InstarError('read_prompts needs rows: give one split of a data set, or a frame\'s to_dict("records")')
     else:
-        table, foreign = Table(enumerate(data, 1), "row"), True
+        table = Table(enumerate(data, 1), "row")
+        has_python_objects = True
 
-    prompts, maker = [], _Maker(prompt_key, label_key, source, folder, table)
-    collecting = gc.isenabled()
-    gc.disable()  # it would search a million new rows for cycles again and again
-    try:
+    converter = _Converter(prompt_key, label_key, source, image_folder, table.only_text, table.padded)
+    convert = converter.from_object if has_python_objects else converter.from_row
+    prompts = []
+    with _garbage_collection_paused():
         for number, row in table.rows:
             try:
-                prompts.append(maker.from_object(row) if foreign else maker.from_row(row))
+                prompts.append(convert(row))
             except InstarError as error:
                 raise InstarError(f"{name}, {table.unit} {number}: {error}") from None
-    finally:
-        if collecting:
-            gc.enable()
     if not prompts:
         raise InstarError(f"{name} holds no prompts")
     check_labels(prompts, label_key, name)
@@ -63,105 +75,149 @@ def read_prompts(
 
 
 def check_labels(prompts: list[Prompt], label_key: str, name: str) -> None:
-    """Labels are optional, but a label_key that was given and matches nothing is a typo."""
+    """Refuses a `label_key` that was given and matches no row. Labels are optional, but that is a typo."""
     if label_key != "label" and not any(label_key in prompt.row for prompt in prompts):
         raise InstarError(f"{name} has no column {label_key!r}; it has {', '.join(prompts[0].row)}")
 
 
 def as_prompt(item: Any, prompt_key: str = "prompt", label_key: str = "label", source: str = "") -> Prompt:
-    """From a prompt, a row, a string or a chat."""
-    return _Maker(prompt_key, label_key, source, Path(), Table(iter(()), "row")).from_object(item)
+    """Returns the prompt for a single row, string, chat or `Prompt`."""
+    return _Converter(prompt_key, label_key, source, Path()).from_object(item)
 
 
 def is_messages(value: Any) -> bool:
-    return bool(value) and isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
+    """Returns whether the value is a chat: a list of one or more dicts that each have a role."""
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(message, dict) and "role" in message for message in value)
 
 
-class _Maker:
-    def __init__(self, prompt_key: str, label_key: str, source: str, folder: Path, table: Table) -> None:
-        self._prompt_key, self._label_key, self._source = prompt_key, label_key, source
-        self._folder, self._table = folder, table
-        self._columns: Any = None  # of the last row, whose spellings most likely hold for the next
-        self._spellings: dict[str, str] = {}
+@dataclass
+class _Converter:
+    """Makes the prompts of one table."""
+
+    prompt_key: str
+    label_key: str
+    source: str
+    image_folder: Path  # to which the paths of images are relative
+    only_text: bool = False  # these two as in `Table`
+    padded: bool = False
+    # The latest row's columns and their renames, which most likely suit the next row too.
+    _columns: set[str] | None = None
+    _renames: dict[str, str] = field(default_factory=dict)
 
     def from_object(self, item: Any) -> Prompt:
+        """Converts an item from the user's Python, whose values may be of types that the bus cannot carry."""
         if isinstance(item, Prompt):
-            return msgspec.structs.replace(item, source=self._source) if self._source else item
+            return msgspec.structs.replace(item, source=self.source) if self.source else item
+        if isinstance(item, Mapping):
+            item = dict(item)
         try:
-            row = msgspec.to_builtins(
-                dict(item) if isinstance(item, Mapping) else item, builtin_types=[bytes], enc_hook=_plain
-            )
+            row = msgspec.to_builtins(item, builtin_types=[bytes], enc_hook=_to_builtin)
         except TypeError as error:
             raise InstarError(str(error)) from None
         return self.from_row(row)
 
     def from_row(self, row: Any) -> Prompt:
+        """Converts a dict of columns, a string or a chat."""
+        row = self._as_columns(row)
+        content = row[self.prompt_key]
+        tools = row.get("tools")
+        images = row.get("images") or row.get("image")
+
+        if self.only_text and _CHAT_CELL.match(content):
+            content = _parse_cell(content, self.prompt_key)
+        if tools and isinstance(tools, str):  # in any format, since data sets store schemas that differ as text
+            tools = _parse_cell(tools, "tools")
+        if self.only_text and images and images.startswith("["):
+            images = _parse_cell(images, "images")
+        if self.padded:
+            content = _without_padding(content)
+            tools = _without_padding(tools)
+
+        _check_content(content, self.prompt_key)
+        if tools and not _is_list_of_dicts(tools):
+            raise InstarError("'tools' must be a list of tool schemas")
+        if images or not isinstance(content, str):
+            content = _chat_with_images(content, images, self.image_folder)
+        return Prompt(content, row.get(self.label_key), tools or None, row, self.source)
+
+    def _as_columns(self, row: Any) -> dict[str, Any]:
+        """Returns the row as a dict, in which the columns that we read have our spelling."""
         if not isinstance(row, dict):
             if not (isinstance(row, str) or is_messages(row)):
                 raise InstarError(f"a row must be an object with columns, a string or chat messages, not {row!r:.60}")
-            row = {self._prompt_key: row}
+            row = {self.prompt_key: row}
         if row.keys() != self._columns:
-            self._columns, self._spellings = set(row), self._respell(row)
-        if self._spellings:
-            row = {self._spellings.get(name, name): value for name, value in row.items()}
-        content, tools, images = row[self._prompt_key], row.get("tools"), row.get("images") or row.get("image")
-        if self._table.only_text:
-            content = _nested(content, self._prompt_key) if _MESSAGES_CELL.match(content) else content
-            tools = tools and _nested(tools, "tools")
-            images = _nested(images, "images") if images and images.startswith("[") else images
-        elif tools and isinstance(tools, str):  # as data sets store schemas that differ from row to row
-            tools = _nested(tools, "tools")
-        if self._table.padded:
-            content, tools = _unpadded(content), _unpadded(tools)
-        if not (isinstance(content, str) and content and not content.isspace()) and not is_messages(content):
-            hint = '; from pandas, save with orient="records"' * (isinstance(content, dict) and "0" in content)
-            raise InstarError(f"{self._prompt_key!r} must be a non-empty string or a list of chat messages{hint}")
-        if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-            raise InstarError("'tools' must be a list of tool schemas")
-        if images or not isinstance(content, str):
-            content = self._with_images(content, images if isinstance(images, list) else [images] if images else [])
-        return Prompt(content, row.get(self._label_key), tools or None, row, self._source)
+            self._renames = find_renames(row, (self.prompt_key, self.label_key, "tools", "images", "image"))
+            if self.prompt_key not in row and self.prompt_key not in self._renames.values():
+                raise InstarError(f"no column {self.prompt_key!r}; this row has {', '.join(map(str, row)) or 'none'}")
+            self._columns = set(row)
+        if self._renames:
+            return {self._renames.get(name, name): value for name, value in row.items()}
+        return row
 
-    def _with_images(self, content: Any, images: list[Any]) -> list[dict[str, Any]]:
-        for message in content if isinstance(content, list) else ():
+
+def _check_content(content: Any, prompt_key: str) -> None:
+    is_text = isinstance(content, str) and content != "" and not content.isspace()
+    if is_text or is_messages(content):
+        return
+    problem = f"{prompt_key!r} must be a non-empty string or a list of chat messages"
+    if isinstance(content, dict) and "0" in content:  # a whole column, by row number
+        problem += '; from pandas, save with orient="records"'
+    raise InstarError(problem)
+
+
+def _chat_with_images(content: str | list[dict[str, Any]], images: Any, folder: Path) -> list[dict[str, Any]]:
+    """Returns the prompt as a chat whose images are bytes. `images` is a list, a single image or nothing."""
+    if isinstance(content, list):
+        for message in content:
             parts = message.get("content")
-            if not isinstance(parts, str | None) and not (
-                isinstance(parts, list) and all(isinstance(part, dict) for part in parts)
-            ):
+            if not (isinstance(parts, str | None) or _is_list_of_dicts(parts)):
                 raise InstarError("a message's content must be a string, or a list of parts that are objects")
-        return place_images(content, images, self._folder)
-
-    def _respell(self, row: dict[Any, Any]) -> dict[str, str]:
-        """The columns that we read, where the row spells them another way."""
-        spellings: dict[str, str] = {}
-        for key in (self._prompt_key, self._label_key, "tools", "images", "image"):
-            found = [] if key in row else [name for name in row if same_name(name, key)]
-            if len(found) > 1:
-                raise InstarError(f"both {found[0]!r} and {found[1]!r} could be the column {key!r}")
-            spellings |= dict.fromkeys(found, key)
-        if self._prompt_key not in (*row, *spellings.values()):
-            raise InstarError(f"no column {self._prompt_key!r}; this row has {', '.join(map(str, row)) or 'none'}")
-        return spellings
+    if not isinstance(images, list):
+        images = [images] if images else []
+    return place_images(content, images, folder)
 
 
-def _nested(cell: str, column: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):  # pandas writes Python's form
+def _is_list_of_dicts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _parse_cell(cell: str, column: str) -> Any:
+    """Returns the nested value that a cell has as JSON, or in Python's form, which pandas writes."""
+    for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(cell.strip())
     raise InstarError(f"the cell in {column!r} must be valid JSON, and {cell[:40]!r} is not")
 
 
-def _unpadded(value: Any) -> Any:
+def _without_padding(value: Any) -> Any:
+    """Drops the keys that Arrow has filled with None. A message's content may really be None, and stays."""
     if isinstance(value, dict):
-        return {key: _unpadded(item) for key, item in value.items() if item is not None or key == "content"}
-    return [*map(_unpadded, value)] if isinstance(value, list) else value
+        return {key: _without_padding(item) for key, item in value.items() if item is not None or key == "content"}
+    if isinstance(value, list):
+        return [_without_padding(item) for item in value]
+    return value
 
 
-def _plain(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
     if isinstance(value, PIL.Image.Image):
         return image_bytes(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if hasattr(value, "tolist"):  # NumPy's and torch's
+    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers
         return value.tolist()
     raise TypeError(f"a value of type {type(value).__name__} cannot be sent to an agent")
+
+
+@contextlib.contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    """The collector would search a million new rows for cycles again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

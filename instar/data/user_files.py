@@ -11,17 +11,15 @@ from typing import Any
 
 from instar_protocol.errors import InstarError
 
-_PACKAGES = ("instar", "instar_protocol", "instar_services")
-_folders: set[Path] = set()  # of the files loaded so far
+_OUR_PACKAGES = ("instar", "instar_protocol", "instar_services")
+_MAX_TRACEBACK_CHARACTERS = 8000
+_user_folders: set[Path] = set()  # that `load_file` has put on sys.path, and so are global to the process too
 
 
 def load_file(path: Path, name: str) -> ModuleType:
-    """The file may import the files beside it."""
-    for sibling in path.parent.glob("*.py"):
-        loaded = Path(getattr(sys.modules.get(sibling.stem), "__file__", None) or sibling)
-        if loaded != sibling and loaded.parent in _folders:  # an import would silently get that one
-            raise InstarError(f"{sibling} and {loaded} cannot both be imported: rename one")
-    _folders.add(path.parent)
+    """Runs a file as the module `name`, and returns that module. The file may import the files beside it."""
+    _check_sibling_names(path.parent)
+    _user_folders.add(path.parent)
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader))
     module.__file__ = str(path)
@@ -32,11 +30,14 @@ def load_file(path: Path, name: str) -> ModuleType:
 
 
 def load_function(place: str) -> Callable[..., Any]:
-    """From `file.py:name`. Functions of one file share its module."""
+    """Returns the function that `file.py:name` names. Functions of one file share its module."""
     path, _, name = place.rpartition(":")
-    key = f"instar_user_{path.encode().hex()}"
+    module_name = f"instar_user_{path.encode().hex()}"
     try:
-        function = getattr(sys.modules.get(key) or load_file(Path(path), key), name, None)
+        module = sys.modules.get(module_name)
+        if module is None:
+            module = load_file(Path(path), module_name)
+        function = getattr(module, name, None)
     except (Exception, SystemExit) as error:
         raise InstarError(f"{path} failed to load:\n{users_traceback(error)}") from None
     if not callable(function):
@@ -45,12 +46,25 @@ def load_function(place: str) -> Callable[..., Any]:
 
 
 def users_traceback(error: BaseException) -> str:
+    """Formats an error with only the user's frames. If there are none, the fault is ours, and all frames stay."""
     if isinstance(error, InstarError):
         return str(error)
     report = traceback.TracebackException.from_exception(error)
-    ours = [f"{sys.modules[name].__path__[0]}/" for name in _PACKAGES if name in sys.modules]
-    noise = (*ours, "<frozen importlib")
-    theirs = [frame for frame in report.stack if not frame.filename.startswith(noise)]
-    if theirs or isinstance(error, SyntaxError):
-        report.stack = traceback.StackSummary.from_list(theirs)
-    return "".join(report.format()).strip()[-8000:].encode(errors="replace").decode()
+    our_folders = [f"{sys.modules[name].__path__[0]}/" for name in _OUR_PACKAGES if name in sys.modules]
+    hidden = (*our_folders, "<frozen importlib")
+    users_frames = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
+    if users_frames or isinstance(error, SyntaxError):  # a syntax error names its place without a frame
+        report.stack = traceback.StackSummary.from_list(users_frames)
+    text = "".join(report.format()).strip()[-_MAX_TRACEBACK_CHARACTERS:]
+    return text.encode(errors="replace").decode()  # the bus cannot carry half of a surrogate pair
+
+
+def _check_sibling_names(folder: Path) -> None:
+    """Refuses a file named like a module from another of the user's folders, which an import would silently get."""
+    for sibling in folder.glob("*.py"):
+        imported_file = getattr(sys.modules.get(sibling.stem), "__file__", None)
+        if not imported_file:
+            continue
+        imported = Path(imported_file)
+        if imported != sibling and imported.parent in _user_folders:
+            raise InstarError(f"{sibling} and {imported} cannot both be imported: rename one")

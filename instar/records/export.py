@@ -1,4 +1,4 @@
-"""A run's trajectories as a table with a row for each segment."""
+"""Writes a run's trajectories as a table with a row for each segment. docs/reading.md describes the columns."""
 
 import logging
 import os
@@ -8,49 +8,59 @@ from typing import Any
 
 import numpy as np
 
-from instar.records.decoding import Decoder, to_json
+from instar.records.decoding import Decoder, to_json, to_text
 from instar.records.run_files import METRICS, trained_steps
 from instar.records.subscription import Record, subscribe
 from instar_protocol.errors import InstarError
+from instar_protocol.messages import Prompt
 
 log = logging.getLogger("instar.records")
 
-_ROW_GROUP_TOKENS = 500_000
-_ROW_TOKENS = 100  # what a row's other columns weigh
+Row = dict[str, Any]
+
+_ROW_GROUP_TOKENS = 500_000  # the size of a Parquet row group, which is built in memory
+_ROW_OVERHEAD_TOKENS = 100  # a row's small columns take about the memory of so many tokens,
+_PROMPT_CHARACTERS_PER_TOKEN = 16  # and so many characters of its prompt take that of one token
+_USERS_COLUMNS = ("prompt", "label", "row", "info")  # whose types are the user's, and may differ from row to row
+# JSON may have these in a string, but Python's splitlines, for one, would end a line at them.
+_LINE_BREAK_ESCAPES = {"\u2028".encode(): rb"\u2028", "\u2029".encode(): rb"\u2029", "\x85".encode(): rb"\u0085"}
 
 
 def export(folder: Path, out: Path, text: bool = False) -> int:
-    """Returns the number of rows. The file appears whole or not at all."""
-    write = {".jsonl": _write_lines, ".parquet": _write_parquet}.get(out.suffix)
-    if write is None:
+    """Writes the run in `folder` to a .parquet or .jsonl file, and returns the number of rows.
+
+    `text` adds the decoded tokens. The file appears whole or not at all.
+    """
+    if out.suffix not in (".jsonl", ".parquet"):
         raise InstarError(f"cannot write {out}: its name must end in .parquet or .jsonl")
     if out.resolve() == (folder / METRICS).resolve():
         raise InstarError(f"{out} is the run's own metrics file")
-    decoder = Decoder(folder) if text else None
-    rows = (row for record in _checked_records(folder) for row in _rows(record, decoder))
+    rows = _run_rows(folder, Decoder(folder) if text else None)
     out.parent.mkdir(parents=True, exist_ok=True)
     partial = out.with_name(f"{out.name}.{os.getpid()}.partial")
     try:
-        count = write(rows, partial, text)
+        count = _write_json_lines(rows, partial) if out.suffix == ".jsonl" else _write_parquet(rows, partial, text)
         partial.replace(out)
     finally:
         partial.unlink(missing_ok=True)
     return count
 
 
-def _checked_records(folder: Path) -> Iterator[Record]:
-    steps, found = trained_steps(folder), 0
+def _run_rows(folder: Path, decoder: Decoder | None) -> Iterator[Row]:
+    """Yields all rows, and then warns if the trajectories end before the metrics do."""
+    steps = trained_steps(folder)
+    last_step = 0
     for record in subscribe(folder, follow=False):
-        found = record.step.step if record.step else found
-        yield record
-    if found < steps:
-        log.warning("%s has made %d steps, but its trajectories end after step %d", folder, steps, found)
+        if record.step:
+            last_step = record.step.step
+        yield from _group_rows(record, decoder)
+    if last_step < steps:
+        log.warning("%s has made %d steps, but its trajectories end after step %d", folder, steps, last_step)
 
 
-def _rows(record: Record, decoder: Decoder | None) -> Iterator[dict[str, Any]]:
+def _group_rows(record: Record, decoder: Decoder | None) -> Iterator[Row]:
     group = record.group
-    simple = str | int | float | None
-    others = {k: v for k, v in group.prompt.row.items() if isinstance(v, simple) and v != group.prompt.content}
+    other_columns = _other_columns(group.prompt)
     for episode in group.episodes:
         for index, segment in enumerate(episode.segments):
             turns = [turn for turn in episode.turns if turn.segment == index]
@@ -62,7 +72,7 @@ def _rows(record: Record, decoder: Decoder | None) -> Iterator[dict[str, Any]]:
                 "source": group.prompt.source,
                 "prompt": group.prompt.content,
                 "label": group.prompt.label,
-                "row": others,
+                "row": other_columns,
                 "reward": episode.reward,
                 "score": episode.score,
                 "info": episode.info,
@@ -70,7 +80,10 @@ def _rows(record: Record, decoder: Decoder | None) -> Iterator[dict[str, Any]]:
                 "step": record.step_number,
                 "trained_step": record.trained_step,
                 "dropped": record.dropped,
-                "turns": [{"start": t.start, "end": t.end, "finish": t.finish, "reward": t.reward} for t in turns],
+                "turns": [
+                    {"start": turn.start, "end": turn.end, "finish": turn.finish, "reward": turn.reward}
+                    for turn in turns
+                ],
                 "token_ids": segment.token_ids,
                 "loss_mask": segment.loss_mask.astype(np.int8),
                 "logprobs": segment.logprobs,
@@ -78,57 +91,83 @@ def _rows(record: Record, decoder: Decoder | None) -> Iterator[dict[str, Any]]:
                 "temperatures": segment.temperatures,
             }
             if decoder:
-                ids = segment.token_ids.tolist()
-                row |= {"text": decoder.text(ids), "replies": [decoder.text(ids[t.start : t.end]) for t in turns]}
+                token_ids = segment.token_ids.tolist()
+                row["text"] = decoder.text(token_ids)
+                row["replies"] = [decoder.text(token_ids[turn.start : turn.end]) for turn in turns]
             yield row
 
 
-def _write_lines(rows: Iterator[dict[str, Any]], path: Path, _: bool) -> int:
+def _other_columns(prompt: Prompt) -> dict[str, Any]:
+    """Returns the columns of the prompt's row that have simple values, without the prompt itself."""
+    return {
+        name: value
+        for name, value in prompt.row.items()
+        if isinstance(value, str | int | float | None) and value != prompt.content
+    }
+
+
+def _write_json_lines(rows: Iterator[Row], path: Path) -> int:
     count = 0
     with path.open("wb") as file:
         for row in rows:
-            # Python's splitlines, for one, would end a line at these.
-            line = to_json(row).replace("\u2028".encode(), rb"\u2028").replace("\u2029".encode(), rb"\u2029")
-            file.write(line.replace("\x85".encode(), rb"\u0085") + b"\n")
+            line = to_json(row)
+            for line_break, escape in _LINE_BREAK_ESCAPES.items():
+                line = line.replace(line_break, escape)
+            file.write(line + b"\n")
             count += 1
     return count
 
 
-def _write_parquet(rows: Iterator[dict[str, Any]], path: Path, text: bool) -> int:
-    import pyarrow as pa
+def _write_parquet(rows: Iterator[Row], path: Path, text: bool) -> int:
     import pyarrow.parquet
 
-    string, whole, real = pa.string(), pa.int32(), pa.float64()
-    turn = pa.struct({"start": whole, "end": whole, "finish": string, "reward": real})
-    columns = {"task_id": string, "episode_id": string, "segment": whole}
-    columns |= {"purpose": string, "source": string, "prompt": string, "label": string, "row": string, "reward": real}
-    columns |= {
-        "score": real,
-        "info": string,
-        "stop_reason": string,
-        "step": whole,
-        "trained_step": whole,
-        "dropped": string,
-    }
-    vectors = {"turns": turn, "token_ids": whole, "loss_mask": pa.int8(), "logprobs": pa.float32()}
-    vectors |= {"versions": whole, "temperatures": pa.float32()}
-    columns |= {name: pa.list_(kind) for name, kind in vectors.items()}
-    schema = pa.schema(columns | ({"text": string, "replies": pa.list_(string)} if text else {}))
-
-    count, weight, held = 0, 0, []
+    schema = _parquet_schema(text)
+    count = 0
+    row_group = []
+    tokens = 0
     with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
         for row in rows:
-            for name in (
-                "prompt",
-                "label",
-                "row",
-                "info",
-            ):  # their types are the user's, and may differ from row to row
-                row[name] = row[name] if isinstance(row[name], str | None) else to_json(row[name]).decode()
-            held.append(row)
-            count, weight = count + 1, weight + len(row["token_ids"]) + _ROW_TOKENS + len(row["prompt"]) // 16
-            if weight > _ROW_GROUP_TOKENS:
-                writer.write_table(pa.Table.from_pylist(held, schema))
-                weight, held = 0, []
-        writer.write_table(pa.Table.from_pylist(held, schema))
+            for name in _USERS_COLUMNS:
+                row[name] = to_text(row[name])
+            row_group.append(row)
+            count += 1
+            tokens += len(row["token_ids"]) + _ROW_OVERHEAD_TOKENS + len(row["prompt"]) // _PROMPT_CHARACTERS_PER_TOKEN
+            if tokens > _ROW_GROUP_TOKENS:
+                writer.write_table(pyarrow.Table.from_pylist(row_group, schema))
+                row_group = []
+                tokens = 0
+        writer.write_table(pyarrow.Table.from_pylist(row_group, schema))
     return count
+
+
+def _parquet_schema(text: bool) -> Any:
+    import pyarrow as pa
+
+    turn = pa.struct({"start": pa.int32(), "end": pa.int32(), "finish": pa.string(), "reward": pa.float64()})
+    columns = {
+        "task_id": pa.string(),
+        "episode_id": pa.string(),
+        "segment": pa.int32(),
+        "purpose": pa.string(),
+        "source": pa.string(),
+        "prompt": pa.string(),
+        "label": pa.string(),
+        "row": pa.string(),
+        "reward": pa.float64(),
+        "score": pa.float64(),
+        "info": pa.string(),
+        "stop_reason": pa.string(),
+        "step": pa.int32(),
+        "trained_step": pa.int32(),
+        "dropped": pa.string(),
+        "turns": pa.list_(turn),
+        "token_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.int8()),
+        "logprobs": pa.list_(pa.float32()),
+        "versions": pa.list_(pa.int32()),
+        "temperatures": pa.list_(pa.float32()),
+    }
+    if text:
+        columns["text"] = pa.string()
+        columns["replies"] = pa.list_(pa.string())
+    return pa.schema(columns)

@@ -1,6 +1,7 @@
-"""A recorded run's batches, to train on again."""
+"""Rebuilds a recorded run's batches, to train on again."""
 
 import itertools
+import operator
 import os
 from collections.abc import Iterator
 
@@ -11,9 +12,12 @@ from instar_protocol.errors import InstarError
 
 
 def recorded_batches(folder: str | os.PathLike[str], *, max_lag: int = 8) -> Iterator[Batch]:
-    """Each step's groups in their order, with the version that they trained. It needs no bus and no engine."""
-    for event, records in itertools.groupby(subscribe(folder, follow=False, trained=True), lambda record: record.step):
-        assert event
+    """Yields each step's batch from a run's folder: the same groups in the same order, and the version they trained.
+
+    It needs no bus and no engine. Tokens more than `max_lag` versions old are masked, as in a live run.
+    """
+    trained = subscribe(folder, follow=False, trained=True)
+    for event, records in itertools.groupby(trained, key=operator.attrgetter("step")):
         groups = [record.group for record in records]
         if len(groups) != len(event.trained):
             raise InstarError(f"{folder} lacks some of the groups of step {event.step}")

@@ -16,8 +16,8 @@ import torch
 from safetensors.torch import load_file
 
 import instar
+from instar.records import bus_log, run_files
 from instar.records import export as export_module
-from instar.records import logs, run_files
 from instar.records.export import export
 from instar.run import actor
 from instar_protocol import bus as bus_module
@@ -88,7 +88,7 @@ def test_a_subscriber_from_now_gets_the_groups_that_wait_and_keeps_its_place(tmp
 
 
 async def test_a_bus_that_goes_before_all_is_read_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(logs, "_SILENT_SECONDS", 1)
+    monkeypatch.setattr(bus_log, "_SILENT_SECONDS", 1)
     monkeypatch.setattr(bus_module, "TIMEOUT", 1)
     with Children(tmp_path) as children:
         address = start_server(find_server(None, print), tmp_path / "bus", "run", children)

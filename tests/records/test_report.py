@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from instar.records import report
+from instar.records import report, report_groups
 from instar_protocol.messages import FailedEpisode
 from recordings import conversation, episode, group, record, step
 from tiny import picture
@@ -86,7 +86,7 @@ async def test_markup_and_escape_codes_stay_text(show):
 
 
 async def test_a_large_run_is_sampled_evenly(show, monkeypatch):
-    monkeypatch.setattr(report, "_GROUPS_BYTES", 30_000)
+    monkeypatch.setattr(report_groups, "_GROUPS_BYTES", 30_000)
     noise = random.Random(0)
     steps = [(group(f"t{n}", replies=[noise.randbytes(200).hex()]), step(n, f"t{n}")) for n in range(1, 101)]
     page = await show(*(message for pair in steps for message in pair))

@@ -10,29 +10,50 @@ TOKENIZER = tiny_tokenizer()
 
 
 def conversation(*texts, version=0):
-    """A segment of context and replies by turns, and each reply's span."""
-    parts = [TOKENIZER.encode(text) for text in texts]
-    ids, ends = [token for part in parts for token in part], np.cumsum([*map(len, parts)]).tolist()
-    mask = [index % 2 for index, part in enumerate(parts) for _ in part]
-    logprobs, versions = -np.linspace(0, 4, len(ids)), version + (np.arange(len(ids)) >= len(ids) - 2)
-    return segment(ids, mask, logprobs, versions), list(zip(ends[::2], ends[1::2], strict=False))
+    """Returns a segment in which context and replies alternate, and the start and end of each reply in it.
+
+    Its log-probs fall from 0 to -4, and its last two tokens have the next version.
+    """
+    token_ids = []
+    loss_mask = []
+    reply_spans = []
+    for index, text in enumerate(texts):
+        tokens = TOKENIZER.encode(text)
+        is_reply = index % 2
+        if is_reply:
+            reply_spans.append((len(token_ids), len(token_ids) + len(tokens)))
+        token_ids += tokens
+        loss_mask += [is_reply] * len(tokens)
+    logprobs = -np.linspace(0, 4, len(token_ids))
+    versions = np.full(len(token_ids), version)
+    versions[-2:] += 1
+    return segment(token_ids, loss_mask, logprobs, versions), reply_spans
 
 
 def episode(name, reward, *conversations):
-    turns = [Turn(n, *span, "stop_token", None) for n, (_, spans) in enumerate(conversations) for span in spans]
-    return Episode(name, reward, reward, "done", [segment for segment, _ in conversations], turns)
+    """Returns an episode with a segment for each conversation."""
+    segments = []
+    turns = []
+    for index, (tokens, reply_spans) in enumerate(conversations):
+        segments.append(tokens)
+        turns += [Turn(index, start, end, "stop_token", None) for start, end in reply_spans]
+    return Episode(name, reward, reward, "done", segments, turns)
 
 
 def group(task, prompt="what is", replies=("wrong", "right"), purpose="train", label=None):
+    """Returns a group with an episode for each reply, whose reward is its index."""
     episodes = [episode(f"{task}-{n}", float(n), conversation(prompt, reply)) for n, reply in enumerate(replies)]
-    return Group(task, purpose, Prompt(prompt, label), episodes, [], 0 if purpose == "eval" else None)
+    eval_step = 0 if purpose == "eval" else None
+    return Group(task, purpose, Prompt(prompt, label), episodes, [], eval_step)
 
 
 def step(number, *trained, **dropped):
+    """Returns the event of a step that trained on some tasks, and dropped others for the given reasons."""
     return StepEvent(number, number, list(trained), dropped, {"reward": 0.5}, number - 1)
 
 
 def record(folder, *messages):
+    """Appends groups and step events to a run's folder, and returns the folder."""
     folder.mkdir(exist_ok=True)
     TOKENIZER.backend_tokenizer.save(str(folder / run_files.TOKENIZER))
     for message in messages:

@@ -6,46 +6,63 @@ import ssl
 import sys
 import time
 import urllib.request
+from http import HTTPStatus
 from pathlib import Path
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+POLL_SECONDS = 5
+REQUEST_SECONDS = 30
+
+
+def api_url(group: str, path: str) -> str:
+    """Returns the URL of a resource in this pod's namespace."""
+    host = os.environ["KUBERNETES_SERVICE_HOST"]
+    port = os.environ["KUBERNETES_SERVICE_PORT"]
+    if ":" in host:  # IPv6
+        host = f"[{host}]"
+    namespace = (ACCOUNT / "namespace").read_text()
+    return f"https://{host}:{port}/apis/{group}/v1/namespaces/{namespace}/{path}"
 
 
 def call(group: str, path: str, patch: dict | None = None) -> dict:
-    """Tries again for as long as it takes: GPUs are at stake, and the pod's end is the timeout."""
-    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
-    server, namespace = f"[{host}]" if ":" in host else host, (ACCOUNT / "namespace").read_text()
+    """Gets or patches a resource, and returns the API server's reply.
+
+    It tries again for as long as it takes: GPUs are at stake, and the pod's end is the timeout.
+    """
+    url = api_url(group, path)
+    body = json.dumps(patch).encode() if patch else None
     while True:
-        request = urllib.request.Request(
-            f"https://{server}:{port}/apis/{group}/v1/namespaces/{namespace}/{path}",
-            json.dumps(patch).encode() if patch else None,
-            {
-                "Authorization": f"Bearer {(ACCOUNT / 'token').read_text()}",  # it rotates
-                "Content-Type": "application/merge-patch+json",
-            },
-            method="PATCH" if patch else "GET",
-        )
-        secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ACCOUNT / "ca.crt"))
+        token = (ACCOUNT / "token").read_text()  # read each time, because it rotates
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/merge-patch+json"}
+        request = urllib.request.Request(url, body, headers, method="PATCH" if patch else "GET")
+        https = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ACCOUNT / "ca.crt"))
+        no_proxy = urllib.request.ProxyHandler({})
+        opener = urllib.request.build_opener(https, no_proxy)
         try:
-            with urllib.request.build_opener(secure, urllib.request.ProxyHandler({})).open(
-                request, timeout=30
-            ) as reply:
+            with opener.open(request, timeout=REQUEST_SECONDS) as reply:
                 return json.load(reply)
         except OSError as error:
             print(f"{path}: {error}", flush=True)
-            if patch and getattr(error, "code", None) == 404:  # someone has deleted it
+            if patch and getattr(error, "code", None) == HTTPStatus.NOT_FOUND:  # someone has deleted the resource
                 return {}
-            time.sleep(5)
+            time.sleep(POLL_SECONDS)
 
 
 def has_ended(job: str) -> bool:
-    conditions = call("batch", f"jobs/{job}").get("status", {}).get("conditions", [])
+    """Returns whether the Job has completed or failed."""
+    status = call("batch", f"jobs/{job}").get("status", {})
+    conditions = status.get("conditions", [])
     return any(each["type"] in ("Complete", "Failed") and each["status"] == "True" for each in conditions)
 
 
-if __name__ == "__main__":
-    while not has_ended(sys.argv[1]):
-        time.sleep(5)
-    for name in sys.argv[2:]:
+def main(job: str, *deployments: str) -> None:
+    """Scales the Deployments to 0 once the Job has ended."""
+    while not has_ended(job):
+        time.sleep(POLL_SECONDS)
+    for name in deployments:
         call("apps", f"deployments/{name}/scale", {"spec": {"replicas": 0}})
     print("The run has ended, and its services are scaled to 0.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Where a run's services start. This machine is one such target, and the base of Slurm's and Ray's."""
+"""Where a run's services start. This machine is one such target, and the base class of Slurm's and Ray's."""
 
 import contextlib
 import fcntl
@@ -23,13 +23,19 @@ ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 LOOPBACK = "127.0.0.1"
-_GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 _QUIET_LIBRARIES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
+
+# Linux's request for an interface's address. It takes and returns a `struct ifreq`.
+_SIOCGIFADDR = 0x8915
+_IFREQ_BYTES = 40
+_IFREQ_ADDRESS = slice(20, 24)
 
 
 class Machine:
+    """Starts services as children of this process. Other targets override the methods that they need."""
+
     def __init__(self) -> None:
-        self.host = LOOPBACK  # at which all services reach this process's machine
+        self.host = LOOPBACK  # the address at which all services reach this process's machine
         self.nodes = [this_node()]
 
     def adapt(self, config: Config) -> None:
@@ -40,57 +46,75 @@ class Machine:
 
     @contextlib.contextmanager
     def opened(self, config: Config, children: Children) -> Iterator[None]:
-        self._folder, self._children = Path(config.run.dir), children
+        """Readies the target for one run. Services can be started inside the block."""
+        self._folder = Path(config.run.dir)
+        self._children = children
         yield
 
     def start(self, service: Service, environment: dict[str, str]) -> Process:
-        """Raises InstarError if there is no place for it."""
+        """Starts a service with these extra environment variables. Raises InstarError if there is no place for it."""
         return start_service(self._children, self._folder, service, environment, self.host)
 
     def free(self, service: Service) -> None:
-        """It has ended for good."""
+        """Gives up the place of a service that has ended for good."""
 
     def guests(self) -> list[Service]:
-        """Engines beyond the plan, on nodes that are lent to the run just now."""
+        """Returns the engines beyond the plan, on nodes that are lent to the run just now."""
         return []
 
 
 def start_service(
     children: Children, folder: Path, service: Service, environment: Mapping[str, str], host: str
 ) -> subprocess.Popen[bytes]:
-    """On this machine, whichever node of the run that is."""
+    """Starts a service of the run in `folder` on this machine, whichever node of the run that is."""
     command = [sys.executable, "-P", "-m", "instar_services", "serve", service.role, str(folder / CONFIG)]
     command += ["--id", service.id, "--job", service.job, "--host", host]
-    return children.spawn(
-        service.id, command, {**_QUIET_LIBRARIES, **compute_environment(service, host), **environment}
-    )
+    variables = {**_QUIET_LIBRARIES, **compute_environment(service, host), **environment}
+    return children.spawn(service.id, command, variables)
 
 
 def compute_environment(service: Service, host: str) -> dict[str, str]:
+    """Returns the variables that give a trainer or an engine its threads, GPUs and rank. Other services get none."""
     if not service.threads:
         return {}
+    defaults = _default_environment(service, host)
+    environment = {name: value for name, value in defaults.items() if name not in os.environ}
+    if service.ranks > 1:
+        environment["RANK"] = str(service.rank)
+        environment["LOCAL_RANK"] = str(service.gpus[0] if service.gpus else 0)
+        environment["WORLD_SIZE"] = str(service.ranks)
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(_gpus_shown_to(service))
+    return environment
+
+
+def _default_environment(service: Service, host: str) -> dict[str, str]:
+    """Returns the variables that the user's own environment may override."""
     defaults = {"OMP_NUM_THREADS": str(service.threads), **ALLOCATOR}
-    # A thread that spins for long at a barrier keeps the one that it waits for off the core.
+    # A thread that spins for long at a barrier keeps the thread that it waits for off the core.
     defaults["GOMP_SPINCOUNT"] = "1000" if service.contends else "30000"
     if interface := _interface_of(host):  # or gloo would listen wherever the machine's name resolves
         defaults["GLOO_SOCKET_IFNAME"] = interface
-    environment = {name: value for name, value in defaults.items() if name not in os.environ}
-    shown = visible_gpus() if service.gpus else []
+    return defaults
+
+
+def _gpus_shown_to(service: Service) -> list[str]:
+    """An engine sees only its own GPUs. A trainer rank sees all of its node's, which lets NCCL find direct links."""
+    if not service.gpus:
+        return []
+    on_node = visible_gpus()
     if service.role == "engine":
-        shown = [shown[index] for index in service.gpus]
-    if service.ranks > 1:  # a rank sees all of its node's GPUs, which lets NCCL find the direct links
-        place = {"RANK": service.rank, "LOCAL_RANK": (*service.gpus, 0)[0], "WORLD_SIZE": service.ranks}
-        environment |= {name: str(number) for name, number in place.items()}
-    return environment | {"CUDA_VISIBLE_DEVICES": ",".join(shown)}
+        return [on_node[index] for index in service.gpus]
+    return on_node
 
 
 def _interface_of(host: str) -> str | None:
+    """Returns the name of the network interface that has this host's address, if there is one."""
     if host.startswith("127."):
         return "lo0" if sys.platform == "darwin" else "lo"
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _GET_ADDRESS, name.encode().ljust(40, b"\0"))
-                if socket.inet_ntoa(answer[20:24]) == socket.gethostbyname(host):
+                ifreq = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(_IFREQ_BYTES, b"\0"))
+                if socket.inet_ntoa(ifreq[_IFREQ_ADDRESS]) == socket.gethostbyname(host):
                     return name
     return None

@@ -10,6 +10,7 @@ from instar_protocol.errors import InstarError
 from instar_services.config import Config
 
 _SURVEY_SECONDS = 600
+_ERROR_CHARACTERS = 2000
 
 
 class Question(msgspec.Struct):
@@ -22,7 +23,7 @@ class Question(msgspec.Struct):
 
 
 class ModelFacts(msgspec.Struct):
-    """Counts of values, not of bytes. A width is for one token in one layer."""
+    """A model's shape, in counts of values and not of bytes. A width is for one token in one layer."""
 
     parameters: int
     expert_parameters: int
@@ -49,7 +50,10 @@ class ModelFacts(msgspec.Struct):
 
 
 def survey_model(question: Question) -> ModelFacts:
-    """Raises InstarError if the model cannot be used so. It takes seconds, and touches no GPU."""
+    """Returns the model's facts, or raises InstarError if the model cannot be used as the question says.
+
+    A child process does the work, so that the launcher needs no torch. It takes seconds, and touches no GPU.
+    """
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-m", "instar_services.launch.survey"],
@@ -61,7 +65,7 @@ def survey_model(question: Question) -> ModelFacts:
     except subprocess.TimeoutExpired:
         raise InstarError(f"reading the config of {question.config.model.name} took {_SURVEY_SECONDS} s") from None
     if done.returncode:
-        cause = done.stderr.decode(errors="replace")[-2000:]
+        cause = done.stderr.decode(errors="replace")[-_ERROR_CHARACTERS:]
         raise InstarError(f"cannot size {question.config.model.name}; run.check_sizes=false skips that:\n{cause}")
     answer: ModelFacts | str = msgspec.json.decode(done.stdout.splitlines()[-1], type=ModelFacts | str)
     if isinstance(answer, str):

@@ -14,6 +14,7 @@ from instar_services.launch.facts import ModelFacts
 
 GIB = 2**30
 _FLOAT32 = 4
+_BFLOAT16 = 2
 _ADAM_MOMENTS = 2 * _FLOAT32
 _LOGITS_PER_CHUNK = {False: 2**25, True: 2**28}  # by whether it is on a GPU, as in instar/policy/logprobs.py
 _BYTES_PER_LOGIT = 3 * _FLOAT32  # the log-probs, their gradient and that of the logits
@@ -26,7 +27,7 @@ _BUILTIN_STEP_TOKENS = 2048
 
 @dataclass(frozen=True)
 class TrainerMemory:
-    """Of one rank, on its device."""
+    """The bytes that one trainer rank needs on its device."""
 
     state: int  # weights, gradients and the optimizer's moments
     update: int  # what one micro-batch adds to that at its peak
@@ -40,7 +41,7 @@ class TrainerMemory:
 
 @dataclass(frozen=True)
 class EngineMemory:
-    """Of one rank, on its device."""
+    """The bytes that one rank of an engine needs on its device."""
 
     weights: int
     workspace: int  # for a step and for a push
@@ -48,12 +49,13 @@ class EngineMemory:
 
 
 def compute_bytes(config: Config, on_gpu: bool) -> int:
-    """Of one value in the model's compute dtype."""
-    return 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else _FLOAT32
+    """Returns the size of one value in the model's compute dtype."""
+    is_bfloat16 = config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu)
+    return _BFLOAT16 if is_bfloat16 else _FLOAT32
 
 
 def vllm_setting(config: Config, key: str, default: float) -> float:
-    """A number in `engine.vllm`."""
+    """Returns a number in `engine.vllm`, and raises InstarError if the user has put anything else there."""
     value = config.engine.vllm.get(key, default)
     try:
         return msgspec.convert(value, float, strict=False)
@@ -62,7 +64,7 @@ def vllm_setting(config: Config, key: str, default: float) -> float:
 
 
 def trainer_memory(config: Config, model: ModelFacts, tokens: int, on_gpu: bool) -> TrainerMemory:
-    """For micro-batches of so many tokens."""
+    """Estimates a trainer rank's memory, for micro-batches of so many tokens."""
     train = config.train
     compute = compute_bytes(config, on_gpu)
     # Under LoRA, a single rank holds the frozen weights as it computes with them.
@@ -141,14 +143,15 @@ def _head_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, we
 def engine_memory(
     config: Config, model: ModelFacts, backend: str, on_gpu: bool, takes_pushes: bool = True, gpu_bytes: int = 0
 ) -> EngineMemory:
-    """Without its cache, whose size is a setting. A `gpu_bytes` of 0 is unknown."""
+    """Estimates an engine rank's memory without its cache, whose size is a setting. A `gpu_bytes` of 0 is unknown."""
     engine = config.engine
     compute = compute_bytes(config, on_gpu)
     shared = model.parameters - model.expert_parameters
     weights = compute * (shared // engine.tensor_parallel + model.expert_parameters // engine.ranks)
     if engine.vllm.get("quantization"):
         weights //= compute
-    step_tokens = _VLLM_STEP_TOKENS[not 0 < gpu_bytes < _LARGE_GPU] if backend == "vllm" else _BUILTIN_STEP_TOKENS
+    may_be_large_gpu = not 0 < gpu_bytes < _LARGE_GPU
+    step_tokens = _VLLM_STEP_TOKENS[may_be_large_gpu] if backend == "vllm" else _BUILTIN_STEP_TOKENS
     width = 3 * model.mlp_width // engine.tensor_parallel + (6 + 2 * model.active_experts) * model.hidden_size
     step = int(vllm_setting(config, "max_num_batched_tokens", step_tokens)) * width * compute
     logits = engine.max_batch * model.vocabulary * 5 * _FLOAT32
@@ -164,14 +167,15 @@ def engine_memory(
 
 
 def checkpoint_bytes(model: ModelFacts) -> int:
-    """One checkpoint: the trained weights and their moments."""
+    """Returns the size of one checkpoint: the trained weights and their moments."""
     return (_FLOAT32 + _ADAM_MOMENTS) * (model.adapter_parameters or model.parameters)
 
 
 def disk_bytes(config: Config, model: ModelFacts) -> int:
-    """The most that checkpoints and `final/` take at one time. A new checkpoint is whole before an old one goes."""
+    """Returns the most that checkpoints and `final/` take at once. A new checkpoint is whole before an old one goes."""
     train = config.train
     written = math.ceil(train.steps / train.checkpoint_every) if train.checkpoint_every else 0
     while_saving = min(written, train.keep_checkpoints + 1) * checkpoint_bytes(model)
     final = _FLOAT32 * (model.parameters + model.adapter_parameters)
-    return max(while_saving, min(written, train.keep_checkpoints) * checkpoint_bytes(model) + final)
+    at_the_end = min(written, train.keep_checkpoints) * checkpoint_bytes(model) + final
+    return max(while_saving, at_the_end)

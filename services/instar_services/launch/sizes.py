@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import copy
+import functools
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -17,7 +18,9 @@ from instar_services.launch.memory import GIB
 from instar_services.launch.plan import Node, Service
 from instar_services.launch.preflight import check_model
 
-_PROCESS_BYTES = {False: GIB // 2, True: 4 * GIB}  # of host memory, without and with CUDA's libraries
+_PLAIN_PROCESS_BYTES = GIB // 4  # of host memory, for a service that runs no model
+_TORCH_PROCESS_BYTES = GIB // 2
+_CUDA_PROCESS_BYTES = 4 * GIB
 _CONTEXT_BYTES = 2 * GIB  # of a GPU: CUDA's context, kernels, NCCL's buffers and CUDA graphs
 _LEAST_CONTEXT_BYTES = GIB // 2
 _FRAGMENTATION = 1.1  # what torch's allocator reserves for each byte of short-lived tensors
@@ -27,6 +30,7 @@ _STAGING_HEADROOM = 3 * GIB
 _LARGEST_STAGED_SHARE = 0.25  # of a GPU. A larger copy would take too much from the cache, and lies in host memory.
 _CACHE_SHARE = 0.8  # of what is spare on a shared GPU. The rest is the trainer's, in case it needs more than we think.
 _USUAL_GPU_GIB = 80
+_USABLE_SHARE = 0.99  # of a GPU. The driver keeps the rest.
 _ESCAPE = "run.check_sizes=false starts it all the same."
 
 
@@ -41,13 +45,13 @@ class Served:
     gpu_bytes: int
 
     def needs(self, on_gpu: bool) -> memory.EngineMemory:
-        """Of one rank of one engine."""
+        """Returns the memory that one rank of one engine needs."""
         return memory.engine_memory(self.config, self.facts, self.backend, on_gpu, self.takes_pushes, self.gpu_bytes)
 
 
 @dataclass
 class Sizes:
-    """In bytes. Memory is by service id, and for each GPU of a service that has several."""
+    """What a plan needs, in bytes. Memory is by service id, and for each GPU of a service that has several."""
 
     gpu: dict[str, int] = field(default_factory=dict)
     host: dict[str, int] = field(default_factory=dict)
@@ -63,8 +67,11 @@ class Sizes:
 
 
 def served_configs(config: Config) -> dict[str, Config]:
-    """The config as each model's engines see it, by the key that names the model."""
-    return {"model.name": config} | ({"frozen.model": config.for_frozen()} if config.frozen.model else {})
+    """Returns the config as each model's engines see it, by the key that names the model."""
+    configs = {"model.name": config}
+    if config.frozen.model:
+        configs["frozen.model"] = config.for_frozen()
+    return configs
 
 
 def size_plan(
@@ -80,21 +87,28 @@ def size_plan(
     A loop of the user's may train anything, so the figures for the stock trainer then neither bind nor change it.
     """
     own_loop = own_loop or bool(config.train.loop)
-    config = copy.deepcopy(config) if own_loop else config
-    has_trainer = any(service.role == "trainer" and service.job != "eval" for service in services)
+    if own_loop:
+        config = copy.deepcopy(config)
+    has_trainer = any(_trains(service) for service in services)
     gpu_bytes = max(node.gpu_bytes for node in nodes)
     served = {}
     for key, each in served_configs(config).items():
         is_policy = each is config
         takes_pushes = is_policy and (has_trainer or own_loop)
-        facts = survey_model(Question(each, backends[key], takes_pushes and not own_loop, has_images and is_policy))
-        served[key] = Served(each, backends[key], facts, takes_pushes, gpu_bytes)
+        stock_trains = takes_pushes and not own_loop
+        question = Question(each, backends[key], trains=stock_trains, has_images=has_images and is_policy)
+        served[key] = Served(each, backends[key], survey_model(question), takes_pushes, gpu_bytes)
     sizes = fit_sizes(served["model.name"], served.get("frozen.model"), services, nodes)
-    return Sizes(sizes.gpu, sizes.host, notes=["These are the stock trainer's figures"]) if own_loop else sizes
+    if own_loop:
+        return Sizes(sizes.gpu, sizes.host, notes=["These are the stock trainer's figures"])
+    return sizes
 
 
 def size_plan_elsewhere(config: Config, services: list[Service], nodes: list[Node]) -> Sizes:
-    """For a place whose packages and files cannot be seen from here. It has only a warning if a model cannot either."""
+    """Does `size_plan` for a cluster whose packages and files cannot be seen from here.
+
+    If a model's config cannot be read here either, the result has only a warning.
+    """
     if not config.run.check_sizes:
         return Sizes()
     served = served_configs(config)
@@ -112,22 +126,28 @@ def size_plan_elsewhere(config: Config, services: list[Service], nodes: list[Nod
 
 
 def fit_sizes(policy: Served, frozen: Served | None, services: list[Service], nodes: list[Node]) -> Sizes:
-    """Also sets, in the configs, each share of a GPU that the user has left open. A capacity of 0 is unknown."""
+    """Returns what each service needs, and what does not fit. A node's capacity of 0 is unknown.
+
+    It also sets, in the configs, each share of a GPU that the user has left open.
+    """
     sizes = Sizes(disk=memory.disk_bytes(policy.config, policy.facts))
-    engines = {s.id: frozen if s.job == "frozen" and frozen else policy for s in services if s.role == "engine"}
-    trainers = [service for service in services if service.role == "trainer" and service.job != "eval"]
+    engines = {}
+    for service in services:
+        if service.role == "engine":
+            engines[service.id] = frozen if service.job == "frozen" and frozen else policy
     on_gpu = any(service.gpus for service in services)
     if on_gpu:
-        _fit_gpus(policy, engines, [s for s in services if s.gpus], nodes, sizes)
+        _fit_gpus(policy, engines, services, nodes, sizes)
 
     for service in services:
-        sizes.host[service.id] = _PROCESS_BYTES[bool(service.gpus)] if service.threads else _PROCESS_BYTES[False] // 2
-        if service in trainers:
-            sizes.host[service.id] += _trainer_host_bytes(policy, on_gpu)
-        elif service.id in engines:
-            served = engines[service.id]
-            sizes.host[service.id] += 0 if on_gpu else _engine_bytes(served, _least_cache_bytes(served, False), False)
-            sizes.host[service.id] *= served.config.engine.ranks
+        host_bytes = _process_bytes(service)
+        if _trains(service):
+            host_bytes += _trainer_host_bytes(policy, on_gpu)
+        elif served := engines.get(service.id):
+            if not on_gpu:
+                host_bytes += _least_engine_bytes(served, on_gpu=False)
+            host_bytes *= served.config.engine.ranks
+        sizes.host[service.id] = host_bytes
     _check_hosts(policy.config, services, nodes, sizes)
     return sizes
 
@@ -135,7 +155,8 @@ def fit_sizes(policy: Served, frozen: Served | None, services: list[Service], no
 def check_disk(config: Config, sizes: Sizes) -> None:
     """Adds a problem unless the run's folder has room. What it already holds of its own counts as room."""
     folder = Path(config.run.dir)
-    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    nearest_existing = next(path for path in (folder, *folder.parents) if path.exists())
+    free = shutil.disk_usage(nearest_existing).free
     with contextlib.suppress(OSError):
         own = (*folder.glob("checkpoints/*/*"), *folder.glob("final/*"))
         free += sum(path.stat().st_size for path in own)
@@ -147,43 +168,55 @@ def check_disk(config: Config, sizes: Sizes) -> None:
 
 
 def assumed_gpu_bytes(gpu_memory: float | None) -> int:
-    """From the GiB that a card is sold with, of which the driver keeps a little."""
-    return int(0.99 * (gpu_memory or _USUAL_GPU_GIB) * GIB)
+    """Returns the usable memory of a card that is sold with so many GiB, by default the usual number."""
+    return int(_USABLE_SHARE * (gpu_memory or _USUAL_GPU_GIB) * GIB)
 
 
 def gib(size: float) -> str:
-    """For people."""
+    """Formats a number of bytes for people."""
     return f"{size / GIB:,.1f} GiB"
 
 
+def _trains(service: Service) -> bool:
+    return service.role == "trainer" and service.job != "eval"
+
+
+def _process_bytes(service: Service) -> int:
+    if not service.threads:
+        return _PLAIN_PROCESS_BYTES
+    return _CUDA_PROCESS_BYTES if service.gpus else _TORCH_PROCESS_BYTES
+
+
 def _fit_gpus(
-    policy: Served, engines: dict[str, Served], seated: list[Service], nodes: list[Node], sizes: Sizes
+    policy: Served, engines: dict[str, Served], services: list[Service], nodes: list[Node], sizes: Sizes
 ) -> None:
-    tenants: dict[tuple[int, int], list[Service]] = defaultdict(list)
-    for service in seated:
+    by_gpu: dict[tuple[int, int], list[Service]] = defaultdict(list)
+    for service in services:
         for gpu in service.gpus:
-            tenants[service.node, gpu].append(service)
+            by_gpu[service.node, gpu].append(service)
     # Replicas share one config, so the fullest GPU sets their shares.
-    for (node, _), services in sorted(tenants.items(), key=lambda item: -len(item[1])):
-        here = {service.id: engines[service.id] for service in services if service.role == "engine"}
-        trainer = next((service.id for service in services if service.role == "trainer"), None)
-        _fit_gpu(policy, trainer, here, nodes[node].gpu_bytes, sizes)
+    for sharing in sorted(by_gpu.values(), key=len, reverse=True):
+        engines_here = {service.id: engines[service.id] for service in sharing if service.role == "engine"}
+        trainer = next((service.id for service in sharing if service.role == "trainer"), None)
+        _fit_gpu(policy, trainer, engines_here, nodes[sharing[0].node].gpu_bytes, sizes)
 
 
 def _fit_gpu(policy: Served, trainer: str | None, engines: dict[str, Served], capacity: int, sizes: Sizes) -> None:
-    least = {name: _engine_bytes(served, _least_cache_bytes(served, True), True) for name, served in engines.items()}
+    """Divides one GPU among the engines on it and the trainer rank of that id, if there is one."""
+    least = {name: _least_engine_bytes(served, on_gpu=True) for name, served in engines.items()}
     sizes.gpu |= least
     trainer_bytes = 0
     if trainer:
         room = capacity - sum(least.values()) if capacity else None
-        trainer_bytes = sizes.gpu[trainer] = _fit_trainer(policy, room, capacity, sizes)
+        trainer_bytes = _fit_trainer(policy, room, capacity, sizes)
+        sizes.gpu[trainer] = trainer_bytes
     if not capacity:
         return
 
     spare = capacity - trainer_bytes - sum(least.values())
     if spare < 0:
         problem = _gpu_problem(policy, trainer_bytes, engines, least, capacity)
-        if -spare > _guessed_bytes(engines, bool(trainer)):
+        if -spare > _guessed_bytes(list(engines.values()), has_trainer=bool(trainer)):
             sizes.problems.append(problem)
             return
         sizes.warnings.append(f"the run may not fit: {problem}")
@@ -221,24 +254,26 @@ def _fit_trainer(policy: Served, room: int | None, capacity: int, sizes: Sizes) 
     if share := policy.config.train.gpu_memory_utilization:
         allowed = int(share * capacity) + _CONTEXT_BYTES // 2  # torch's limit counts no context
         room = min(room, allowed)
-        if allowed < (needed := _trainer_bytes(policy, budget)) - _CONTEXT_BYTES:
+        needed = _trainer_bytes(policy, budget)
+        if allowed < needed - _CONTEXT_BYTES:
             sizes.problems.append(
                 f"a trainer rank needs {gib(needed)}, and train.gpu_memory_utilization gives it {gib(allowed)}. "
                 "Raise that, or leave it for Instar to set."
             )
-    more = bisect.bisect(range(budget + 1, longest + 1), room, key=lambda tokens: _trainer_bytes(policy, tokens))
-    if budget + more < longest:
+    longer = range(budget + 1, longest + 1)
+    longest_fitting = budget + bisect.bisect(longer, room, key=functools.partial(_trainer_bytes, policy))
+    if longest_fitting < longest:
         sizes.warnings.append(
-            f"the trainer's GPU has room for a segment of about {budget + more:,} tokens, "
+            f"the trainer's GPU has room for a segment of about {longest_fitting:,} tokens, "
             f"and not for rollout.max_length={longest}"
         )
-    return max(allowed, _trainer_bytes(policy, budget + more))
+    return max(allowed, _trainer_bytes(policy, longest_fitting))
 
 
-def _guessed_bytes(engines: dict[str, Served], has_trainer: bool) -> int:
+def _guessed_bytes(engines: list[Served], has_trainer: bool) -> int:
     """How much less than our estimate a GPU's processes might need. Within that, a plan is not refused."""
     contexts = (len(engines) + has_trainer) * (_CONTEXT_BYTES - _LEAST_CONTEXT_BYTES)
-    return contexts + sum(served.needs(on_gpu=True).workspace // 2 for served in engines.values())
+    return contexts + sum(served.needs(on_gpu=True).workspace // 2 for served in engines)
 
 
 def _split(served: Served, capacity: int, more_cache: int) -> None:
@@ -246,16 +281,18 @@ def _split(served: Served, capacity: int, more_cache: int) -> None:
     settings = served.config.engine.vllm
     if "gpu_memory_utilization" in settings:
         return
-    for_one_request = _least_cache_bytes(served, True)
+    for_one_request = _least_cache_bytes(served, on_gpu=True)
     cache = min(for_one_request + more_cache, served.config.engine.max_batch * for_one_request + GIB)
-    cache = settings["kv_cache_memory_bytes"] = int(memory.vllm_setting(served.config, "kv_cache_memory_bytes", cache))
-    settings["gpu_memory_utilization"] = round(_engine_bytes(served, cache, True) / capacity + _SHARE_STEP / 2, 3)
+    cache = int(memory.vllm_setting(served.config, "kv_cache_memory_bytes", cache))
+    settings["kv_cache_memory_bytes"] = cache
+    share = _engine_bytes(served, cache, on_gpu=True) / capacity
+    settings["gpu_memory_utilization"] = round(share + _SHARE_STEP / 2, 3)  # rounded up
 
 
 def _leave_room_for_staging(served: Served, capacity: int, least: int, sizes: Sizes) -> None:
-    """Unless that would take over half of what the cache could grow by."""
+    """Lowers vLLM's share to fit a staged push, unless that takes over half of what the cache could grow by."""
     engine = served.config.engine
-    staged = memory.compute_bytes(served.config, True) * served.facts.parameters
+    staged = memory.compute_bytes(served.config, on_gpu=True) * served.facts.parameters
     share = min(_VLLM_SHARE, round(1 - (staged + _STAGING_HEADROOM) / capacity, 3))
     is_affordable = staged <= _LARGEST_STAGED_SHARE * capacity and 2 * share >= _VLLM_SHARE + least / capacity
     if engine.staging == "auto" and engine.ranks == 1 and is_affordable:
@@ -270,10 +307,13 @@ def _check_share(served: Served, share: int, least: int, sizes: Sizes) -> None:
             f"vLLM needs {gib(least)} for {served.config.model.name}, and its gpu_memory_utilization gives it "
             f"{gib(share)}. Raise that or its tensor_parallel, or lower rollout.max_length."
         )
-        is_sure = least - share > _guessed_bytes({"": served}, has_trainer=False)
-        (sizes.problems if is_sure else sizes.warnings).append(problem)
+        is_sure = least - share > _guessed_bytes([served], has_trainer=False)
+        if is_sure:
+            sizes.problems.append(problem)
+        else:
+            sizes.warnings.append(problem)
     elif per_token := served.needs(on_gpu=True).per_cached_token:
-        tokens = (share - _engine_bytes(served, 0, True)) // per_token
+        tokens = (share - _engine_bytes(served, cache=0, on_gpu=True)) // per_token
         sizes.notes.append(f"vLLM has room to cache about {round(tokens, -3):,} tokens of {served.config.model.name}")
 
 
@@ -293,7 +333,12 @@ def _trainer_host_bytes(policy: Served, on_gpu: bool) -> int:
 
 def _engine_bytes(served: Served, cache: int, on_gpu: bool) -> int:
     needs = served.needs(on_gpu)
-    return needs.weights + needs.workspace + cache + on_gpu * _CONTEXT_BYTES
+    context = _CONTEXT_BYTES if on_gpu else 0
+    return needs.weights + needs.workspace + cache + context
+
+
+def _least_engine_bytes(served: Served, on_gpu: bool) -> int:
+    return _engine_bytes(served, _least_cache_bytes(served, on_gpu), on_gpu)
 
 
 def _least_cache_bytes(served: Served, on_gpu: bool) -> int:
@@ -301,7 +346,8 @@ def _least_cache_bytes(served: Served, on_gpu: bool) -> int:
     config = served.config
     is_fixed = served.backend == "builtin" and served.facts.trains_on_trees and on_gpu
     longest = min(config.rollout.max_length, served.facts.max_positions or config.rollout.max_length)
-    return (config.engine.cache_tokens if is_fixed else longest) * served.needs(on_gpu).per_cached_token
+    tokens = config.engine.cache_tokens if is_fixed else longest
+    return tokens * served.needs(on_gpu).per_cached_token
 
 
 def _gpu_problem(
@@ -312,21 +358,25 @@ def _gpu_problem(
     needs += [f"an engine of {engines[name].config.model.name} needs {gib(size)}" for name, size in least.items()]
     remedies = _trainer_remedies(policy, shortfall) if trainer_bytes else []
     for served in engines.values():
-        if _least_cache_bytes(served, True) > shortfall:
-            remedies.append(f"a lower {'engine.cache_tokens' if served.backend == 'builtin' else 'rollout.max_length'}")
+        if _least_cache_bytes(served, on_gpu=True) > shortfall:
+            setting = "engine.cache_tokens" if served.backend == "builtin" else "rollout.max_length"
+            remedies.append(f"a lower {setting}")
     if len(needs) > 1:
         remedies.append("a GPU for each")
     elif trainer_bytes:
         remedies.append("more train.ranks")
     else:
-        remedies += [f"a higher {'engine' if s is policy else 'frozen'}.tensor_parallel" for s in engines.values()]
+        for served in engines.values():
+            section = "engine" if served is policy else "frozen"
+            remedies.append(f"a higher {section}.tensor_parallel")
     remedy = ", ".join(dict.fromkeys(remedies))
     return f"{' and '.join(needs)}, and their GPU has {gib(capacity)}. Try {remedy}, or a smaller model."
 
 
 def _trainer_remedies(policy: Served, shortfall: int) -> list[str]:
-    """Those for the larger of its two needs come first."""
-    config, train = policy.config, policy.config.train
+    """Returns the settings that would help: first for the state or for the update, whichever is larger."""
+    config = policy.config
+    train = config.train
     needs = memory.trainer_memory(config, policy.facts, train.micro_batch_tokens, on_gpu=True)
     for_state = {
         "lora.rank=32": not (config.lora.rank or train.needs_automodel),

@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instar import InstarError, Mix, Prompt, read_prompts
+from instar.data.text import read_text
 from instar_services.config import check_resume, dump_config, load_config
 from instar_services.config.sources import evaluation_prompts, training_prompts
 
@@ -73,6 +74,12 @@ def test_every_way_to_save_a_file_gives_the_same_rows(tmp_path, name):
         path = tmp_path / (name + ".gz" * (saving == "gzip"))
         path.write_bytes(save(FORMS[name]))
         assert read_prompts(path) == [Prompt(row["prompt"], row["label"], None, row) for row in ROWS], saving
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_text_that_is_no_json_is_decoded_and_its_line_ends_become_newlines(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes("a一\r\nb\rc\u2028d\n\r".encode(encoding))
+    assert read_text(tmp_path / "a.txt") == "a一\nb\nc\u2028d\n\n"
 
 
 cells = st.text(st.sampled_from('ab0 ,;|"\n\\é\u2028'), max_size=8)

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from instar.policy.supervised import supervised_batches
     from instar.records.recorded import recorded_batches
     from instar.records.subscription import Record, subscribe
-    from instar.run.handle import Run, connect, launch
+    from instar.run.connection import connect, launch
+    from instar.run.handle import Run
 
 __all__ = [
     "Batch",
@@ -47,22 +48,26 @@ __all__ = [
     "supervised_batches",
 ]
 
-# Most of these need torch, which takes seconds to import, so they load on first use.
-_LAZY = {
-    "batch": ["Batch"],
-    "policy.lora": ["Lora"],
-    "policy.optimizer": ["OffloadedAdamW"],
-    "policy.micro_batch": ["MicroBatch", "Part"],
-    "policy.policy": ["Policy", "Scores"],
-    "records.recorded": ["recorded_batches"],
-    "records.subscription": ["Record", "subscribe"],
-    "run.handle": ["Run", "connect", "launch"],
-    "policy.supervised": ["supervised_batches"],
+# The module of each name that loads on first use. Most of these need torch, which takes seconds to import.
+_LAZY_MODULES = {
+    "Batch": "instar.batch",
+    "Lora": "instar.policy.lora",
+    "MicroBatch": "instar.policy.micro_batch",
+    "OffloadedAdamW": "instar.policy.optimizer",
+    "Part": "instar.policy.micro_batch",
+    "Policy": "instar.policy.policy",
+    "Record": "instar.records.subscription",
+    "Run": "instar.run.handle",
+    "Scores": "instar.policy.policy",
+    "connect": "instar.run.connection",
+    "launch": "instar.run.connection",
+    "recorded_batches": "instar.records.recorded",
+    "subscribe": "instar.records.subscription",
+    "supervised_batches": "instar.policy.supervised",
 }
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _LAZY.items():
-        if name in names:
-            return getattr(importlib.import_module(f"instar.{module}"), name)
-    raise AttributeError(f"module 'instar' has no attribute {name!r}")
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module 'instar' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY_MODULES[name]), name)

@@ -1,8 +1,9 @@
-"""The trainer's presence on the bus. It lives on a thread of its own, beside the training loop."""
+"""The trainer's actor on the bus. It lives on a thread of its own, beside the training loop."""
 
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -12,171 +13,217 @@ from threading import Thread
 from typing import IO, Any, TypeVar
 
 from instar.records import run_files
-from instar_protocol import messages
 from instar_protocol.actor import CONNECT_SECONDS, Actor, Placement
 from instar_protocol.errors import InstarError
 from instar_protocol.generation import Dispatcher, GenerationError
-from instar_protocol.messages import Generate, Group, Message, PolicyEvent, Purpose, PushPlan, Role, Task, Tokens
+from instar_protocol.messages import (
+    EngineState,
+    Generate,
+    Group,
+    Heartbeat,
+    Message,
+    PolicyEvent,
+    Purpose,
+    PushPlan,
+    Role,
+    StepEvent,
+    Task,
+    Tokens,
+    VersionReady,
+)
 
 log = logging.getLogger("instar.run")
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 15.0
-_TRIM_SECONDS = 5.0
+_PATIENCE_SECONDS = 15.0  # with services that have not come up
+_TRIM_SECONDS = 5.0  # between trims of the trajectories stream
+_SHUTDOWN_SECONDS = 10.0
+_HURRIED_SECONDS = 2.0  # that a call still gets once the run is stopping
+_PLAN_RETRY_SECONDS = 0.05
+_OUTCOME_POLL_SECONDS = 1.0  # between looks at the heartbeats, while a push's event has not come
+# Beyond the time that an offer gives the engines to load it:
+_PLAN_GRACE_SECONDS = 30.0
+_OUTCOME_GRACE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
 class PushOutcome:
-    """Which engines hold a push's version, and what went wrong for the others."""
+    """Which engines have a push's version, and what went wrong for the others."""
 
-    loaded: list[str]
-    failed: dict[str, str]
-    announced: bool  # by the broadcaster. Heartbeats cannot tell this push from an earlier one of the same version.
+    loaded: list[str]  # engine ids
+    failed: dict[str, str]  # the cause, by engine id
+    # Whether the broadcaster said so. If not, this comes from heartbeats, which cannot tell this push from an earlier
+    # push of the same version.
+    announced: bool
 
 
 class TrainerActor(Actor):
+    """All that the trainer sends and receives on the bus.
+
+    The coroutines run on the actor's thread. The training loop's thread runs one and waits for its result with
+    `actor.call(actor.engines())`.
+    """
+
     role = "trainer"
     watches = ("agent-pool", "router", "engine", "broadcaster")
 
     def __init__(self, placement: Placement, folder: Path, timeout: float, retention: float) -> None:
+        """`timeout` bounds each wait for a service, in seconds. The bus keeps `retention` bytes of trajectories."""
         super().__init__(placement)
-        self.first_version = 0
+        self.first_version = 0  # the lowest that no earlier trainer has used; known after `open`
         self._folder = folder
         self._timeout = timeout
         self._retention = retention
         self._hurry = asyncio.Event()
-        self._lock: IO[str] | None = None
-        self._outstanding: set[str] = set()
-        # Only outstanding tasks enter these, and the loop bounds their number.
+        self._folder_lock: IO[str] | None = None
+        self._outstanding: set[str] = set()  # ids of the tasks that have no group yet
+        # Only groups of outstanding tasks enter these queues, and the loop bounds their number.
         self._finished: dict[Purpose, asyncio.Queue[Group]] = {"train": asyncio.Queue(), "eval": asyncio.Queue()}
+        self._broadcaster: Heartbeat  # the one that planned the latest push
         self._last_push: PolicyEvent | None = None
-        self._pushed = asyncio.Condition()
-        self._engines = Dispatcher(self, "engine")
-        self._loop: Future[asyncio.AbstractEventLoop] = Future()
-        self._ended: Future[None] = Future()
+        self._push_announced = asyncio.Condition()
+        self._dispatcher = Dispatcher(self, "engine")
+        self._event_loop: Future[asyncio.AbstractEventLoop] = Future()  # done once the actor has started
+        self._ended: Future[None] = Future()  # holds the exception that ended the actor, if one did
 
-        self._groups = self.counter("groups_received", "Groups read from the stream", "purpose")
-        self._ignored = self.counter("groups_ignored", "Groups that no outstanding task asked for")
+        self._groups_received = self.counter("groups_received", "Groups read from the stream", "purpose")
+        self._groups_ignored = self.counter("groups_ignored", "Groups that no outstanding task asked for")
         self._steps = self.counter("steps", "Training steps finished")
         self._last_step = self.gauge("last_step", "The last step's line of metrics.jsonl", "name")
-        self._phases = self.counter("trainer_seconds", "The steps' time: waiting, pushing or training", "phase")
+        self._phase_seconds = self.counter("trainer_seconds", "The steps' time: waiting, pushing or training", "phase")
         self.gauge("groups_ready", "Groups that wait for a step").set_function(lambda: self._finished["train"].qsize())
         self.gauge("tasks_outstanding", "Tasks without a result").set_function(lambda: len(self._outstanding))
 
     # For the training loop's thread
 
     def open(self) -> None:
-        def live() -> None:
-            try:
-                self._ended.set_result(asyncio.run(self.run()))
-            except BaseException as error:
-                self._ended.set_exception(error)
-
-        Thread(target=live, name="bus", daemon=True).start()
-        self._result(self._loop, 2 * CONNECT_SECONDS)
+        """Creates the run's folder, starts the actor's thread, and waits until the actor is on the bus."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (self._folder / run_files.METRICS).touch()
+        Thread(target=self._thread_main, name="bus", daemon=True).start()
+        self._wait_for(self._event_loop, timeout=2 * CONNECT_SECONDS)
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
-        """Runs one of the coroutines below, each of which has a timeout of its own."""
+        """Runs one of the coroutines below and returns its result. Each coroutine has a timeout of its own."""
         if self._ended.done():
             work.close()
-            self._ended.result()
+            self._ended.result()  # raises what ended the actor, if that was an exception
             raise InstarError("this run is closed")
-        return self._result(asyncio.run_coroutine_threadsafe(work, self._loop.result()), None)
-
-    def shut_down(self) -> None:
-        if not self._ended.done():
-            self._loop.result().call_soon_threadsafe(self.stop)
-            wait([self._ended], timeout=10)
-
-    def hurry(self) -> None:
-        """The run is to save and stop, and the other services may be gone already."""
-        self._loop.result().call_soon_threadsafe(self._hurry.set)
+        future = asyncio.run_coroutine_threadsafe(work, self._event_loop.result())
+        return self._wait_for(future, timeout=None)
 
     def call_unless_hurried(self, work: Coroutine[Any, Any, T]) -> T | None:
-        """Like `call`, but once there is a hurry, gives up after a moment."""
+        """Works like `call`, but after `hurry` it waits only a moment, and then returns None."""
+        return self.call(self._unless_hurried(work))
 
-        async def race() -> T | None:
-            working, hurry = asyncio.ensure_future(work), asyncio.ensure_future(self._hurry.wait())
-            try:
-                await asyncio.wait([working, hurry], return_when=asyncio.FIRST_COMPLETED)
-                return working.result() if (await asyncio.wait([working], timeout=2))[0] else None
-            finally:
-                working.cancel()
-                hurry.cancel()
-
-        return self.call(race())
-
-    def claim_version(self, version: int) -> None:
-        """Before its push, which may reach an engine even if no event ever tells of it."""
-        run_files.replace_file(self._folder / run_files.VERSION, str(version))
+    def hurry(self) -> None:
+        """Cuts waits short, since the run is to save and stop, and the other services may be gone already."""
+        self._event_loop.result().call_soon_threadsafe(self._hurry.set)
 
     def abort(self, error: Exception) -> None:
-        """From any thread: the loop's current or next call raises this."""
+        """Makes the loop's current or next `call` raise this error. Any thread may call it."""
         if not self._ended.done():
-            self._loop.result().call_soon_threadsafe(self.fail, error)
+            self._event_loop.result().call_soon_threadsafe(self.fail, error)
 
-    def _result(self, future: "Future[T]", timeout: float | None) -> T:
+    def shut_down(self) -> None:
+        """Leaves the bus, and waits for the actor's thread to end."""
+        if not self._ended.done():
+            self._event_loop.result().call_soon_threadsafe(self.stop)
+            wait([self._ended], timeout=_SHUTDOWN_SECONDS)
+
+    def claim_version(self, version: int) -> None:
+        """Marks a version as used. Call it before the push, which may reach an engine even if no event tells of it."""
+        run_files.replace_file(self._folder / run_files.VERSION, str(version))
+
+    def _wait_for(self, future: "Future[T]", timeout: float | None) -> T:
+        """Returns the future's result, unless the actor crashes first."""
         either: list[Future[Any]] = [future, self._ended]
         wait(either, timeout, FIRST_COMPLETED)
         if self._ended.done():
             self._ended.result()
-        return future.result(0)
+        return future.result(timeout=0)
 
-    # On the bus's thread
+    # The actor's life
 
-    async def close(self) -> None:
-        if self._lock:
-            self._lock.close()
+    def _thread_main(self) -> None:
+        try:
+            self._ended.set_result(asyncio.run(self.run()))
+        except BaseException as error:
+            self._ended.set_exception(error)
 
     async def start(self) -> None:
-        # A trainer that is only stopped or cut off does not answer on the bus.
-        self._lock = run_files.lock(self._folder / "trainer.lock", f"{self._folder} already has a live trainer")
+        """Takes the run over from any earlier trainer, and begins to read groups."""
+        # A lock on the folder, since a trainer that is only stopped or cut off does not answer on the bus.
+        self._folder_lock = run_files.lock(self._folder / "trainer.lock", f"{self._folder} already has a live trainer")
+
         # An earlier trainer may have used this run's name: its tasks are void, and its versions are taken.
         await self.bus.purge_tasks()
-        if isinstance(event := await self.bus.last("policy"), PolicyEvent):
-            self.first_version = event.version + 1
+        last_event = await self.bus.last("policy")
+        if isinstance(last_event, PolicyEvent):
+            self.first_version = last_event.version + 1
         with contextlib.suppress(FileNotFoundError, ValueError):
-            self.first_version = max(self.first_version, int((self._folder / run_files.VERSION).read_text()) + 1)
+            last_claimed = int((self._folder / run_files.VERSION).read_text())
+            self.first_version = max(self.first_version, last_claimed + 1)
+
         await self.bus.subscribe(self.bus.subjects.stream("policy"), self._on_policy_event)
         self.spawn(self._read_groups())
-        self.spawn(self._trim())
-        self.spawn(self._say_who_is_missing())
-        self._loop.set_result(asyncio.get_running_loop())
+        self.spawn(self._trim_trajectories())
+        self.spawn(self._warn_of_missing_services())
+        self._event_loop.set_result(asyncio.get_running_loop())
 
     def receive(self, message: Message) -> None:
-        self._engines.receive(message)
+        """Takes the tokens that engines send for a probe or for the teacher's scores."""
+        self._dispatcher.receive(message)
+
+    async def close(self) -> None:
+        """Frees the run's folder for the next trainer."""
+        if self._folder_lock:
+            self._folder_lock.close()
+
+    async def _unless_hurried(self, work: Coroutine[Any, Any, T]) -> T | None:
+        working = asyncio.ensure_future(work)
+        hurry = asyncio.ensure_future(self._hurry.wait())
+        try:
+            await asyncio.wait([working, hurry], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([working], timeout=_HURRIED_SECONDS)
+            return working.result() if done else None
+        finally:
+            working.cancel()
+            hurry.cancel()
+
+    # The other services
+
+    async def engines(self) -> dict[str, EngineState]:
+        """Returns the state of each of the policy's engines that is up, by id."""
+        return {beat.id: beat.engine for beat in self.roster.engines() if beat.engine}
 
     async def wait_for_engines(self, count: int, frozen: bool = False) -> None:
-        """One is enough if the others take long, since they may have been scaled away."""
+        """Waits for `count` engines. One is enough if the others take long, since they may have been scaled away."""
         try:
             await self.roster.wait_for(lambda: self.roster.engines(frozen), self._timeout)
         except TimeoutError:
-            raise InstarError(f"no {'frozen ' * frozen}engine came up in {self._timeout:g} seconds") from None
+            kind = "frozen engine" if frozen else "engine"
+            raise InstarError(f"no {kind} came up in {self._timeout:g} seconds") from None
         with contextlib.suppress(TimeoutError):
             await self.roster.wait_for(lambda: len(self.roster.engines(frozen)) >= count, _PATIENCE_SECONDS)
 
-    async def engines(self) -> dict[str, messages.EngineState]:
-        return {beat.id: beat.engine for beat in self.roster.engines() if beat.engine}
-
-    async def ask_teacher(self, requests: list[Generate], vocabulary: str) -> list[Tokens]:
-        await self.wait_for_engines(1, frozen=True)
-        for beat in self.roster.engines(frozen=True):
-            if beat.engine and beat.engine.vocabulary != vocabulary:
-                raise InstarError(f"{beat.id} cannot teach: its model has another tokenizer than the policy")
-        try:
-            async with asyncio.timeout(self._timeout):
-                return await asyncio.gather(*map(self._engines.generate, requests))
-        except TimeoutError:
-            raise InstarError(f"the frozen engines did not score a batch in {self._timeout:g} seconds") from None
-
-    async def record_sizes(self) -> dict[str, int]:
-        """Here, where no group can be half written."""
-        return run_files.sizes(self._folder)
-
     async def missing_roles(self) -> list[Role]:
+        """Returns the kinds of service of which none is up."""
         return [role for role in self.watches if not self.roster.up(role)]
 
+    async def _warn_of_missing_services(self) -> None:
+        missing_before: list[str] = []
+        while True:
+            await asyncio.sleep(_PATIENCE_SECONDS)
+            missing = [str(role) for role in self.watches if not self.roster.knows(role)]
+            if missing and missing != missing_before:
+                log.warning("the run %r has no %s", self.bus.subjects.run, " and no ".join(missing))
+            missing_before = missing
+
+    # Tasks, groups and records
+
     async def submit(self, tasks: list[Task]) -> None:
+        """Puts the tasks on the agent pool's work queue."""
         for task in tasks:
             self._outstanding.add(task.task_id)
             await self.bus.append("tasks", task, task.task_id)
@@ -187,91 +234,114 @@ class TrainerActor(Actor):
         self._finished["train"] = asyncio.Queue()
 
     async def next_group(self, purpose: Purpose, timeout: float) -> Group | None:
+        """Returns the next finished group, or None if none comes in time."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 return await self._finished[purpose].get()
         return None
 
-    async def record_step(self, event: messages.StepEvent, key: str) -> None:
+    async def record_step(self, event: StepEvent, key: str) -> None:
+        """Writes a finished step to the run's folder, to Prometheus, and to the stream, where `key` must be unique."""
         run_files.append_message(self._folder, event)
         run_files.append_metrics(self._folder, event.metrics)
         self._steps.inc()
         for phase in ("wait", "push", "train"):
-            self._phases.labels(phase).inc(event.metrics.get(f"{phase}_seconds") or 0)
+            self._phase_seconds.labels(phase).inc(event.metrics.get(f"{phase}_seconds") or 0)
         for name, value in event.metrics.items():
-            self._last_step.labels(name).set(float("nan") if value is None else value)
+            self._last_step.labels(name).set(math.nan if value is None else value)
         await self.bus.append("trajectories", event, key)
 
-    async def plan_push(self, offer: messages.VersionReady) -> PushPlan:
-        deadline = time.monotonic() + self._timeout
-        while time.monotonic() < deadline:
-            for broadcaster in self.roster.up("broadcaster"):
-                with contextlib.suppress(ConnectionError):
-                    plan = await self.ask(broadcaster, offer, PushPlan, offer.load_seconds + 30)
-                    self._pusher = broadcaster
-                    return plan
-            await asyncio.sleep(0.05)
-        raise InstarError(f"no broadcaster answered in {self._timeout:g} seconds")
+    async def record_sizes(self) -> dict[str, int]:
+        """Returns the size of each record file. It runs on the actor's thread so that no group is half written."""
+        return run_files.sizes(self._folder)
 
-    async def push_outcome(self, plan: PushPlan) -> PushOutcome:
-        """If its event does not come, the engines' heartbeats tell."""
-        version, deadline = plan.offer.version, time.monotonic() + plan.offer.load_seconds + 10
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(1), self._pushed:
-                    await self._pushed.wait_for(lambda: self._last_push and self._last_push.push_id == plan.push_id)
-                    assert self._last_push is not None
-                    return PushOutcome(self._last_push.loaded, self._last_push.failed, announced=True)
-            engines = await self.engines()
-            loaded = [name for name in plan.first_ranks if name in engines and engines[name].version == version]
-            failed = {name: f"{name} did not report" for name in plan.first_ranks if name not in loaded}
-            if not failed or not self.roster.alive(self._pusher) or time.monotonic() > deadline:
-                return PushOutcome(loaded, failed, announced=False)
+    async def _read_groups(self) -> None:
+        async for message, delivery in self.bus.consume("trajectories", "trainer"):
+            if isinstance(message, Group):
+                self._accept(message)
+            await delivery.ack()
 
-    async def probe(self, engine_ids: list[str], requests: list[Generate]) -> dict[str, list[Tokens]]:
-        """Has each engine answer each request. One that has gone since its push is left out, unchecked."""
+    def _accept(self, group: Group) -> None:
+        if group.task_id not in self._outstanding:  # its task was voided, or has been answered already
+            self._groups_ignored.inc()
+            return
+        self._outstanding.remove(group.task_id)
+        run_files.append_message(self._folder, group)
+        self._finished[group.purpose].put_nowait(group)
+        self._groups_received.labels(group.purpose).inc()
 
-        async def ask(engine_id: str) -> list[Tokens]:
-            try:
-                async with asyncio.timeout(self._timeout):
-                    return await asyncio.gather(*(self._engines.generate(r, engine_id) for r in requests))
-            except (GenerationError, TimeoutError) as error:
-                engine = (await self.engines()).get(engine_id)
-                if engine is None or engine.version != requests[0].min_version:
-                    return []
-                raise InstarError(
-                    f"{engine_id} cannot sample from its new weights: {str(error) or 'no answer'}"
-                ) from None
-
-        replies = await asyncio.gather(*map(ask, engine_ids))
-        return {engine_id: answers for engine_id, answers in zip(engine_ids, replies, strict=True) if answers}
-
-    async def _trim(self) -> None:
+    async def _trim_trajectories(self) -> None:
         while True:
             await asyncio.sleep(_TRIM_SECONDS)
             await self.bus.trim_trajectories(self._retention, reader="trainer")
 
-    async def _say_who_is_missing(self) -> None:
-        said: list[str] = []
+    # Pushes
+
+    async def plan_push(self, offer: VersionReady) -> PushPlan:
+        """Offers a version to the broadcaster, and returns its plan of which engines receive it."""
+        deadline = time.monotonic() + self._timeout
+        while time.monotonic() < deadline:
+            for broadcaster in self.roster.up("broadcaster"):
+                with contextlib.suppress(ConnectionError):
+                    plan = await self.ask(broadcaster, offer, PushPlan, offer.load_seconds + _PLAN_GRACE_SECONDS)
+                    self._broadcaster = broadcaster
+                    return plan
+            await asyncio.sleep(_PLAN_RETRY_SECONDS)
+        raise InstarError(f"no broadcaster answered in {self._timeout:g} seconds")
+
+    async def push_outcome(self, plan: PushPlan) -> PushOutcome:
+        """Waits for the broadcaster's event about a push. If that does not come, the engines' heartbeats tell."""
+        deadline = time.monotonic() + plan.offer.load_seconds + _OUTCOME_GRACE_SECONDS
         while True:
-            await asyncio.sleep(_PATIENCE_SECONDS)
-            if (missing := [str(role) for role in self.watches if not self.roster.knows(role)]) and missing != said:
-                log.warning("the run %r has no %s", self.bus.subjects.run, " and no ".join(missing))
-            said = missing
+            if event := await self._event_of_push(plan.push_id):
+                return PushOutcome(event.loaded, event.failed, announced=True)
+            versions = {engine_id: engine.version for engine_id, engine in (await self.engines()).items()}
+            loaded = [engine_id for engine_id in plan.first_ranks if versions.get(engine_id) == plan.offer.version]
+            silent = [engine_id for engine_id in plan.first_ranks if engine_id not in loaded]
+            if not silent or not self.roster.alive(self._broadcaster) or time.monotonic() > deadline:
+                failed = {engine_id: f"{engine_id} did not report" for engine_id in silent}
+                return PushOutcome(loaded, failed, announced=False)
+
+    async def _event_of_push(self, push_id: str) -> PolicyEvent | None:
+        """Waits a moment for the broadcaster's event about this push."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_OUTCOME_POLL_SECONDS), self._push_announced:
+                await self._push_announced.wait_for(lambda: self._last_push and self._last_push.push_id == push_id)
+                return self._last_push
+        return None
 
     async def _on_policy_event(self, message: Message, _: str) -> None:
         if isinstance(message, PolicyEvent):
-            async with self._pushed:
+            async with self._push_announced:
                 self._last_push = message
-                self._pushed.notify_all()
+                self._push_announced.notify_all()
 
-    async def _read_groups(self) -> None:
-        async for message, delivery in self.bus.consume("trajectories", "trainer"):
-            if isinstance(message, Group) and message.task_id in self._outstanding:
-                self._outstanding.remove(message.task_id)
-                run_files.append_message(self._folder, message)
-                self._finished[message.purpose].put_nowait(message)
-                self._groups.labels(message.purpose).inc()
-            elif isinstance(message, Group):
-                self._ignored.inc()
-            await delivery.ack()
+    # Requests that go straight to engines
+
+    async def probe(self, engine_ids: list[str], requests: list[Generate]) -> dict[str, list[Tokens]]:
+        """Returns each engine's reply to each request. An engine that has gone since its push is left out."""
+        replies = await asyncio.gather(*(self._probe_engine(engine_id, requests) for engine_id in engine_ids))
+        return {engine_id: answers for engine_id, answers in zip(engine_ids, replies, strict=True) if answers}
+
+    async def _probe_engine(self, engine_id: str, requests: list[Generate]) -> list[Tokens]:
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await asyncio.gather(*(self._dispatcher.generate(request, engine_id) for request in requests))
+        except (GenerationError, TimeoutError) as error:
+            engine = (await self.engines()).get(engine_id)
+            if engine is None or engine.version != requests[0].min_version:
+                return []
+            cause = str(error) or "no answer"
+            raise InstarError(f"{engine_id} cannot sample from its new weights: {cause}") from None
+
+    async def ask_teacher(self, requests: list[Generate], vocabulary: str) -> list[Tokens]:
+        """Returns the frozen engines' reply to each request. `vocabulary` is the digest that they must have."""
+        await self.wait_for_engines(1, frozen=True)
+        for beat in self.roster.engines(frozen=True):
+            if beat.engine and beat.engine.vocabulary != vocabulary:
+                raise InstarError(f"{beat.id} cannot teach: its model has another tokenizer than the policy")
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await asyncio.gather(*(self._dispatcher.generate(request) for request in requests))
+        except TimeoutError:
+            raise InstarError(f"the frozen engines did not score a batch in {self._timeout:g} seconds") from None

@@ -1,12 +1,9 @@
-"""What a training loop holds: batches come out of it, and weights go into it."""
+"""`Run`, which a training loop holds: batches come out of it, and weights go into it."""
 
 import contextlib
-import dataclasses
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from types import SimpleNamespace, TracebackType
 from typing import Any, Self
 
@@ -14,111 +11,74 @@ import torch
 
 from instar.batch import Batch
 from instar.policy.policy import Policy
-from instar.run.crew import Crew
-from instar.run.hosting import Host
-from instar.run.leader import Leader
-from instar.run.resume import Schedule
-from instar.run.settings import RunSettings
-from instar.run.tasks import Orders
+from instar.run.actor import TrainerActor
+from instar.run.alerts import Alerts
+from instar.run.batches import BatchStream
+from instar.run.checks.diagnose import Finding, diagnose
+from instar.run.commands import Coordinator
+from instar.run.evaluate import Evaluator
+from instar.run.hosting import HostedServices
+from instar.run.publish import Publisher
+from instar.run.resume import Checkpoints
+from instar.run.settings import RolloutSettings, RunSettings
+from instar.run.steps import Steps
+from instar.run.tasks import Tasks
+from instar.run.teacher import teacher_logprobs
 from instar.sampling_params import SamplingParams
+from instar.tokens.chat import ChatFormat
 from instar.weights import ranks
-from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.actor import Placement
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Group, Prompt
 
-preset: dict[str, Any] = {}  # connect's arguments, from the trainer service that runs a user's loop file
-_VARIABLES = {"bus_url": "INSTAR_BUS_URL", "name": "INSTAR_RUN_NAME", "dir": "INSTAR_RUN_DIR"}
-
-
-def connect(
-    bus_url: str | None = None,
-    *,
-    name: str | None = None,
-    dir: str | Path | None = None,
-    token: str | None = None,
-    seed: int | None = None,
-    engines: int | None = None,
-    host: str | None = None,
-    port: int | None = None,
-    timeout: float | None = None,
-    consistency_tolerance: float | None = None,
-    routing_replay: bool | None = None,
-    push_timeout: float | None = None,
-    delta_pushes: bool | None = None,
-    retention_gb: float | None = None,
-    reference_check: bool | None = None,
-) -> "Run":
-    """Joins a run as its trainer. In a `train.loop` file, every argument comes from the config.
-
-    Elsewhere the first four default to INSTAR_BUS_URL, INSTAR_RUN_NAME, INSTAR_RUN_DIR and INSTAR_BUS_TOKEN.
-    The first publish waits for `engines` engines (1), which reach this process at `host` (loopback); `port`
-    serves its metrics. `timeout` (1800) bounds each wait for a service or for the next group. By default,
-    routing is replayed if the model has experts and the engines can report them. The last four are as in the config.
-    """
-    given = {argument: value for argument, value in locals().items() if value is not None}
-    return _open({key: os.environ.get(name) for key, name in _VARIABLES.items()} | preset | given)
-
-
-def launch(config: str | Path, *overrides: str) -> "Run":
-    """Starts a bus and all services but the trainer, and joins them as that. They end when the run closes."""
-    host = Host(config, overrides)
-    try:
-        torch.set_num_threads(host.settings.pop("threads") or torch.get_num_threads())
-        run = _open(host.settings)
-    except BaseException:
-        host.stop()
-        raise
-    run._cleanup.callback(host.stop)
-    host.on_failure(run._leader.actor.abort)
-    return run
-
-
-def _open(arguments: dict[str, Any]) -> "Run":
-    for argument, variable in _VARIABLES.items():
-        if not arguments.get(argument):
-            raise InstarError(f"instar.connect() needs `{argument}`, or {variable} in the environment")
-    credentials = Credentials(**arguments.pop("credentials", None) or vars(Credentials.from_environment()))
-    credentials = dataclasses.replace(credentials, token=arguments.pop("token", credentials.token))
-    address = BusAddress(arguments.pop("bus_url"), arguments.pop("name"), credentials)
-    placement = Placement(address, "trainer", arguments.pop("host", "127.0.0.1"), arguments.pop("port", 0))
-    sections = {name: SimpleNamespace(**keys) for name, keys in arguments.pop("config", {}).items()}
-    return Run(placement, RunSettings(Path(arguments.pop("dir")), **arguments), SimpleNamespace(**sections))
+_BYTES_IN_GB = 2**30
 
 
 class Run:
-    """Made by `connect` or `launch`. Use it as a context manager, from one thread.
+    """A training loop's side of a run. `connect` or `launch` makes it. Use it as a context manager, from one thread.
 
     On several ranks, all make the same calls and get the same results. Only rank 0's arguments count.
+
+    Attributes:
+        dir: The run's folder.
+        config: The config, as in `run.config.train.lr`. It is empty after a `connect` with no config behind it.
+        step: The step of the latest batch, or of the checkpoint that was restored.
     """
 
-    def __init__(self, placement: Placement, settings: RunSettings, config: SimpleNamespace) -> None:
+    def __init__(
+        self,
+        placement: Placement,
+        settings: RunSettings,
+        config: SimpleNamespace,
+        services: HostedServices | None = None,
+    ) -> None:
         ranks.join()
         self.dir = settings.folder
-        self.config = config  # as in run.config.train.lr; empty after a connect with no config behind it
-        self.step = 0  # of the latest batch, or of the checkpoint that was restored
-        self._crew = Crew()
-        self._leader: Leader  # on rank 0 alone
+        self.config = config
+        self.step = 0
         self._cleanup = contextlib.ExitStack()
 
-        def start() -> None:
-            self._leader = Leader(placement, settings, self._crew)
+        # Every rank makes these objects, but only rank 0 joins the bus and does their work.
+        coordinator = Coordinator()
+        actor = TrainerActor(placement, self.dir, settings.timeout, settings.retention_gb * _BYTES_IN_GB)
+        coordinator.on_rank_zero(actor.open)
+        steps = Steps(self.dir)
+        alerts = Alerts()
+        publisher = Publisher(actor, coordinator, steps, settings)
+        tasks = Tasks(actor, publisher, settings.seed, settings.timeout)
+        checkpoints = Checkpoints(actor, coordinator, steps, publisher, tasks)
 
-        self._crew.lead(start)
+        self._coordinator = coordinator
+        self._actor = actor
+        self._steps = steps
+        self._publisher = publisher
+        self._checkpoints = checkpoints
+        self._batches = BatchStream(actor, coordinator, steps, publisher, tasks, checkpoints, alerts)
+        self._evaluator = Evaluator(actor, steps, publisher, tasks, checkpoints, alerts)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        with self._cleanup:
-            if kind is None:
-                self.close()
-            elif ranks.rank() == 0:  # the open step never finished, so it is not recorded
-                self._leader.actor.shut_down()
-
-    def close(self) -> None:
-        with self._cleanup:
-            self._crew.lead(lambda: self._leader.close())
+        if services:  # `launch` started them for this run
+            self._cleanup.callback(services.stop)
+            services.on_failure(actor.abort)
 
     def resume(
         self,
@@ -128,29 +88,36 @@ class Run:
         checkpoint_every: int = 50,
         keep: int = 2,
     ) -> int:
-        """Restores the run's latest checkpoint, if any, and returns its step. Call it before `publish`.
+        """Restores the run's latest checkpoint, and returns its step, or 0 if there is none. Call it before `publish`.
 
-        From then on a checkpoint is written after each so many steps and after the last; with 0, never. It
-        also holds the random generators, the place in the prompts, and the `state_dict()` of each of
-        `stateful`, such as a scheduler.
+        From then on the run writes checkpoints. Beside the policy and the optimizer, a checkpoint holds the random
+        generators and the place in the prompts.
+
+        Args:
+            stateful: Other objects to save and restore by their `state_dict()`, such as a scheduler.
+            checkpoint_every: Steps between checkpoints. The last step and SIGTERM also write one. With 0, none is
+                ever written.
+            keep: How many of the latest checkpoints stay on disk.
         """
         if checkpoint_every < 0 or keep < 1:
             raise InstarError("checkpoint_every must be 0 or more, and keep 1 or more")
-        self._adopt(policy)
-        self._crew.optimizer, self._crew.stateful = optimizer, stateful
-        self.step = self._crew.lead(lambda: self._leader.restore(Schedule(checkpoint_every, keep)))
+        local = self._coordinator.local
+        local.set_policy(policy)
+        local.optimizer = optimizer
+        local.stateful = stateful
+        self.step = self._coordinator.on_rank_zero(self._checkpoints.restore, checkpoint_every, keep)
         if checkpoint_every and threading.current_thread() is threading.main_thread():
-            earlier = signal.signal(signal.SIGTERM, self._on_sigterm)
-            self._cleanup.callback(signal.signal, signal.SIGTERM, earlier)
+            earlier_handler = signal.signal(signal.SIGTERM, self._checkpoints.on_sigterm)
+            self._cleanup.callback(signal.signal, signal.SIGTERM, earlier_handler)
         return self.step
 
     def publish(self, policy: Policy) -> int:
-        """Puts the policy's weights on every engine as a new version, checks them, and returns its number."""
-        self._adopt(policy)
+        """Puts the policy's weights on every engine as a new version, checks them, and returns the version's number."""
+        self._coordinator.local.set_policy(policy)
         if policy.unfinished:
             raise InstarError("with tensor or expert parallelism, update the weights with policy.step(optimizer)")
         policy.backbone.release()
-        return self._crew.lead(lambda: self._leader.publish())
+        return self._coordinator.on_rank_zero(self._publisher.publish)
 
     def batches(
         self,
@@ -165,25 +132,30 @@ class Run:
         max_lag: int = 8,
         keep: Callable[[Group], bool] | None = None,
     ) -> Iterator[Batch]:
-        """Yields batches of `groups` prompts with `samples` episodes each, until the run has had `steps`.
+        """Yields a batch for each training step. Groups join a batch in the order that they finish.
 
-        Engines work `ahead` batches ahead of the loop; with 0, every token is on-policy. Groups come in the
-        order that they finish, and one that `keep` refuses is replaced. A list of prompts is shuffled and
-        repeated, and a later call with the same list goes on where this one stopped. Any other iterable, such
-        as a `Mix`, is taken once, in order. Rows, strings and chats also serve as prompts. A step is recorded
-        when the loop asks for the next batch or closes the run.
+        A step is recorded when the loop asks for the next batch, or closes the run.
+
+        Args:
+            prompts: Prompts, rows, strings or chats. A list is shuffled and repeated, and a later call with the same
+                list goes on where this call stopped. Any other iterable, such as a `Mix`, is taken once, in order.
+            groups: Prompts in each batch.
+            samples: Episodes for each prompt, or a function from the prompt to that number.
+            ahead: How many batches the engines work ahead of the loop. With 0, every token is on-policy.
+            steps: The batches end when the run has had this many steps in all, also counting earlier calls.
+            sampling: How replies are sampled.
+            max_length: The most tokens in an episode's context.
+            max_lag: Tokens that were sampled more versions ago than this do not train.
+            keep: A filter. A group for which it returns False is replaced by another prompt's.
         """
-        orders = Orders(samples, (sampling or SamplingParams()).checked(), max_length, keep)
-        if groups < 1 or not 0 <= ahead <= max_lag or orders.sampling.temperature == 0:
+        rollout = RolloutSettings(samples, (sampling or SamplingParams()).checked(), max_length, keep)
+        if groups < 1 or not 0 <= ahead <= max_lag or rollout.sampling.temperature == 0:
             raise InstarError("training needs groups and temperature above 0, and 0 <= ahead <= max_lag")
-        source = self._leader.batches(prompts, orders, groups, ahead, steps, max_lag) if ranks.rank() == 0 else iter(())
-        while batch := self._crew.lead(lambda: next(source, None)):
-            self._crew.batch, self.step = batch, batch.step
+        stream = self._batches.generate(prompts, rollout, groups=groups, ahead=ahead, last_step=steps, max_lag=max_lag)
+        while batch := self._coordinator.on_rank_zero(_next_or_none, stream):
+            self._coordinator.local.batch = batch
+            self.step = batch.step
             yield batch
-
-    def teacher_logprobs(self, batch: Batch) -> torch.Tensor:
-        """The frozen model's log-prob, at temperature 1, for each of `batch.tokens()`."""
-        return self._crew.lead(lambda: self._leader.teacher_logprobs(batch)).to(self._crew.policy.device)
 
     def evaluate(
         self,
@@ -194,24 +166,62 @@ class Run:
         max_length: int = 4096,
         teacher: bool = False,
     ) -> float:
-        """The mean reward of the last published version.
+        """Returns the mean reward of the last published version, over `samples` episodes for each prompt.
 
-        It goes to the run's metrics, with pass@k and, if `teacher`, the reverse KL from the frozen model.
+        The reward goes to the run's metrics, with pass@k and, if `teacher`, the reverse KL from the frozen model.
         """
-        orders = Orders(samples, (sampling or SamplingParams()).checked(), max_length)
-        return self._crew.lead(lambda: self._leader.evaluate(prompts, orders, teacher))
+        rollout = RolloutSettings(samples, (sampling or SamplingParams()).checked(), max_length)
+        return self._coordinator.on_rank_zero(self._evaluator.evaluate, prompts, rollout, teacher)
+
+    def teacher_logprobs(self, batch: Batch) -> torch.Tensor:
+        """Returns the frozen model's log-prob, at temperature 1, for each of `batch.tokens()`: [tokens]."""
+        logprobs = self._coordinator.on_rank_zero(teacher_logprobs, self._actor, self._publisher, batch)
+        return logprobs.to(self._coordinator.local.policy.device)
 
     def log(self, **values: float) -> None:
-        """Adds numbers to the current step's line of metrics. Outside a step they get their own."""
+        """Adds numbers to the current step's line of metrics. Outside a step they get a line of their own."""
         if ranks.rank() == 0:
-            self._leader.log(values)
+            self._steps.log(values)
 
-    def _on_sigterm(self, *_: object) -> None:
-        self._crew.signalled = True
-        if ranks.rank() == 0:  # it hears of the others' at the step's end
-            self._leader.stop_soon()
+    def use_loaded_weights(self, tokenizer: Any) -> None:
+        """Takes the place of `publish` in a run that has no policy and only evaluates, as `instar eval` does.
 
-    def _adopt(self, policy: Policy) -> None:
-        if getattr(self._crew, "policy", policy) is not policy:
-            raise InstarError("a run trains one policy, and it has had another")
-        self._crew.policy = policy
+        The engines must have been started for evaluation, so that they serve the weights they loaded as version 0.
+        """
+        self._publisher.use_loaded_weights(tokenizer)
+
+    def check(self, policy: Policy, chat: ChatFormat, temperature: float) -> list[Finding]:
+        """Runs the checks of `instar check` on the chat format, the engines and the policy, and returns the findings.
+
+        The last check adds noise to the policy's weights, so do not train them afterwards.
+        """
+        self._coordinator.local.set_policy(policy)
+        return self._coordinator.on_rank_zero(
+            diagnose, self._actor, self._coordinator, self._publisher, chat, temperature
+        )
+
+    def close(self) -> None:
+        """Records the open step, writes a last checkpoint if the run writes any, and leaves the bus."""
+        with self._cleanup:
+            self._coordinator.on_rank_zero(self._finish)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        with self._cleanup:
+            if kind is None:
+                self.close()
+            elif ranks.rank() == 0:  # the open step never finished, so it is not recorded
+                self._actor.shut_down()
+
+    def _finish(self) -> None:
+        try:
+            self._batches.finish_step()
+            self._checkpoints.save_at_close()
+        finally:
+            self._actor.shut_down()
+
+
+def _next_or_none(stream: Iterator[Batch]) -> Batch | None:
+    return next(stream, None)

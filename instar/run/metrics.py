@@ -1,7 +1,7 @@
-"""The figures that a run reports about a step or an evaluation."""
+"""The figures that a run reports about a step or an evaluation. Their names are the keys of metrics.jsonl."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from statistics import fmean
 
 import numpy as np
@@ -10,70 +10,88 @@ from instar.batch import Batch, BatchStatistics
 from instar.policy.policy import Policy
 from instar_protocol.messages import Group
 
+_PASSING_SCORE = 1  # or more, for pass@k
+
 
 def batch_metrics(batch: Batch, dropped: list[Group]) -> dict[str, float]:
-    segments = [segment for _, segment in batch.segments()]
-    lags = np.concatenate([batch.version - segment.versions[segment.loss_mask] for segment in segments])
+    """Describes a batch as it was sampled. `dropped` are the groups that failed or were filtered out on the way."""
+    all_groups = batch.groups + dropped
+    versions = np.concatenate([segment.versions[segment.loss_mask] for _, segment in batch.segments()])
+    lags = batch.version - versions  # [sampled tokens]
     return {
-        "reward": fmean(episode.reward for episode in batch.episodes),
-        "unfiltered_reward": fmean(e.reward for group in batch.groups + dropped for e in group.episodes),
+        "reward": fmean(_rewards(batch.groups)),
+        "unfiltered_reward": fmean(_rewards(all_groups)),
         "lag": float(lags.mean()),
         "max_lag": int(lags.max()),
         "episodes": len(batch.episodes),
-        "failed_episodes": sum(len(group.failed) for group in batch.groups + dropped),
+        "failed_episodes": sum(len(group.failed) for group in all_groups),
         "truncated_episodes": sum(episode.stop_reason != "done" for episode in batch.episodes),
         "dropped_groups": len(dropped),
         "sampled_tokens": len(lags),
         "stale_tokens": int((lags > batch.max_lag).sum()),
-        **_by_source("reward", batch.groups),
+        **_reward_by_source("reward", batch.groups),
     }
 
 
-def whole_tally(policy: Policy, batch: Batch) -> BatchStatistics:
-    """Every rank must call."""
+def total_statistics(policy: Policy, batch: Batch) -> BatchStatistics:
+    """Adds up what the ranks' micro-batches have recorded of the batch. Every rank must call."""
     return BatchStatistics.total(policy.backbone.from_each_data_rank(batch.tally))
 
 
 def training_metrics(
-    tally: BatchStatistics, sampled: dict[str, float], seconds: float, probe_gap: float
+    statistics: BatchStatistics, sampled_tokens: float, seconds: float, probe_gap: float
 ) -> dict[str, float]:
+    """Describes how a batch trained. `probe_gap` is the log-prob gap that the check after the last push measured."""
+    # A step whose advantages are all zero scores no token, and then the probe is the only measurement.
+    logprob_gap = statistics.gap / statistics.scored_tokens if statistics.scored_tokens else probe_gap
     return {
         "seconds": seconds,
-        # A step whose advantages are all zero scores no token, and then the probe is the one measurement.
-        "logprob_gap": tally.gap / tally.scored_tokens if tally.scored_tokens else probe_gap,
-        "gated_fraction": tally.gated / max(tally.sequences, 1),
+        "logprob_gap": logprob_gap,
+        "gated_fraction": statistics.gated / max(statistics.sequences, 1),
         "consistency_gap": probe_gap,
-        "forwarded_tokens": tally.forwarded_tokens,
-        "tokens_per_second": sampled["sampled_tokens"] / seconds,
+        "forwarded_tokens": statistics.forwarded_tokens,
+        "tokens_per_second": sampled_tokens / seconds,
     }
 
 
 def eval_metrics(groups: list[Group]) -> dict[str, float]:
-    rewards = [episode.reward for group in groups for episode in group.episodes]
-    failed = sum(len(group.failed) for group in groups)
-    totals = {"eval_reward": fmean(rewards), "eval_episodes": len(rewards), "eval_failed_episodes": failed}
-    return totals | _pass_at_k(groups) | _by_source("eval_reward", groups)
-
-
-def _by_source(name: str, groups: list[Group]) -> dict[str, float]:
-    rewards = [(group.prompt.source, episode.reward) for group in groups for episode in group.episodes]
-    return {f"{name}/{key}": fmean(r for source, r in rewards if source == key) for key in dict(rewards) if key}
-
-
-def _pass_at_k(groups: list[Group]) -> dict[str, float]:
-    """The chance that k of a prompt's samples hold one with a score of 1 or more, without bias."""
-    counts = [(len(g.episodes), sum(episode.score < 1 for episode in g.episodes)) for g in groups]
-    most = max(total for total, _ in counts)
+    """Describes an evaluation, which has a group for each prompt."""
+    rewards = _rewards(groups)
     return {
-        f"eval_pass@{k}": fmean(1 - math.comb(bad, k) / math.comb(total, k) for total, bad in counts if total >= k)
-        for k in sorted({most, *(2**power for power in range(most.bit_length()))})
-        if most > 1
+        "eval_reward": fmean(rewards),
+        "eval_episodes": len(rewards),
+        "eval_failed_episodes": sum(len(group.failed) for group in groups),
+        **_pass_at_each_k(groups),
+        **_reward_by_source("eval_reward", groups),
     }
 
 
-def describe_failures(groups: list[Group]) -> str:
-    """Counts by reason, and one error of the commonest."""
-    failures = [failure for group in groups for failure in group.failed]
-    counts = Counter(failure.reason for failure in failures).most_common()
-    example = next(failure for failure in reversed(failures) if failure.reason == counts[0][0])
-    return f"{', '.join(f'{count} {reason}' for reason, count in counts)}. For example:\n{example.error}"
+def _rewards(groups: list[Group]) -> list[float]:
+    return [episode.reward for group in groups for episode in group.episodes]
+
+
+def _reward_by_source(name: str, groups: list[Group]) -> dict[str, float]:
+    """Returns the mean reward of each named source of prompts, as NAME/SOURCE."""
+    groups_by_source = defaultdict(list)
+    for group in groups:
+        if group.prompt.source and group.episodes:
+            groups_by_source[group.prompt.source].append(group)
+    return {f"{name}/{source}": fmean(_rewards(own)) for source, own in groups_by_source.items()}
+
+
+def _pass_at_each_k(groups: list[Group]) -> dict[str, float]:
+    """Returns pass@k for the largest group's size and each power of two below it, if groups have several episodes."""
+    largest = max(len(group.episodes) for group in groups)
+    if largest <= 1:
+        return {}
+    powers_of_two = {2**power for power in range(largest.bit_length())}
+    metrics = {}
+    for k in sorted(powers_of_two | {largest}):
+        metrics[f"eval_pass@{k}"] = fmean(_pass_at_k(group, k) for group in groups if len(group.episodes) >= k)
+    return metrics
+
+
+def _pass_at_k(group: Group, k: int) -> float:
+    """Returns the chance that at least one of k episodes passes, as an estimate without bias."""
+    failing = sum(episode.score < _PASSING_SCORE for episode in group.episodes)
+    return 1 - math.comb(failing, k) / math.comb(len(group.episodes), k)

@@ -1,11 +1,14 @@
-"""The tasks that a trainer has in flight: which prompts go out, and which groups make a batch."""
+"""The tasks that a trainer has in flight: which prompts go out, and which of their groups make a batch.
+
+A task asks the agent pool to roll out one prompt several times. Its result is a group of episodes.
+"""
 
 import itertools
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -13,157 +16,203 @@ import msgspec
 from instar.data.mix import Mix
 from instar.data.prompts import as_prompt
 from instar.run.actor import TrainerActor
-from instar.run.metrics import describe_failures
-from instar.run.publisher import Publisher
+from instar.run.alerts import describe_failures
+from instar.run.publish import Publisher
+from instar.run.settings import RolloutSettings
 from instar_protocol.codec import decode, encode
 from instar_protocol.errors import InstarError, MalformedMessage
-from instar_protocol.messages import Group, Prompt, Purpose, Sampling, Task
+from instar_protocol.messages import Group, Prompt, Purpose, Task
 from instar_protocol.seeds import derive_seed
 
-_EVAL_WINDOW = 4096  # tasks in flight
-# In a row, before the run gives up. On hard prompts a filter drops most groups, and that is no fault.
-_MIN_FAILED_GROUPS, _MIN_FILTERED_GROUPS = 32, 256
-
-
-@dataclass(frozen=True)
-class Orders:
-    """How each prompt is rolled out, and which groups are wanted."""
-
-    samples: int | Callable[[Prompt], int]
-    sampling: Sampling
-    max_length: int
-    keep: Callable[[Group], bool] | None = None
-    eval_step: int | None = None
+_MAX_EVAL_TASKS = 4096  # in flight
+_POLL_SECONDS = 1  # while waiting for a group, between looks at new engines and at SIGTERM
+# The run gives up after so many dropped groups in a row, or after so many times the tasks in flight if that is more.
+# On hard prompts a filter drops most groups, and that is no fault.
+_FAILED_GROUPS_LIMIT = 32
+_FAILED_POOLS_LIMIT = 4
+_FILTERED_GROUPS_LIMIT = 256
+_FILTERED_POOLS_LIMIT = 16
 
 
 class Cursor(msgspec.Struct):
-    source: int = 0  # tells one source of prompts from another
-    drawn: int = 0  # from that source
-    submitted: int = 0  # training tasks in all, which seeds the next
+    """The run's place in its prompts. Checkpoints store it."""
+
+    source: int = 0  # a digest that tells one source of prompts from another
+    drawn: int = 0  # prompts taken from that source
+    submitted: int = 0  # training tasks in the whole run, which seeds the next
+
+
+@dataclass
+class Selection:
+    """The groups that finished while one batch was collected."""
+
+    taken: list[Group] = field(default_factory=list)  # for the batch
+    dropped: list[Group] = field(default_factory=list)  # every episode failed, or the filter refused them
+
+
+@dataclass(frozen=True)
+class _SavedPlace:
+    """What a checkpoint knew of the prompts."""
+
+    cursor: Cursor
+    outstanding: list[Task]
 
 
 class Tasks:
+    """Sends prompts to the agent pool and collects their groups, on rank 0."""
+
     def __init__(self, actor: TrainerActor, publisher: Publisher, seed: int, timeout: float) -> None:
         self.nonce = secrets.token_hex(3)  # keeps our ids apart from an earlier trainer's
         self.cursor = Cursor()
-        self.on_wait: Callable[[], None] = lambda: None
         self._actor = actor
         self._publisher = publisher
         self._seed = seed
         self._timeout = timeout
-        self._numbers = itertools.count()
-        self._prompts: Iterable[Any] | None = None
-        self._source: Iterator[Any] = iter(())
-        self._in_flight: dict[str, Task] = {}  # training tasks that no batch has taken yet
-        self._taken: list[Task] = []  # for the step that has not yet ended
-        self._again: deque[Task] = deque()  # voided ones, whose prompts go out first
-        self._restored: tuple[Cursor, list[Task]] | None = None
+        self._task_numbers = itertools.count()
+        self._prompts: Iterable[Any] | None = None  # as the loop gave them
+        self._source: Iterator[Any] = iter(())  # those of them that are still to be drawn
+        self._in_flight: dict[str, Task] = {}  # by id: training tasks that no batch has taken yet
+        self._in_open_step: list[Task] = []
+        self._to_resend: deque[Task] = deque()  # voided tasks, whose prompts go out first
+        self._saved_place: _SavedPlace | None = None
 
     @property
     def outstanding(self) -> list[Task]:
-        return [*self._taken, *self._in_flight.values(), *self._again]
+        """The training tasks whose prompts are drawn, but belong to no finished step."""
+        return [*self._in_open_step, *self._in_flight.values(), *self._to_resend]
 
     def finish_step(self) -> None:
-        self._taken = []
+        """Marks the tasks of the last batch as done."""
+        self._in_open_step = []
 
     def restore(self, cursor: Cursor, outstanding: list[Task]) -> None:
-        """Takes effect when the loop comes to the same prompts."""
-        self._restored, self.cursor.submitted = (cursor, outstanding), cursor.submitted
+        """Remembers a checkpoint's place in the prompts. It takes effect when the loop comes to the same prompts."""
+        self._saved_place = _SavedPlace(cursor, outstanding)
+        self.cursor.submitted = cursor.submitted
 
     def train_on(self, prompts: Iterable[Any]) -> None:
-        """Voids the tasks of an earlier loop, which may have had other orders."""
+        """Draws from these prompts from now on. Voids an earlier loop's tasks, which may have had other settings."""
         self._actor.call(self._actor.void(list(self._in_flight)))
-        self._again, self._in_flight, self._taken = deque(self.outstanding), {}, []
+        self._to_resend = deque(self.outstanding)
+        self._in_flight = {}
+        self._in_open_step = []
         if prompts is self._prompts or prompts == self._prompts:
             return
-        self._prompts, self._again = prompts, deque()
-        identity, self._source = (prompts if isinstance(prompts, Mix) else Mix([prompts], seed=self._seed))._open()
-        self.cursor = Cursor(identity, 0, self.cursor.submitted)
-        if self._restored and self._restored[0].source == self.cursor.source:
-            (self.cursor, outstanding), self._restored = self._restored, None
-            self._again.extend(outstanding)
-            self._source = itertools.islice(self._source, self.cursor.drawn, None)
 
-    def take(self, count: int, pool_size: int, orders: Orders) -> tuple[list[Group], list[Group]]:
-        """The first `count` wanted groups to finish, and the others, which were replaced on the way."""
-        if self._restored:
+        self._prompts = prompts
+        self._to_resend = deque()
+        mix = prompts if isinstance(prompts, Mix) else Mix([prompts], seed=self._seed)
+        digest, self._source = mix._open()
+        self.cursor = Cursor(source=digest, drawn=0, submitted=self.cursor.submitted)
+
+        saved = self._saved_place
+        if saved and saved.cursor.source == digest:
+            self._saved_place = None
+            self.cursor = saved.cursor
+            self._to_resend.extend(saved.outstanding)
+            self._source = itertools.islice(self._source, saved.cursor.drawn, None)
+
+    def take(
+        self, count: int, pool_size: int, rollout: RolloutSettings, while_waiting: Callable[[], None]
+    ) -> Selection:
+        """Collects the first `count` wanted groups to finish, or fewer if the prompts run out.
+
+        It tops up the tasks in flight, so that with the groups taken so far they number `pool_size`.
+        `while_waiting` is called at least once a second, and may raise to end the wait.
+        """
+        if self._saved_place:
             raise InstarError("the run cannot resume: its checkpoint was taken on other prompts than these")
-        taken: list[Group] = []
-        dropped: list[Group] = []
-        failed = filtered = 0  # since the last one that was taken
-        while len(taken) < count:
-            more = self._draw(pool_size - len(self._in_flight) - len(taken))
-            numbers = itertools.count(self.cursor.submitted)
-            self.cursor.submitted += len(more)
-            self._in_flight |= self._submit("train", more, numbers, orders)
+        selection = Selection()
+        failed_in_a_row = 0
+        filtered_in_a_row = 0  # a failed group does not end this streak
+        while len(selection.taken) < count:
+            self._send_training_tasks(pool_size - len(self._in_flight) - len(selection.taken), rollout)
             if not self._in_flight:  # the prompts have run out
                 break
-            group = self._next_group("train")
+            group = self._next_group("train", while_waiting)
             task = self._in_flight.pop(group.task_id)
-            if group.episodes and (orders.keep is None or orders.keep(group)):
-                taken.append(group)
-                self._taken.append(task)
-                failed = filtered = 0
-                continue
-            dropped.append(group)
-            failed, filtered = (0, filtered + 1) if group.episodes else (failed + 1, filtered)
-            if failed >= max(_MIN_FAILED_GROUPS, 4 * pool_size):
-                raise InstarError(f"{failed} groups in a row failed: {describe_failures(dropped)}")
-            if filtered >= max(_MIN_FILTERED_GROUPS, 16 * pool_size):
-                scores = [episode.score for episode in group.episodes]
-                raise InstarError(f"the filter dropped {filtered} groups in a row. The last had scores {scores}")
-        return taken, dropped
 
-    def evaluate(self, prompts: Iterable[Any], orders: Orders) -> list[Group]:
-        # Every evaluation makes the same random draws, so that differences are the policy's.
-        source, numbers = iter(prompts), itertools.count()
+            if not group.episodes:
+                selection.dropped.append(group)
+                failed_in_a_row += 1
+            elif rollout.keep is not None and not rollout.keep(group):
+                selection.dropped.append(group)
+                failed_in_a_row = 0
+                filtered_in_a_row += 1
+            else:
+                selection.taken.append(group)
+                self._in_open_step.append(task)
+                failed_in_a_row = 0
+                filtered_in_a_row = 0
+
+            if failed_in_a_row >= max(_FAILED_GROUPS_LIMIT, _FAILED_POOLS_LIMIT * pool_size):
+                raise InstarError(f"{failed_in_a_row} groups in a row failed: {describe_failures(selection.dropped)}")
+            if filtered_in_a_row >= max(_FILTERED_GROUPS_LIMIT, _FILTERED_POOLS_LIMIT * pool_size):
+                problem = f"the filter dropped {filtered_in_a_row} groups in a row"
+                raise InstarError(f"{problem}. The last had scores {[episode.score for episode in group.episodes]}")
+        return selection
+
+    def evaluate(
+        self, prompts: Iterable[Any], rollout: RolloutSettings, while_waiting: Callable[[], None]
+    ) -> list[Group]:
+        """Returns a group for each prompt, in the order that they finish. `while_waiting` is as in `take`."""
+        remaining = iter(prompts)
         groups: list[Group] = []
-        in_flight = 0
+        submitted = 0  # seeds start at 0 in every evaluation, so that differences between two are the policy's
         while True:
-            in_flight += len(self._submit("eval", itertools.islice(source, _EVAL_WINDOW - in_flight), numbers, orders))
-            if not in_flight:
+            room = _MAX_EVAL_TASKS - (submitted - len(groups))
+            submitted += len(self._submit("eval", itertools.islice(remaining, room), submitted, rollout))
+            if len(groups) == submitted:
                 return groups
-            groups.append(self._next_group("eval"))
-            in_flight -= 1
+            groups.append(self._next_group("eval", while_waiting))
 
-    def _draw(self, count: int) -> list[Any]:
-        again = [self._again.popleft().prompt for _ in range(min(count, len(self._again)))]
-        new = list(itertools.islice(self._source, max(0, count - len(again))))
+    def _send_training_tasks(self, count: int, rollout: RolloutSettings) -> None:
+        """Sends up to `count` tasks, which may be below 0: first for voided prompts, then for new ones."""
+        resent = [self._to_resend.popleft().prompt for _ in range(min(count, len(self._to_resend)))]
+        new = list(itertools.islice(self._source, max(0, count - len(resent))))
         self.cursor.drawn += len(new)
-        return again + new
+        first_seed_index = self.cursor.submitted
+        self.cursor.submitted += len(resent) + len(new)
+        for task in self._submit("train", resent + new, first_seed_index, rollout):
+            self._in_flight[task.task_id] = task
 
     def _submit(
-        self, purpose: Purpose, prompts: Iterable[Any], numbers: Iterator[int], orders: Orders
-    ) -> dict[str, Task]:
+        self, purpose: Purpose, prompts: Iterable[Any], first_seed_index: int, rollout: RolloutSettings
+    ) -> list[Task]:
+        """Puts a task for each prompt on the bus's work queue, and returns the tasks."""
         tasks = [
-            Task(
-                f"{purpose}-{self.nonce}-{next(self._numbers)}",
-                purpose,
-                prompt,
-                orders.samples(prompt) if callable(orders.samples) else orders.samples,
-                orders.sampling,
-                orders.max_length,
-                seed=derive_seed(self._seed, purpose, next(numbers)),
-                min_version=self._publisher.version,
-                wants_experts=self._publisher.replays and purpose == "train",
-                eval_step=orders.eval_step,
-            )
-            for prompt in map(as_prompt, prompts)
+            self._make_task(purpose, as_prompt(prompt), seed_index, rollout)
+            for seed_index, prompt in enumerate(prompts, first_seed_index)
         ]
         for task in tasks:
             try:
-                decode(encode(task))  # a pool would set it aside, and we would wait for it in vain
+                decode(encode(task))  # a pool would set a malformed task aside, and we would wait for it in vain
             except (MalformedMessage, TypeError, UnicodeError) as error:
                 raise InstarError(f"a prompt or its settings cannot be sent: {error}") from None
         self._actor.call_unless_hurried(self._actor.submit(tasks))
-        return {task.task_id: task for task in tasks}
+        return tasks
 
-    def _next_group(self, purpose: Purpose) -> Group:
+    def _make_task(self, purpose: Purpose, prompt: Prompt, seed_index: int, rollout: RolloutSettings) -> Task:
+        return Task(
+            task_id=f"{purpose}-{self.nonce}-{next(self._task_numbers)}",
+            purpose=purpose,
+            prompt=prompt,
+            samples=rollout.samples(prompt) if callable(rollout.samples) else rollout.samples,
+            sampling=rollout.sampling,
+            max_length=rollout.max_length,
+            seed=derive_seed(self._seed, purpose, seed_index),
+            min_version=self._publisher.version,
+            wants_experts=self._publisher.replays_routing and purpose == "train",
+            eval_step=rollout.eval_step,
+        )
+
+    def _next_group(self, purpose: Purpose, while_waiting: Callable[[], None]) -> Group:
+        """Waits for a group to finish, and meanwhile pushes the weights to engines that lack them."""
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
-            self.on_wait()
+            while_waiting()
             self._publisher.catch_up()
-            if group := self._actor.call(self._actor.next_group(purpose, timeout=1)):
+            if group := self._actor.call(self._actor.next_group(purpose, timeout=_POLL_SECONDS)):
                 return group
         missing = self._actor.call(self._actor.missing_roles())
         cause = f": no {' and no '.join(missing)} is up" if missing else ""

@@ -1,29 +1,43 @@
-"""Has the frozen engines score a batch's tokens."""
+"""`run.teacher_logprobs`: has the frozen engines score a batch's tokens."""
 
 import numpy as np
 import torch
 
 from instar.batch import Batch
 from instar.run.actor import TrainerActor
-from instar_protocol.messages import Generate, Sampling
+from instar.run.publish import Publisher
+from instar_protocol.messages import Generate, Sampling, Segment, Turn
 
 
-def teacher_logprobs(actor: TrainerActor, batch: Batch, vocabulary: str) -> torch.Tensor:
-    """At temperature 1, with an entry for each of `batch.tokens()`. Each turn is one request."""
-    scores = {id(segment): np.zeros(len(segment.token_ids), np.float32) for _, segment in batch.segments()}
-    turns = [(g, e.segments[t.segment], t) for g in batch.groups for e in g.episodes for t in e.turns]
-    requests = [
-        Generate(
-            "score",
-            segment.token_ids[: turn.start],
-            Sampling(turn.end - turn.start),
-            affinity=group.task_id,
-            images=[image for image in segment.images if image.end <= turn.start],
-            frozen=True,
-            forced=segment.token_ids[turn.start : turn.end].tolist(),
-        )
-        for group, segment, turn in turns
-    ]
-    for (_, segment, turn), reply in zip(turns, actor.call(actor.ask_teacher(requests, vocabulary)), strict=True):
-        scores[id(segment)][turn.start : turn.end] = reply.logprobs
-    return torch.from_numpy(np.concatenate([scores[id(s)][batch.trainable(s)] for _, s in batch.segments()]))
+def teacher_logprobs(actor: TrainerActor, publisher: Publisher, batch: Batch) -> torch.Tensor:
+    """Returns the frozen model's log-prob, at temperature 1, for each of `batch.tokens()`: [tokens]."""
+    publisher.require_weights()
+    logprobs = {id(segment): np.zeros(len(segment.token_ids), np.float32) for _, segment in batch.segments()}
+
+    requests = []  # one for each turn
+    destinations = []  # for each request, a view of its turn's place in `logprobs`
+    for group in batch.groups:
+        for episode in group.episodes:
+            for turn in episode.turns:
+                segment = episode.segments[turn.segment]
+                requests.append(_scoring_request(segment, turn, affinity=group.task_id))
+                destinations.append(logprobs[id(segment)][turn.start : turn.end])
+
+    replies = actor.call(actor.ask_teacher(requests, publisher.vocabulary))
+    for destination, reply in zip(destinations, replies, strict=True):
+        destination[:] = reply.logprobs
+    trainable = [logprobs[id(segment)][batch.trainable(segment)] for _, segment in batch.segments()]
+    return torch.from_numpy(np.concatenate(trainable))
+
+
+def _scoring_request(segment: Segment, turn: Turn, affinity: str) -> Generate:
+    """Asks the frozen model for the log-probs of the turn's own tokens, after all that came before them."""
+    return Generate(
+        "score",
+        segment.token_ids[: turn.start],
+        Sampling(turn.end - turn.start),
+        affinity=affinity,
+        images=[image for image in segment.images if image.end <= turn.start],
+        frozen=True,
+        forced=segment.token_ids[turn.start : turn.end].tolist(),
+    )

@@ -7,7 +7,7 @@ from trl import chat_template_utils as templates
 from instar import Policy
 from instar.engines.builtin import engine as builtin
 from instar.engines.builtin.engine import BuiltinEngine
-from instar.run.check import check, check_template
+from instar.run.checks.diagnose import check_template
 from instar.tokens.chat import ChatFormat
 from instar_services.broadcaster.service import Broadcaster
 from mixtures import moe
@@ -18,7 +18,7 @@ def findings_on(cluster, model=tiny_model, kind=BuiltinEngine, temperature=1.0):
     cluster.add("broadcaster", Broadcaster)
     cluster.add_engine(model=model(), kind=kind)
     with cluster.connect() as run:
-        found = check(run, Policy.wrap(model(), tiny_tokenizer()), ChatFormat(tiny_tokenizer()), temperature)
+        found = run.check(Policy.wrap(model(), tiny_tokenizer()), ChatFormat(tiny_tokenizer()), temperature)
     return {finding.topic: finding for finding in found}
 
 

@@ -182,11 +182,7 @@ def test_a_catch_up_never_sends_changed_weights_under_an_old_number(cluster, pol
         policy.model.model.norm.weight.data *= 1.5
         late = cluster.add_engine("engine-1")
         wait_until(
-            lambda: (
-                len(run._leader.actor.roster.up("engine"))
-                == len(cluster.actors["broadcaster"].roster.up("engine"))
-                == 2
-            )
+            lambda: len(run._actor.roster.up("engine")) == len(cluster.actors["broadcaster"].roster.up("engine")) == 2
         )
         batch = next(run.batches(PROMPTS, **SHORT))
     assert late.version == batch.version == 1
@@ -439,7 +435,7 @@ def test_a_group_that_comes_late_or_twice_is_ignored_and_counted(cluster, policy
     cluster.start(Letters)
     with cluster.connect() as run:
         run.publish(policy)
-        batches, actor = run.batches(PROMPTS, **SHORT, ahead=0), run._leader.actor
+        batches, actor = run.batches(PROMPTS, **SHORT, ahead=0), run._actor
         first = next(batches)
         actor.call(actor.bus.append("trajectories", first.groups[0], "another attempt"))
         assert first.groups[0].task_id not in [group.task_id for group in next(batches).groups]
@@ -480,7 +476,7 @@ def test_messages_that_are_well_formed_but_wrong_kill_no_service(cluster, policy
     cluster.start(Wordy)
     with cluster.connect() as run:
         run.publish(policy)
-        actor = run._leader.actor
+        actor = run._actor
         with pytest.raises(InstarError, match="does not fit"):
             actor.call(actor.bus.request("broadcaster", VersionReady(5, [], "127.0.0.1", 1, None, 1), PushPlan))
         actor.call(actor.bus.append("tasks", Task("x" * 70_000, "train", PROMPTS[0], 1, Sampling(1), 99, 0, 0), "long"))

@@ -7,8 +7,8 @@ import torch
 from engine_contract import PROMPT, complete, request
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.models.experts import Routing, expert_blocks, router_of
-from instar.run.consistency import compare, probe_batch
-from instar.run.crew import Crew
+from instar.run.checks.consistency import compare, probe_batch
+from instar.run.commands import RankState
 from tiny import tiny_tokenizer
 
 
@@ -41,10 +41,12 @@ def nudge_routers(policy):
 
 
 def assert_replay_restores_the_engines_experts(policy, batch):
-    crew = Crew()
-    crew.policy = policy
-    assert compare(crew, batch)[0].gap < 1e-4
+    """With its routers nudged, the policy must still use the batch's experts under replay, and others without."""
+    local = RankState()
+    local.set_policy(policy)
+    assert compare(local, batch)[0].gap < 1e-4
     nudge_routers(policy)
-    (replayed,), (free,) = compare(crew, batch), compare(crew, batch, replay=False)
+    (replayed,) = compare(local, batch)
+    (free,) = compare(local, batch, replay=False)
     assert replayed.expert_agreement == 1 and free.expert_agreement < 0.95
     assert replayed.gap < free.gap

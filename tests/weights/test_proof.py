@@ -76,7 +76,7 @@ def test_a_broadcaster_that_restarts_while_an_engine_swaps_is_no_fault_of_the_en
         run.publish(policy)
         threading.Thread(target=restart).start()
         run.publish(policy)
-        publisher = run._leader.publisher
+        publisher = run._publisher
         wait_until(lambda: publisher.catch_up() or not publisher._unproved)
         assert engine.version == publisher.version
 
@@ -179,7 +179,7 @@ def test_an_engine_that_was_away_for_its_probe_is_checked_when_it_is_back(cluste
     cluster.add_engine("away", tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 10.0}), Away)
     with cluster.connect() as run:
         run.publish(policy)
-        assert run._leader.publisher.gap != 0
+        assert run._publisher.gap != 0
         back.set()
         cluster.actors["away"].state = "up"
         with pytest.raises(InstarError, match=r"away and the trainer disagree"):

@@ -47,14 +47,14 @@ def publish(run, policy, *engines):
     """Changes one value in a hundred and pushes. Returns the share of the weights' bytes that was sent."""
     for parameter in policy.parameters():
         parameter.data += 0.01 * (torch.rand_like(parameter) < 0.01)
-    sent = getattr(run._leader.publisher._sender, "sent_bytes", 0)
+    sent = getattr(run._publisher._sender, "sent_bytes", 0)
     version = run.publish(policy)
     for engine in engines:
         assert engine.version == version
         for name, tensor in policy.model.named_parameters():
             theirs = engine._model.get_parameter(name)
             assert torch.equal(theirs.view(torch.int16), tensor.bfloat16().view(torch.int16)), name
-    return (run._leader.publisher._sender.sent_bytes - sent) / (2 * policy.model.num_parameters())
+    return (run._publisher._sender.sent_bytes - sent) / (2 * policy.model.num_parameters())
 
 
 def test_only_changes_travel_unless_an_engine_lacks_the_base(cluster, policy):
@@ -62,7 +62,7 @@ def test_only_changes_travel_unless_an_engine_lacks_the_base(cluster, policy):
     with cluster.connect() as run:
         assert publish(run, policy, first) >= 1
         assert publish(run, policy, first) < 1 / 15
-        joiner, actor = add_engine(cluster, "joiner"), run._leader.actor
+        joiner, actor = add_engine(cluster, "joiner"), run._actor
         actor.call(actor.wait_for_engines(2))
         assert publish(run, policy, first, joiner) >= 1
         assert publish(run, policy, first, joiner) < 1 / 15
@@ -80,7 +80,7 @@ def test_every_push_is_whole_and_the_trainer_keeps_no_copy(cluster, policy, monk
         cluster.actors["second"]._settings.staging = "none"
     with cluster.connect(engines=2, delta_pushes=cause != "switched off") as run:
         assert min(publish(run, policy, *engines) for _ in range(3)) >= 1
-        assert not run._leader.publisher._sender._copy
+        assert not run._publisher._sender._copy
 
 
 def test_a_delta_on_a_damaged_base_never_serves_and_a_full_push_follows(cluster, policy, caplog):

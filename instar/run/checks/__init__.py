@@ -1,0 +1,1 @@
+"""The checks that engines and trainer compute the same log-probs, and the right ones."""

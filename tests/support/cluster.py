@@ -34,6 +34,7 @@ class Letters(Env):
 
 
 def wait_until(condition, timeout=60):
+    """Calls `condition` until its result is true, and returns that result."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -42,11 +43,15 @@ def wait_until(condition, timeout=60):
 
 
 def metric(actor, name, **labels):
+    """Returns the value of one of the actor's Prometheus metrics, or 0 if it has none yet."""
     return actor.registry.get_sample_value(f"instar_{name}", labels) or 0
 
 
 def in_thread(load):
-    """Workers that share the test's memory. They end when their link closes."""
+    """Returns a function that starts a pool's worker on a thread, where it shares the test's memory.
+
+    The worker ends when its link closes.
+    """
 
     def start(end):
         threading.Thread(target=lambda: Worker(end, load, lambda: None).run(), daemon=True).start()
@@ -56,6 +61,8 @@ def in_thread(load):
 
 
 class Cluster:
+    """A run's services. By service id, `actors` has each actor, and `lives` the future of its `run()`."""
+
     def __init__(self, address, folder):
         self.address = address
         self.folder = folder
@@ -65,18 +72,23 @@ class Cluster:
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
 
     def add(self, service_id, kind, *args):
-        actor = self.actors[service_id] = kind(Placement(self.address, service_id), *args)
-        life = self.lives[service_id] = asyncio.run_coroutine_threadsafe(actor.run(), self.loop)
-        wait_until(lambda: actor.state == "up" or (life.done() and life.result()))
+        """Starts `kind(placement, *args)`, and returns the actor once it is up."""
+        actor = kind(Placement(self.address, service_id), *args)
+        self.actors[service_id] = actor
+        life = asyncio.run_coroutine_threadsafe(actor.run(), self.loop)
+        self.lives[service_id] = life
+        wait_until(lambda: actor.state == "up" or (life.done() and life.result()))  # raises if the start failed
         return actor
 
     def add_engine(self, service_id="engine-0", model=None, kind=BuiltinEngine, processor=None, **settings):
+        """Starts an engine service, and returns its engine."""
         # Other weights than the trainer's, so that nothing matches unless the push works.
         engine = kind(tiny_model(seed=99) if model is None else model, processor or tiny_tokenizer(), **settings)
         self.add(service_id, EngineService, lambda: engine)
         return engine
 
     def start(self, env, engines=1, processor=None, **agent_settings):
+        """Starts every service but the trainer, with an Env or ChatAgent class as the agent. Returns the engines."""
         self.add("router", Router)
         self.add("broadcaster", Broadcaster)
         settings = AgentConfig("unused", **agent_settings)
@@ -86,7 +98,7 @@ class Cluster:
         return [self.add_engine(f"engine-{index}") for index in range(engines)]
 
     def train(self, config):
-        """The stock trainer, with the config's own services. Returns the lines of its metrics."""
+        """Runs the stock trainer, with the config's own services. Returns the lines of its metrics."""
         if not self.actors:
             for name, module in {"router": router, "broadcaster": broadcaster}.items():
                 self.add(name, module.build, config)
@@ -99,16 +111,19 @@ class Cluster:
         return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
 
     def connect(self, **settings):
-        url, name, token = self.address.url, self.address.run, self.address.credentials.token
-        return instar.connect(url, name=name, token=token, **{"dir": self.folder, "timeout": 60} | settings)
+        """Joins the run as its trainer. `settings` are arguments of `instar.connect`."""
+        address = self.address
+        settings = {"dir": self.folder, "timeout": 60} | settings
+        return instar.connect(address.url, name=address.run, token=address.credentials.token, **settings)
 
     def kill(self, service_id):
-        """Ends it with no drain and no last word."""
+        """Ends a service as a crash would, with no drain and no last heartbeat."""
         actor = self.actors.pop(service_id)
         asyncio.run_coroutine_threadsafe(actor.bus.close(), self.loop).result(10)
         self.lives.pop(service_id).cancel()
 
     def close(self):
+        """Asserts that no service has crashed, and ends them all."""
         for life in self.lives.values():
             assert not life.done() or life.result() is None
         for life in self.lives.values():

@@ -19,6 +19,7 @@ SKIPPED = {"skipped norm": NORM, "skipped expert": EXPERT}
 
 
 def tied_moe(seed=0):
+    """Returns a tiny mixture of experts whose head is tied to its embedding."""
     sizes = {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 64, "num_experts": 8}
     return tiny_model("qwen3_moe", seed, **sizes, tie_word_embeddings=True, initializer_range=0.1)
 
@@ -32,7 +33,9 @@ def assert_stops_the_run(cluster, fault, plant):
         version = run.publish(policy)
         plant()
         weight = policy.model.get_parameter(changed).data
-        row = weight[5, -1] if weight.ndim == 3 else weight[-1] if weight.ndim == 2 else weight
+        if weight.ndim == 3:  # fused experts
+            weight = weight[5]
+        row = weight[-1] if weight.ndim == 2 else weight
         bits = row.bfloat16()
         bits.view(torch.int16)[[3, 7]] += torch.tensor([1, -1], dtype=torch.int16)  # a plain sum would stay the same
         row.copy_(bits)

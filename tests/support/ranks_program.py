@@ -15,7 +15,10 @@ from instar.weights import ranks, shards
 
 
 def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, **settings):
-    """SGD with a rate of 1, so that the saved weights show the gradient. Its momentum is state to restore."""
+    """Trains one step, saves the weights and a checkpoint in `folder`, and returns what the ranks saw.
+
+    It uses SGD with a rate of 1, so that the saved weights show the gradient. The momentum is state to restore.
+    """
     torch.manual_seed(0)
     policy = Policy.load(model, **{"dtype": "float32", "loader": "transformers"} | settings)
     optimizer = torch.optim.SGD(policy.parameters(), lr=1, momentum=0.5, foreach=False)
@@ -24,13 +27,14 @@ def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, **
     if restore:
         policy.load_checkpoint(restore, optimizer)
     sizes = []
-    for part in policy.pack(batch, max_tokens=max_tokens):
-        scores = policy.forward(part, entropy=policy.value_head is not None)
-        loss = policy_loss(logprobs := scores.logprobs, part, batch.rewards - 1.5, torch.ones_like(logprobs))
+    for micro_batch in policy.pack(batch, max_tokens=max_tokens):
+        scores = policy.forward(micro_batch, entropy=policy.value_head is not None)
+        logprobs = scores.logprobs
+        loss = policy_loss(logprobs, micro_batch, batch.rewards - 1.5, torch.ones_like(logprobs))
         if scores.values is not None:
-            loss = loss + token_mean((scores.values - 1) ** 2 + scores.entropy, part)
+            loss = loss + token_mean((scores.values - 1) ** 2 + scores.entropy, micro_batch)
         loss.backward()
-        sizes.append(part.layout.input_ids.numel() if len(logprobs) else 0)
+        sizes.append(micro_batch.layout.input_ids.numel() if len(logprobs) else 0)
     norm = policy.step(optimizer)
     policy.save(folder / "final")
     policy.save_checkpoint(folder / "checkpoint", optimizer)
@@ -44,11 +48,15 @@ def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, **
 
 
 def weights_in(folder):
+    """Returns the weights that `train` saved in this folder."""
     return load_file(Path(folder) / "final" / "model.safetensors")
 
 
 def place_of(rank, count):
-    """With too few GPUs, all ranks take the first. NCCL allows that if each claims to be on a host of its own."""
+    """Returns the environment variables that place a rank.
+
+    With too few GPUs, all ranks take the first. NCCL allows that if each claims to be on a host of its own.
+    """
     if 0 < torch.cuda.device_count() < count:
         apart = {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         return {"RANK": str(rank), "LOCAL_RANK": "0"} | apart
@@ -56,12 +64,18 @@ def place_of(rank, count):
 
 
 def train_on_ranks(count, folder, cases, program=__file__, device="cpu"):
-    """Returns each case's result."""
+    """Runs `program` on `count` ranks. `cases` has `train`'s arguments by name, and the result has its results."""
     folder.mkdir(exist_ok=True)
     (folder / "cases").write_bytes(pickle.dumps(cases))
-    shared = {"WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
-    shared |= {"INSTAR_RENDEZVOUS": f"file://{folder}/store", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"PYTHONPATH": os.pathsep.join(sys.path)} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    shared = {
+        "WORLD_SIZE": str(count),
+        "OMP_NUM_THREADS": "1",
+        "INSTAR_RENDEZVOUS": f"file://{folder}/store",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    if device == "cpu":
+        shared["CUDA_VISIBLE_DEVICES"] = ""
     processes = [
         subprocess.Popen([sys.executable, program, folder], env=os.environ | shared | place_of(rank, count))
         for rank in range(count)
@@ -75,14 +89,14 @@ def train_on_ranks(count, folder, cases, program=__file__, device="cpu"):
 
 
 def main():
+    """Runs one rank of `train_on_ranks`."""
     folder = Path(sys.argv[1])
     shards.BUCKET_BYTES = 10_000
-    results = {
-        name: train(folder / name, **case) for name, case in pickle.loads((folder / "cases").read_bytes()).items()
-    }
+    cases = pickle.loads((folder / "cases").read_bytes())
+    results = {name: train(folder / name, **case) for name, case in cases.items()}
     if ranks.rank() == 0:
         (folder / "results").write_bytes(pickle.dumps(results))
-    ranks.gather(None)
+    ranks.gather(None)  # no rank leaves before the results are written
     os._exit(0)
 
 

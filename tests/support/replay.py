@@ -13,7 +13,7 @@ from tiny import tiny_tokenizer
 
 
 def sampled_batch(model):
-    """Eight replies from the built-in engine, with their routes."""
+    """Returns a batch of eight replies from the built-in engine, with their routes."""
 
     async def sample():
         engine = BuiltinEngine(model, tiny_tokenizer())
@@ -25,16 +25,19 @@ def sampled_batch(model):
 
 
 def plain_routes(model, token_ids):
+    """Returns the experts that the model's own forward pass chooses for each token."""
     routing = Routing(model)
     model(torch.tensor([token_ids]))
     return routing.used().numpy()
 
 
 def routers_of(policy):
+    """Returns the weight of each expert layer's router."""
     return [router_of(block).weight for block in expert_blocks(policy.model).values()]
 
 
 def nudge_routers(policy):
+    """Adds enough noise to the routers that some tokens go to other experts."""
     torch.manual_seed(0)
     for weight in routers_of(policy):
         weight.data += 0.15 * weight.data.std() * torch.randn_like(weight)

@@ -11,28 +11,40 @@ from instar_protocol.errors import InstarError, describe
 
 
 def free_bytes(device: torch.device, root: Path = Path("/")) -> int:
-    """In host memory, the limit of this process's control group counts too."""
+    """Returns the free memory of a GPU or of the host, whose /proc and /sys are looked up below `root`.
+
+    A pod or a Slurm job is killed at its own limit, whatever the machine has. So on the host, the limits of this
+    process's control group and of its parents count too.
+    """
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        free_on_gpu, _ = torch.cuda.mem_get_info(device)
+        return free_on_gpu
     free: int = psutil.virtual_memory().available
-    with contextlib.suppress(OSError):  # a pod or a Slurm job is killed at its own limit, whatever the machine has
-        group = root / "sys/fs/cgroup" / (root / "proc/self/cgroup").read_text().split("::")[-1].strip("/\n")
+    with contextlib.suppress(OSError):
+        membership = (root / "proc/self/cgroup").read_text()  # such as "0::/job/step"
+        group = root / "sys/fs/cgroup" / membership.split("::")[-1].strip("/\n")
         for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError, KeyError):  # none is set, or it reads "max"
-                limit = int((folder / "memory.max").read_text())
-                used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                free = min(free, limit - int(used["anon"]) - int(used["shmem"]))  # cached files give way
+            with contextlib.suppress(OSError, ValueError, KeyError):  # no limit is set, or it reads "max"
+                free = min(free, _free_in_control_group(folder))
     return free
 
 
+def _free_in_control_group(folder: Path) -> int:
+    limit = int((folder / "memory.max").read_text())
+    used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    return limit - int(used["anon"]) - int(used["shmem"])  # cached files give way
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's CUDA allocator has a type for that. Its CPU allocator, the driver and NCCL have words."""
-    has_the_words = re.search("out of memory|can't allocate memory", str(error), re.IGNORECASE)
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(has_the_words)
+    """Returns whether an error means that the host or a GPU had no memory left."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    # Only torch's CUDA allocator has a type for that. Its CPU allocator, the driver and NCCL say so in words.
+    return bool(re.search("out of memory|can't allocate memory", str(error), re.IGNORECASE))
 
 
 def describe_push_failure(error: BaseException) -> str:
-    """An engine's error in a push, with the settings that help if it was for lack of memory."""
+    """Describes an engine's error in a push, with the settings that help if it was for lack of memory."""
     if isinstance(error, InstarError) or not is_out_of_memory(error):
         return describe(error)
     return (

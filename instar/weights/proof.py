@@ -13,25 +13,26 @@ from instar_protocol.errors import InstarError
 # A prime, so that rows or tensors which swap places land in other columns.
 _COLUMNS = 509
 _WORD_BYTES = 8
+_MIXING_SHIFT = 29
 _NAMES_SHOWN = 5
 
 
 class WrongWeights(InstarError):
-    """An engine took a whole push and does not hold it. That is a bug, so trying again would not help."""
+    """An engine received a whole push, and its model has other weights. That is a bug, so a retry would not help."""
 
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """An int64 scalar of the tensor's bits and their order, made in one pass on the tensor's own device.
+    """Returns an int64 scalar of the tensor's bits and their order, made in one pass on the tensor's own device.
 
     A plain sum would not do. An update moves a few bfloat16 values by one step, as many up as down.
     """
     sums = _column_sums(tensor)
-    mixed = sums ^ (sums >> 29)  # the product carries a change only upwards, so bring the high bits down too
+    mixed = sums ^ (sums >> _MIXING_SHIFT)  # the product carries a change only upwards, so bring high bits down too
     return (mixed * _column_weights(tensor.device)).sum()
 
 
 def _column_sums(tensor: torch.Tensor) -> torch.Tensor:
-    """With the tensor's 64-bit words laid out in rows of `_COLUMNS`."""
+    """Lays the tensor's 64-bit words out in rows of `_COLUMNS`, and returns the sum of the rows: [_COLUMNS]."""
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
     if len(data) % _WORD_BYTES or data.storage_offset() % _WORD_BYTES or not len(data):
         data = torch.cat([data, data.new_zeros(_WORD_BYTES - len(data) % _WORD_BYTES)])
@@ -44,6 +45,7 @@ def _column_sums(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _column_weights(device: torch.device) -> torch.Tensor:
+    """Returns odd numbers [_COLUMNS] that are the same in every process."""
     weights = torch.randint(2**62, (_COLUMNS,), generator=torch.Generator().manual_seed(0), device="cpu")
     return (2 * weights + 1).to(device)
 
@@ -63,7 +65,7 @@ class ReadBack:
         self._expected.append(_column_sums(pushed.to(target.device, target.dtype)))
 
     def matches(self) -> list[bool]:
-        """For each expectation in order, whether its target meets it now."""
+        """Returns for each call of `expect`, in order, whether its target now has the pushed values."""
         if not self._targets:
             return []
         # All are compared at once, since a mixture of experts has tens of thousands and each GPU kernel costs a launch.
@@ -79,7 +81,7 @@ class ReadBack:
 
 
 def some_of(names: list[str]) -> str:
-    """The first few distinct names, for a message."""
+    """Joins the first few distinct names, for a message."""
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - _NAMES_SHOWN} more" if len(distinct) > _NAMES_SHOWN else ""
     return ", ".join(distinct[:_NAMES_SHOWN]) + more

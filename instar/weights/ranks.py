@@ -1,4 +1,4 @@
-"""The trainer's processes. With one, which needs no process group, each function here is trivial."""
+"""The trainer's processes. A single process needs no process group, and each function here is then trivial."""
 
 import functools
 import os
@@ -12,7 +12,8 @@ from instar_protocol.errors import InstarError
 
 T = TypeVar("T")
 
-# Followers wait here while rank 0 waits for rollouts, which has timeouts of its own. A death ends it at once.
+# The other ranks wait here while rank 0 waits for rollouts, which has timeouts of its own.
+# A rank's death ends the wait at once.
 _CONTROL_TIMEOUT = timedelta(days=1)
 
 
@@ -20,31 +21,37 @@ def join() -> None:
     """Forms the default process group from torchrun's variables, unless the program has made its own."""
     if dist.is_initialized() or not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return
-    gpus, place = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-    if gpus and place >= gpus:
-        raise InstarError(f"each trainer rank needs a GPU of its own, and this machine shows {gpus}")
+    gpus = torch.cuda.device_count()
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
     if gpus:
-        torch.cuda.set_device(place)
-    backend = "nccl" if gpus else "gloo"  # by its plain name: torch and AutoModel choose code paths by it
-    meeting = os.environ.get("INSTAR_RENDEZVOUS", "env://")
-    dist.init_process_group(backend, meeting, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
+        if local_rank >= gpus:
+            raise InstarError(f"each trainer rank needs a GPU of its own, and this machine shows {gpus}")
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group(
+        backend="nccl" if gpus else "gloo",  # by its plain name: torch and AutoModel choose code paths by it
+        init_method=os.environ.get("INSTAR_RENDEZVOUS", "env://"),
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+    )
 
 
 def joined() -> bool:
-    """Whether there is a process group, even one of a single rank. Models are then sharded over it."""
+    """Returns whether there is a process group, even one of a single rank. Models are then sharded over it."""
     return dist.is_initialized()
 
 
 def rank() -> int:
+    """Returns this process's rank among the trainer's."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def count() -> int:
+    """Returns the number of the trainer's ranks (the world size)."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def broadcast(value: Any = None) -> Any:
-    """Rank 0's value."""
+    """Returns rank 0's value on every rank. Every rank must call."""
     box = [value]
     if count() > 1:
         dist.broadcast_object_list(box, group=_control_group())
@@ -52,7 +59,7 @@ def broadcast(value: Any = None) -> Any:
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value. No rank returns before all have called."""
+    """Returns every rank's value, in the order of the ranks. No rank returns before all have called."""
     values = [value] * count()
     if count() > 1:
         dist.all_gather_object(values, value, group=_control_group())
@@ -61,4 +68,5 @@ def gather(value: T) -> list[T]:
 
 @functools.cache
 def _control_group() -> Any:
+    """Returns the group for Python objects, which keeps them and long waits off the GPUs."""
     return dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)

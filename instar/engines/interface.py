@@ -17,8 +17,10 @@ class EngineStats:
 
 
 class Engine(Protocol):
+    """One replica of the model. A push calls `stage_weights`, `pause`, `load_weights` and `resume`, in that order."""
+
     version: int | None  # of the weights; with None the engine samples nothing, and requests wait
-    gpus: list[str | None]  # one entry for each rank that receives shards
+    gpus: list[str | None]  # for each rank that receives a push: its GPU's UUID, or None on a CPU
     keeps_kv: bool  # whether running requests keep their keys and values across a push
     has_experts: bool  # whether requests may set `experts_from`
     takes_images: bool
@@ -33,26 +35,31 @@ class Engine(Protocol):
         """
 
     def check_weights(self, tensors: list[TensorSpec]) -> None:
-        """Raises InstarError, naming the tensor, unless these are exactly the weights that it holds."""
+        """Raises InstarError, naming the tensor, unless these are exactly the engine's tensors."""
 
     async def keep_loaded_weights(self) -> None:
-        """Serves the weights that it started with as version 0, in place of waiting for a push."""
+        """Serves the weights that the engine started with as version 0, in place of waiting for a push."""
 
     async def prepare_for_pushes(self) -> None:
-        """Comes once, before the first. Raises InstarError, naming the tensor, if a push could not be proved."""
+        """Runs once, before any push. Raises InstarError, naming the tensor, if a push could not be proved."""
 
     async def stage_weights(self, plan: PushPlan, first_rank: int, staging: Staging) -> bool:
-        """Receives a push beside the weights that it goes on serving. Returns False if it has no room."""
+        """Receives a push into a second copy, while sampling goes on. Returns False if it did not, as without room.
+
+        The engine's ranks have consecutive numbers in the push group, from `first_rank` on.
+        """
 
     async def pause(self) -> None:
         """Returns once no token is being sampled. Open requests stay open, and new ones wait."""
 
     async def load_weights(self, plan: PushPlan, first_rank: int) -> None:
-        """While paused, takes the staged push, or else receives it, and reads its weights back.
+        """While paused, writes the push into the model and reads it back. A push that is not staged is received now.
 
-        If that breaks off or they differ, `version` is None.
+        If the push breaks off, or the model has other weights than were pushed, `version` is None.
         """
 
-    async def resume(self) -> None: ...
+    async def resume(self) -> None:
+        """Ends a pause. Sampling goes on if the engine has a version."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Stops the engine's threads and processes."""

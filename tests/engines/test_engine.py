@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from engine_contract import PROMPT, EngineContract, complete, gaps, push, request, served_model
 from instar.engines.builtin.engine import BuiltinEngine
-from instar.engines.builtin.sequence import Sequence, sample
+from instar.engines.builtin.sampling import sample
+from instar.engines.builtin.sequence import Sequence
 from instar.weights import shards
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Tokens

@@ -1,4 +1,4 @@
-"""What every Engine must do. Weights arrive by a real push, and results are held to plain Transformers."""
+"""What every Engine must do. Weights arrive by a real push, and results are checked against plain Transformers."""
 
 import asyncio
 import itertools

@@ -1,4 +1,4 @@
-"""Ranks of a push as processes of their own, which a test orders about."""
+"""Ranks of a push as processes of their own, which run a test's commands."""
 
 import multiprocessing
 import os

@@ -1,7 +1,7 @@
 """Attention over the slots of the prefix cache, registered with Transformers as an attention backend."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,18 @@ BACKEND = "instar_prefix_cache"
 _CALL_COST = {"cpu": 4_000, "cuda": 4_000_000}
 
 
+class LayerCache(NamedTuple):
+    """One layer's part of the key-value cache."""
+
+    keys: torch.Tensor  # [capacity, kv_heads, head_size]
+    values: torch.Tensor  # [capacity, kv_heads, value_size]
+
+
 @dataclass
 class Span:
     """The rows that one sequence adds to a step: the last `rows` nodes of its path."""
 
-    path: np.ndarray
+    path: np.ndarray  # [tokens]: the slot of each of the sequence's tokens, up to the last new one
     rows: int
 
 
@@ -26,18 +33,20 @@ class Span:
 class Block:
     """Neighbouring spans that attend in one call, so that the slots which they share are read once."""
 
-    rows: slice
-    slots: torch.Tensor
-    on_path: torch.Tensor  # [rows, slots]
+    rows: slice  # of the step's rows
+    slots: torch.Tensor  # [slots]: every slot on the spans' paths, once
+    on_path: torch.Tensor  # [rows, slots]: whether the slot is on the path of the row's sequence
     distance: torch.Tensor  # [rows, slots]: the row's position minus the slot's
     _masks: dict[tuple[int | None, int], torch.Tensor] = field(default_factory=dict)
 
     def mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> torch.Tensor:
+        """Returns the additive causal mask, [repeats * rows, slots]. Layers with the same window share it."""
         if (window, repeats) not in self._masks:
-            seen = self.on_path & (self.distance >= 0)
+            visible = self.on_path & (self.distance >= 0)
             if window is not None:
-                seen &= self.distance < window
-            self._masks[window, repeats] = torch.where(seen, 0.0, -torch.inf).to(dtype).repeat(repeats, 1)
+                visible &= self.distance < window
+            additive = torch.where(visible, 0.0, -torch.inf).to(dtype)
+            self._masks[window, repeats] = additive.repeat(repeats, 1)
         return self._masks[window, repeats]
 
 
@@ -45,85 +54,109 @@ class Block:
 class Step:
     """What the attention layers need in one forward pass."""
 
-    storage: dict[int, tuple[torch.Tensor, torch.Tensor]]  # by layer: keys and values, [slots, heads, size]
-    capacity: int
-    windows: list[int | None]  # by layer
-    row_slots: torch.Tensor
-    blocks: list[Block]
+    storage: dict[int, LayerCache]  # by layer; each layer allocates its entry in the first pass
+    capacity: int  # of the cache, in slots
+    windows: list[int | None]  # by layer: how many positions a token sees, or None for all
+    row_slots: torch.Tensor  # [rows]: where each row's key and value go
+    blocks: list[Block]  # together they cover the rows, in order
 
 
 def plan_blocks(spans: list[Span], positions: np.ndarray, device: torch.device) -> list[Block]:
-    """Joins spans for as long as the pairs that are computed in vain cost less than another call."""
-    runs: list[list[Span]] = []
-    rows = slots = wasted = 0
-    for span in spans:
-        shared = 0
-        if runs:
-            previous = runs[-1][-1].path[: len(span.path)]
-            shared = int(np.count_nonzero(previous == span.path[: len(previous)]))
-        new_slots = len(span.path) - shared
-        wasted += rows * new_slots + span.rows * (slots - shared)
-        if runs and wasted <= _CALL_COST.get(device.type, 0):
-            runs[-1].append(span)
-            rows, slots = rows + span.rows, slots + new_slots
-        else:
-            runs.append([span])
-            rows, slots, wasted = span.rows, len(span.path), 0
-
-    blocks: list[Block] = []
-    for run in runs:
-        blocks.append(_block(run, blocks[-1].rows.stop if blocks else 0, positions, device))
+    """Divides a step's spans into attention calls. `positions` [capacity] has each slot's position in its sequence."""
+    blocks = []
+    first_row = 0
+    for neighbours in _join_spans(spans, _CALL_COST.get(device.type, 0)):
+        block = _make_block(neighbours, first_row, positions, device)
+        blocks.append(block)
+        first_row = block.rows.stop
     return blocks
 
 
-def _block(spans: list[Span], first_row: int, positions: np.ndarray, device: torch.device) -> Block:
-    slots, columns = np.unique(np.concatenate([span.path for span in spans]), return_inverse=True)
-    on_path = np.zeros((len(spans), len(slots)), bool)
-    on_path[np.repeat(np.arange(len(spans)), [len(span.path) for span in spans]), columns] = True
-    row_spans = np.repeat(np.arange(len(spans)), [span.rows for span in spans])
-    row_slots = np.concatenate([span.path[-span.rows :] for span in spans])
+def _join_spans(spans: list[Span], call_cost: int) -> list[list[Span]]:
+    """Joins neighbours for as long as the query-key pairs that get masked out cost less than another call."""
+    joined: list[list[Span]] = []
+    rows = slots = wasted_pairs = 0  # of the last list in `joined`
+    for span in spans:
+        if joined:
+            previous_path = joined[-1][-1].path[: len(span.path)]
+            shared_slots = int(np.count_nonzero(previous_path == span.path[: len(previous_path)]))
+            new_slots = len(span.path) - shared_slots
+            # The earlier rows would meet this span's new slots, and this span's rows the slots off its path.
+            wasted_pairs += rows * new_slots + span.rows * (slots - shared_slots)
+            if wasted_pairs <= call_cost:
+                joined[-1].append(span)
+                rows += span.rows
+                slots += new_slots
+                continue
+        joined.append([span])
+        rows = span.rows
+        slots = len(span.path)
+        wasted_pairs = 0
+    return joined
 
-    def tensor(array: np.ndarray) -> torch.Tensor:
+
+def _make_block(spans: list[Span], first_row: int, positions: np.ndarray, device: torch.device) -> Block:
+    def on_device(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(device)
 
-    distance = tensor(positions[row_slots]).int()[:, None] - tensor(positions[slots]).int()
-    rows = slice(first_row, first_row + len(row_slots))
-    return Block(rows, tensor(slots), tensor(on_path)[tensor(row_spans)], distance)
+    span_indices = np.arange(len(spans))
+    nodes = np.concatenate([span.path for span in spans])  # [nodes]: all paths, end to end
+    node_spans = np.repeat(span_indices, [len(span.path) for span in spans])  # [nodes]
+    slots, node_columns = np.unique(nodes, return_inverse=True)  # [slots], and each node's index in it
+    span_has_slot = np.zeros((len(spans), len(slots)), bool)
+    span_has_slot[node_spans, node_columns] = True
+
+    row_spans = np.repeat(span_indices, [span.rows for span in spans])  # [rows]
+    row_slots = np.concatenate([span.path[-span.rows :] for span in spans])  # [rows]
+    row_positions = on_device(positions[row_slots]).int()
+    slot_positions = on_device(positions[slots]).int()
+    return Block(
+        rows=slice(first_row, first_row + len(row_slots)),
+        slots=on_device(slots),
+        on_path=on_device(span_has_slot)[on_device(row_spans)],
+        distance=row_positions[:, None] - slot_positions,
+    )
 
 
 def _attend(
     module: Any,
-    query: torch.Tensor,  # [1, heads, rows, size], like key and value
-    key: torch.Tensor,
-    value: torch.Tensor,
+    query: torch.Tensor,  # [1, heads, rows, head_size]
+    key: torch.Tensor,  # [1, kv_heads, rows, head_size]
+    value: torch.Tensor,  # [1, kv_heads, rows, value_size]
     attention_mask: None,
     *,
     cache_step: Step,
     scaling: float | None = None,
-    **_: Any,
+    **unused: Any,
 ) -> tuple[torch.Tensor, None]:
-    step, layer = cache_step, module.layer_idx
-    heads, kv_heads = query.shape[1], key.shape[1]
-    if layer not in step.storage:
-        step.storage[layer] = (
-            key.new_empty(step.capacity, kv_heads, key.shape[-1]),
-            value.new_empty(step.capacity, kv_heads, value.shape[-1]),
-        )
-    keys, values = step.storage[layer]
-    keys.index_copy_(0, step.row_slots, key[0].transpose(0, 1))
-    values.index_copy_(0, step.row_slots, value[0].transpose(0, 1))
+    """Stores the rows' keys and values in the cache, and lets each row attend to its path.
 
+    Returns the output, [1, rows, heads, value_size], and None where Transformers expects attention weights.
+    """
+    layer = module.layer_idx
+    _, heads, _, head_size = query.shape
+    _, kv_heads, _, value_size = value.shape
+    if layer not in cache_step.storage:
+        cache_step.storage[layer] = LayerCache(
+            keys=key.new_empty(cache_step.capacity, kv_heads, head_size),
+            values=value.new_empty(cache_step.capacity, kv_heads, value_size),
+        )
+    cache = cache_step.storage[layer]
+    cache.keys.index_copy_(0, cache_step.row_slots, key[0].transpose(0, 1))
+    cache.values.index_copy_(0, cache_step.row_slots, value[0].transpose(0, 1))
+
+    # Query heads that share a key head become more rows of that head, so that no key is copied for each.
+    repeats = heads // kv_heads
     outputs = []
-    for block in step.blocks:
-        # Query heads that share a key head become more rows of it, so that no key is copied for each.
+    for block in cache_step.blocks:
         output = scaled_dot_product_attention(
-            query[:, :, block.rows].reshape(1, kv_heads, -1, query.shape[-1]),
-            keys.index_select(0, block.slots).transpose(0, 1)[None],
-            values.index_select(0, block.slots).transpose(0, 1)[None],
-            block.mask(step.windows[layer], heads // kv_heads, query.dtype),
+            query[:, :, block.rows].reshape(1, kv_heads, -1, head_size),  # [1, kv_heads, repeats * rows, head_size]
+            cache.keys.index_select(0, block.slots).transpose(0, 1)[None],  # [1, kv_heads, slots, head_size]
+            cache.values.index_select(0, block.slots).transpose(0, 1)[None],  # [1, kv_heads, slots, value_size]
+            block.mask(cache_step.windows[layer], repeats, query.dtype),
             scale=scaling,
         )
-        outputs.append(output.reshape(1, heads, -1, value.shape[-1]).transpose(1, 2))
+        outputs.append(output.reshape(1, heads, -1, value_size).transpose(1, 2))  # [1, rows, heads, value_size]
     return torch.cat(outputs, dim=1), None
 
 

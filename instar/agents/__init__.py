@@ -1,4 +1,8 @@
-"""What an agent file imports. docs/agents.md describes the contract."""
+"""What an agent file imports. docs/agents.md describes the contract.
+
+There are two kinds of agent. With an `Env`, Instar owns the loop and asks the agent to judge each reply. A
+`ChatAgent` owns its loop and calls the model through OpenAI's or Anthropic's SDK. Both report a `Result`.
+"""
 
 from instar.agents.chat.agent import ChatAgent, ChatAgentRunner, ChatContext
 from instar.agents.env import Env, StepEnvRunner

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from typing import Any
 
-from instar.agents.result import Result, to_number, to_plain
+from instar.agents.result import Result, score_of, to_number, to_plain
 from instar.agents.runner import EpisodeError, Rollout, Runner, call_user
 from instar.data.prompts import is_messages
 from instar.sampling_params import SamplingParams
@@ -12,25 +12,55 @@ from instar.tokens.conversation import Conversation
 from instar.tokens.images import image_bytes, place_images
 from instar.tokens.token_tree import to_segments
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Episode, StopReason
+from instar_protocol.messages import Episode, Prompt, StopReason
 
 
 class Env:
-    """One instance plays one episode. Each method may be `async def` or a plain `def`."""
+    """An environment that judges the model's replies and says what the model sees next.
+
+    Subclass it, define `step`, and export `AgentRunner = StepEnvRunner(MyEnv)` from the agent file.
+
+    Each episode gets a new instance, made without arguments. Each method may be `async def` or a plain `def`. A
+    plain one runs in a thread, so it may block. An exception in any method fails the episode, which is then left
+    out of training.
+    """
 
     def reset(self, state: dict[str, Any]) -> Any:
-        """May return a state with another `observation`, which then opens the episode."""
+        """Runs before the first reply, and returns the state that opens the episode. Defining it is optional.
+
+        The state has these keys:
+            observation: The prompt, rendered by the chat template. Replace it to open the episode with other
+                text, which is used as it is, or with other chat messages.
+            label: The prompt's label.
+            row: The prompt's whole data row.
+        """
         return state
 
     def step(self, state: dict[str, Any]) -> Any:
-        """Judges one reply and returns a Result."""
+        """Judges one reply and returns a `Result`.
+
+        The state has these keys:
+            observation_text: The context that the model saw.
+            action_text: The reply, with special tokens and any stop string kept.
+            action_message: The reply as a chat message: clean `content`, and `reasoning_content` and
+                `tool_calls` if the reply has them.
+            label: The prompt's label.
+            row: The prompt's whole data row.
+            sampling_params: A copy of this turn's `SamplingParams`.
+        """
         raise InstarError(f"{type(self).__name__} must define step(state)")
 
     def close(self) -> Any:
-        """Runs however the episode ends."""
+        """Frees the episode's resources. It runs however the episode ends. Defining it is optional."""
 
 
 class StepEnvRunner(Runner):
+    """Plays episodes of an `Env`. An agent file exports one as `AgentRunner`.
+
+    Attributes:
+        env_cls: The subclass of `Env`, of which each episode gets a new instance.
+    """
+
     def __init__(self, env_cls: type[Env]) -> None:
         if not (isinstance(env_cls, type) and issubclass(env_cls, Env)):
             raise InstarError(f"StepEnvRunner takes a subclass of Env, not {env_cls!r}")
@@ -39,39 +69,43 @@ class StepEnvRunner(Runner):
         self.env_cls = env_cls
 
     async def run(self, rollout: Rollout) -> Episode:
+        """Plays one episode on a new environment, and closes that environment."""
         env = self.env_cls()
         try:
             return await _play(env, rollout)
         finally:
-            if type(env).close is not Env.close:
+            if type(env).close is not Env.close:  # the default does nothing, and is not worth a thread
                 await call_user(env.close)
 
 
 async def _play(env: Env, rollout: Rollout) -> Episode:
+    """Samples a reply and steps the environment in turn, until the environment or a limit ends the episode."""
     prompt = copy.deepcopy(rollout.task.prompt)  # the group's other episodes must not see this one's changes
-    given = {"label": prompt.label, "row": prompt.row}
-    params, max_length = rollout.sampling, rollout.max_length
+    conversation = await _reset(env, rollout, prompt)
 
-    conversation = Conversation(rollout.chat, prompt.content, prompt.tools)
-    await _reset(env, conversation, given)
-    if (length := conversation.context.length) >= max_length:
-        raise EpisodeError("prompt_too_long", f"a prompt has {length} tokens; the limit is {max_length}")
-
+    params = rollout.sampling
     info: dict[str, Any] = {}
     scores: list[float] = []
     stop_reason: StopReason | None = None
     while stop_reason is None:
-        sampling = rollout.bounded(params.checked(), conversation.context)
         observation_text = conversation.text
-        reply = await rollout.generate(conversation.context, sampling)
-        turn, text, message = conversation.add_reply(reply, sampling.temperature)
+        sampling = rollout.bounded(params.checked(), conversation.context)
+        tokens = await rollout.generate(conversation.context, sampling)
+        exchange = conversation.add_reply(tokens, sampling.temperature)
 
-        state = {"observation_text": observation_text, "action_text": text, "action_message": message}
-        result = await call_user(env.step, {**state, **given, "sampling_params": copy.deepcopy(params)})
+        state = {
+            "observation_text": observation_text,
+            "action_text": conversation.last_reply.with_stop_token,
+            "action_message": conversation.last_reply.message(),
+            "label": prompt.label,
+            "row": prompt.row,
+            "sampling_params": copy.deepcopy(params),
+        }
+        result = await call_user(env.step, state)
         if not isinstance(result, Result):
             raise InstarError(f"{type(env).__name__}.step must return a Result, not {result!r:.100}")
-        turn.reward = to_number(result.reward, "reward")
-        scores.append(turn.reward if result.score is None else to_number(result.score, "score"))
+        exchange.reward = to_number(result.reward, "reward")
+        scores.append(score_of(result, exchange.reward))
         info.update(to_plain(result.info or {}))
 
         if result.truncated:
@@ -83,19 +117,26 @@ async def _play(env: Env, rollout: Rollout) -> Episode:
         else:
             _observe(conversation, result)
             params = _next_params(params, result.sampling_params)
-            stop_reason = "max_length" if conversation.context.length >= max_length else None
+            if conversation.context.length >= rollout.max_length:
+                stop_reason = "max_length"
 
     segments, turns = to_segments(conversation.exchanges)
     reward = to_number(sum(turn.reward for turn in turns), "sum of rewards")
     return Episode(rollout.episode_id, reward, sum(scores), stop_reason, segments, turns, info)
 
 
-async def _reset(env: Env, conversation: Conversation, given: dict[str, Any]) -> None:
-    state = {"observation": conversation.text, **given}
-    returned = None if type(env).reset is Env.reset else await call_user(env.reset, state)
-    if returned is not None and not isinstance(returned, dict):
-        raise InstarError(f"{type(env).__name__}.reset must return a dict, not {returned!r:.100}")
-    opening: Any = (returned or state).get("observation", conversation.text)
+async def _reset(env: Env, rollout: Rollout, prompt: Prompt) -> Conversation:
+    """Resets the environment, and returns the conversation, ready for its first reply."""
+    conversation = Conversation(rollout.chat, prompt.content, prompt.tools)
+    state = {"observation": conversation.text, "label": prompt.label, "row": prompt.row}
+    if type(env).reset is not Env.reset:
+        returned = await call_user(env.reset, state)
+        if returned is not None and not isinstance(returned, dict):
+            raise InstarError(f"{type(env).__name__}.reset must return a dict, not {returned!r:.100}")
+        if returned:  # otherwise, reset may have changed the state in place
+            state = returned
+
+    opening: Any = state.get("observation", conversation.text)
     if is_messages(opening):
         conversation.set_prompt(place_images(opening, []))
         conversation.start()
@@ -104,12 +145,23 @@ async def _reset(env: Env, conversation: Conversation, given: dict[str, Any]) ->
     else:
         raise InstarError(f"reset's observation must be text or chat messages, not {opening!r:.100}")
 
+    length = conversation.context.length
+    if length >= rollout.max_length:
+        raise EpisodeError("prompt_too_long", f"a prompt has {length} tokens; the limit is {rollout.max_length}")
+    return conversation
+
 
 def _observe(conversation: Conversation, result: Result) -> None:
+    """Appends the result's observation and images to the conversation."""
     observation: Any = result.observation or ""
-    images = result.images if isinstance(result.images, list | tuple) else [result.images] * (result.images is not None)
+    images = result.images
+    if images is None:
+        images = []
+    elif not isinstance(images, list | tuple):
+        images = [images]
+
     if isinstance(observation, str):
-        conversation.add_text(observation, [*map(image_bytes, images)])
+        conversation.add_text(observation, [image_bytes(image) for image in images])
     elif is_messages(observation):
         conversation.add_messages(place_images(observation, images))
     else:
@@ -117,8 +169,11 @@ def _observe(conversation: Conversation, result: Result) -> None:
 
 
 def _next_params(current: SamplingParams, asked: SamplingParams | dict[str, Any] | None) -> SamplingParams:
+    """Returns the sampling settings with the changes that a `Result` asks for."""
     if isinstance(asked, SamplingParams):
         return asked.over(current)
-    if unknown := set(asked or ()) - {field.name for field in dataclasses.fields(current)}:
+    changes = asked or {}
+    unknown = set(changes) - {field.name for field in dataclasses.fields(current)}
+    if unknown:
         raise InstarError(f"sampling_params has no setting {', '.join(sorted(unknown))}")
-    return dataclasses.replace(current, **(asked or {}))
+    return dataclasses.replace(current, **changes)

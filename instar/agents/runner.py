@@ -19,12 +19,16 @@ from instar_protocol.messages import Episode, FailedEpisode, FailReason, Samplin
 
 
 class EpisodeError(InstarError):
+    """Fails an episode for a known `reason`, under which the run counts the failure."""
+
     def __init__(self, reason: FailReason, message: str) -> None:
         super().__init__(message)
         self.reason = reason
 
 
 class Generator(Protocol):
+    """An episode's way to the engines."""
+
     async def __call__(
         self,
         context: Context,
@@ -33,12 +37,26 @@ class Generator(Protocol):
         on_tokens: Callable[[Tokens], object] | None = None,
         seed: int | None = None,
     ) -> Tokens:
-        """Works from any event loop. `on_tokens` gets each chunk, on another thread."""
+        """Samples a reply to the context, and returns the whole reply. It may be awaited on any event loop.
+
+        `on_tokens` is called with each chunk of the reply as it arrives, on another thread.
+        """
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """All that a runner needs to play one episode."""
+    """All that a runner needs to play one episode.
+
+    Attributes:
+        episode_id: The id under which the episode is stored.
+        task: The prompt and settings, which all episodes of the group share.
+        chat: The model's tokenizer and chat template.
+        max_turns: The most replies that may train in the episode.
+        generate: Samples a reply.
+        raw_replies: Whether a `ChatAgent` gets its replies unparsed, with their special tokens.
+        image_sources: The folders and URL prefixes from which a `ChatAgent`'s requests may name images.
+        frozen: The same for the frozen model, if the run has one.
+    """
 
     episode_id: str
     task: Task
@@ -47,29 +65,37 @@ class Rollout:
     generate: Generator
     raw_replies: bool = False
     image_sources: Sequence[str] = ()
-    frozen: "Rollout | None" = None  # the same for the frozen model, if the run has one
+    frozen: "Rollout | None" = None
 
     @property
     def sampling(self) -> SamplingParams:
+        """A new copy of the task's sampling settings, in the form that agents read."""
         sampling = self.task.sampling
-        return SamplingParams(sampling.max_tokens, sampling.temperature, 1.0, list(sampling.stop))
+        return SamplingParams(sampling.max_tokens, sampling.temperature, top_p=1.0, stop=list(sampling.stop))
 
     @property
     def max_length(self) -> int:
-        return min(self.task.max_length, self.chat.context_limit or self.task.max_length)
+        """The most tokens in a context and its reply: the task's limit, or the model's if that is lower."""
+        if not self.chat.context_limit:
+            return self.task.max_length
+        return min(self.task.max_length, self.chat.context_limit)
 
     def bounded(self, sampling: Sampling, context: Context) -> Sampling:
-        """With the model's stop tokens, and no more tokens than fit behind the context."""
+        """Returns the settings with the model's stop tokens, and with no more tokens than fit after the context."""
         budget = min(sampling.max_tokens, self.max_length - context.length)
         return msgspec.structs.replace(sampling, max_tokens=budget, stop_token_ids=self.chat.stop_token_ids)
 
 
 class Runner(ABC):
+    """Plays episodes of one kind of agent. An agent file exports a runner as `AgentRunner`."""
+
     @abstractmethod
-    async def run(self, rollout: Rollout) -> Episode: ...
+    async def run(self, rollout: Rollout) -> Episode:
+        """Plays one episode. An exception fails that episode."""
 
 
 async def play(runner: Runner, rollout: Rollout) -> Episode | FailedEpisode:
+    """Plays one episode, and turns an exception into a failed episode."""
     try:
         return await runner.run(rollout)
     except EpisodeError as error:
@@ -79,15 +105,22 @@ async def play(runner: Runner, rollout: Rollout) -> Episode | FailedEpisode:
 
 
 async def call_user(method: Callable[..., Any], *args: Any) -> Any:
-    """A plain `def` may block, so it runs in a thread and the other episodes go on."""
-    result = method(*args) if inspect.iscoroutinefunction(method) else await asyncio.to_thread(method, *args)
-    return await result if inspect.isawaitable(result) else result
+    """Calls an agent's method, which may be `async def` or a plain `def`, and returns its result."""
+    if inspect.iscoroutinefunction(method):
+        return await method(*args)
+    # A plain function may block, so it runs in a thread and the other episodes go on.
+    result = await asyncio.to_thread(method, *args)
+    if inspect.isawaitable(result):  # for example, from a decorator around an `async def`
+        return await result
+    return result
 
 
 def load_runner(path: Path, name: str = "instar_agent") -> Runner:
+    """Imports an agent file as the module `name`, and returns its `AgentRunner`, or an instance if that is a class."""
     try:
-        exported = getattr(load_file(path, name), "AgentRunner", None)
-        runner = exported() if isinstance(exported, type) else exported
+        runner = getattr(load_file(path, name), "AgentRunner", None)
+        if isinstance(runner, type):
+            runner = runner()
     except (Exception, SystemExit) as error:
         raise InstarError(f"the agent file {path} failed to load:\n{users_traceback(error)}") from None
     if not isinstance(runner, Runner):

@@ -1,103 +1,154 @@
-"""One line of turns, kept both as text for the chat template and as the exchanges of a ledger."""
+"""An `Env`'s conversation: one line of turns, kept both as text and as a token tree."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from instar.tokens.chat import ChatFormat, Gallery, visible
 from instar.tokens.history import after_reply
 from instar.tokens.images import images_in
+from instar.tokens.messages import Message, Messages, Tools, as_messages
 from instar.tokens.replies import Parser, Reader, Reply
-from instar.tokens.template import Messages
 from instar.tokens.token_tree import Context, Exchange
 from instar_protocol.messages import Tokens
 
-_MARK = "\ufdd2"  # a noncharacter, which stands in for a reply
+_REPLY_MARK = "\ufdd2"  # a Unicode noncharacter, which stands in for a reply in rendered text
 
 
 class Conversation:
-    def __init__(self, chat: ChatFormat, prompt: str | Messages, tools: Messages | None) -> None:
-        self.context: Context  # what the model sees next, from `start` on
+    """Grows by a reply and an observation at a time, and tokenizes only the observations.
+
+    Call `start`, and then in turn `add_reply` and either `add_text` or `add_messages`. The text is needed for the
+    chat template, and the token tree for training. If the template rewrites an earlier turn, the two no longer
+    agree, and the conversation goes on in a new segment.
+
+    Attributes:
+        context: What the model sees next. `start` first sets it.
+        exchanges: The token tree's nodes, one for each reply so far.
+        last_reply: The latest reply, parsed. `add_reply` first sets it.
+    """
+
+    def __init__(self, chat: ChatFormat, prompt: str | Messages, tools: Tools | None) -> None:
+        self.context: Context
         self.exchanges: list[Exchange] = []
+        self.last_reply: Reply
         self._chat = chat
         self._tools = tools
         self._gallery: Gallery = {}
         self._messages: Messages = []  # up to the assistant's open turn
         self._rendered = ""  # those messages as the template writes them
-        self._opening: str | None = None  # text that the agent put in their place
-        self._open_turn = ""  # what the assistant has said since, with raw observations in between
-        self._reply: Reply  # its last
-        self._stop_text = ""  # the stop token that ended that
-        self._parent: Exchange | None = None
+        self._own_opening: str | None = None  # text that the agent put in their place, and the closed turns after it
+        self._open_turn = ""  # what the assistant has said since, with string observations in between
+        self._stop_text = ""  # the stop token that ended the last reply, until an observation follows
+        self._parent: Exchange | None = None  # the exchange that the next context goes on from
         self.set_prompt(prompt)
 
     @property
     def text(self) -> str:
-        """The open segment as text."""
+        """The current segment as text."""
         return visible(self._marked_text)
 
     @property
     def _marked_text(self) -> str:
-        return (self._opening or self._rendered) + self._open_turn + self._stop_text
+        """The same text with the invisible marks that `ChatFormat.encode` reads."""
+        closed_turns = self._own_opening or self._rendered
+        return closed_turns + self._open_turn + self._stop_text
 
     def set_prompt(self, prompt: str | Messages) -> None:
+        """Renders the prompt, before `start`. Without a chat template, a string is used as it is."""
         if isinstance(prompt, str) and not self._chat.has_template:
             self._rendered = prompt
         else:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            self._messages = self._chat.escape(messages)
+            self._messages = self._chat.escape(as_messages(prompt))
             self._rendered = self._chat.render(self._messages, self._tools, self._gallery)
 
     def start(self, opening: str | None = None) -> None:
-        """Tokenizes the prompt, or `opening` as it is in its place."""
-        if opening is not None and self.text in opening:  # keeps the data's spellings as text
-            self._opening = None if opening == self.text else opening.replace(self.text, self._rendered)
-        elif opening is not None:
-            self._opening = self._chat.bind(opening, images_in(self._messages), self._gallery)
-        self._go_on(None)
+        """Tokenizes the first context: the rendered prompt, or else the text `opening` as it is."""
+        prompt_text = self.text
+        if opening is not None and opening != prompt_text:
+            if prompt_text in opening:
+                # The marked form keeps special tokens that the data merely spells as text.
+                self._own_opening = opening.replace(prompt_text, self._rendered)
+            else:
+                self._own_opening = self._chat.bind(opening, images_in(self._messages), self._gallery)
+        self._start_segment()
 
-    def add_reply(self, tokens: Tokens, temperature: float) -> tuple[Exchange, str, dict[str, Any]]:
-        """Returns the exchange, its text with special tokens kept, and its parsed message."""
-        reply, _ = Reader(self._chat, Parser(self._chat, self.text, self._tools)).finish(tokens)
+    def add_reply(self, tokens: Tokens, temperature: float) -> Exchange:
+        """Records a reply to the current context, and returns its node in the token tree."""
+        parser = Parser(self._chat, self.text, self._tools)
+        reply = Reader(self._chat, parser).finish(tokens).reply
         exchange = Exchange(self.context, tokens, temperature)
         self.exchanges.append(exchange)
-        self._reply = reply
+        self.last_reply = reply
         self._open_turn += reply.raw
-        # No input may follow a placeholder that has no image.
-        dead_end = reply.stop_token == self._chat.image_token
-        self._parent, self._stop_text = (None, "") if dead_end else (exchange, reply.stop_token)
-        return exchange, reply.raw + reply.stop_token, reply.message()
+        if reply.stop_token == self._chat.image_token:
+            # No input may follow a placeholder that has no image, so the next context starts a new segment.
+            self._parent = None
+            self._stop_text = ""
+        else:
+            self._parent = exchange
+            self._stop_text = reply.stop_token
+        return exchange
 
     def add_text(self, text: str, images: Sequence[bytes] = ()) -> None:
+        """Appends text as it is, right after the last reply. The text needs a placeholder for each image."""
         text = self._chat.bind(text, images, self._gallery)
-        self._open_turn, self._stop_text = self._open_turn + self._stop_text + text, ""
-        self._go_on(text)
+        self._open_turn += self._stop_text + text
+        self._stop_text = ""
+        self._extend_segment(text)
 
     def add_messages(self, messages: Messages) -> None:
-        """Closes the assistant's turn as the template does, and adds messages up to its next turn."""
-        chat, earlier, before, added = self._chat, self._messages, self._rendered, self._chat.escape(messages)
-        alone = self._open_turn == self._reply.raw
-        # Some templates write a tool's result only after a call that they wrote themselves.
-        structured = alone and self._reply.calls and self._opening is None
-        said = chat.escape(self._reply.message()) if structured else {"role": "assistant", "content": self._open_turn}
-        self._messages = [*earlier, said, *added]
-        self._rendered = chat.render(self._messages, self._tools, self._gallery)
+        """Closes the assistant's turn as the template does, and appends messages up to the assistant's next turn."""
+        earlier_messages = self._messages
+        earlier_text = self._rendered
+        added = self._chat.escape(messages)
+        self._messages = [*earlier_messages, self._open_turn_as_message(), *added]
+        self._rendered = self._chat.render(self._messages, self._tools, self._gallery)
 
-        new: str | None = None  # stays None if the template rewrote history, for example to drop reasoning
-        if self._opening is not None:
-            # The template cannot write the agent's own opening again, so take only what follows the reply.
-            marked = [*earlier, {"role": "assistant", "content": _MARK}, *added]
-            closing = chat.render(marked, self._tools, self._gallery).partition(_MARK)[2]
-            self._opening += self._open_turn + closing
-            new = closing.removeprefix(self._stop_text)
-        elif self._rendered.startswith(before + self._open_turn + self._stop_text):
-            new = self._rendered[len(before + self._open_turn + self._stop_text) :]
-        elif alone and self._rendered.startswith(before):
-            new = after_reply(chat, self._rendered, len(before), self._reply, self._tools)
-        self._open_turn = self._stop_text = ""
-        self._go_on(new)
-
-    def _go_on(self, new: str | None) -> None:
-        if new is None or self._parent is None:
-            self.context = self._chat.encode(self._marked_text, self._gallery)
+        new_text: str | None
+        if self._own_opening is None:
+            new_text = self._text_after_open_turn(earlier_text)
         else:
-            self.context = self._chat.encode(new, self._gallery, self._parent)
+            # The template cannot write the agent's own opening again, so take only what follows the reply.
+            marked = [*earlier_messages, {"role": "assistant", "content": _REPLY_MARK}, *added]
+            _, _, closing = self._chat.render(marked, self._tools, self._gallery).partition(_REPLY_MARK)
+            self._own_opening += self._open_turn + closing
+            new_text = closing.removeprefix(self._stop_text)
+
+        self._open_turn = ""
+        self._stop_text = ""
+        if new_text is None:
+            self._start_segment()
+        else:
+            self._extend_segment(new_text)
+
+    @property
+    def _open_turn_is_one_reply(self) -> bool:
+        return self._open_turn == self.last_reply.raw
+
+    def _open_turn_as_message(self) -> Message:
+        if self._open_turn_is_one_reply and self.last_reply.calls and self._own_opening is None:
+            # Some templates write a tool's result only after a call that they wrote themselves.
+            return self._chat.escape(self.last_reply.message())
+        return {"role": "assistant", "content": self._open_turn}
+
+    def _text_after_open_turn(self, earlier_text: str) -> str | None:
+        """Returns what the template has written after the sampled ids. `earlier_text` is its text up to the open turn.
+
+        Returns None if the template rewrote history, for example to drop reasoning.
+        """
+        tokenized = earlier_text + self._open_turn + self._stop_text
+        if self._rendered.startswith(tokenized):
+            return self._rendered.removeprefix(tokenized)
+        if self._open_turn_is_one_reply and self._rendered.startswith(earlier_text):
+            return after_reply(self._chat, self._rendered, len(earlier_text), self.last_reply, self._tools)
+        return None
+
+    def _start_segment(self) -> None:
+        """Tokenizes the whole text as a new root of the token tree."""
+        self.context = self._chat.encode(self._marked_text, self._gallery)
+
+    def _extend_segment(self, new_text: str) -> None:
+        """Tokenizes only the new text, if anything may follow the last reply."""
+        if self._parent is None:
+            self._start_segment()
+        else:
+            self.context = self._chat.encode(new_text, self._gallery, self._parent)

@@ -1,186 +1,347 @@
-"""From sampled ids to reasoning, text and tool calls, with the same result whether or not they stream."""
+"""From sampled ids to reasoning, text and tool calls, with the same result whether or not they stream.
+
+A `Parser` splits a reply's text into those three. A `Reader` decodes the ids as they arrive, and hands out only
+text that no later token can change.
+"""
 
 import bisect
 import contextlib
 import functools
+import itertools
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
 
 from instar.tokens.chat import ChatFormat, any_of
-from instar.tokens.template import COMMON_TAGS, Messages
+from instar.tokens.messages import Message, Tools
+from instar.tokens.template import COMMON_TAGS, PROBE_CALL, PROBE_TOOLS, PROBE_TURNS
+from instar_protocol.errors import InstarError
 from instar_protocol.messages import Tokens
 
-_BROKEN = (ValueError, KeyError, TypeError, RecursionError)  # a policy that is still learning writes anything
-_START = "\ufdd4"
+PieceKind = Literal["reasoning", "text"]
+_Events = list[dict[str, Any]]  # from Transformers' response parser; each belongs to a "field" of the reply
+
+_PARSE_ERRORS = (ValueError, KeyError, TypeError, RecursionError)  # a policy that is still learning writes anything
+_REPLY_START = "\ufdd4"  # a Unicode noncharacter, which tells the response parser where the reply begins
+_INCOMPLETE_CHARACTER = "\ufffd"  # what a tokenizer decodes a part of a UTF-8 character to
+_CACHED_PREFIX_SETS = 64
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A stretch of a reply, or more of the stretch with that index."""
+    """A stretch of reasoning or of text in a reply. In a stream, it is more of the stretch with that index."""
 
     index: int
-    kind: Literal["reasoning", "text"]
+    kind: PieceKind
     text: str
 
 
 @dataclass
-class Reply:
-    raw: str  # all of it but its stop token, with special tokens kept
-    said: str  # the same, up to its stop string
-    stop_token: str
-    stop_string: str | None
-    pieces: list[Piece] = field(default_factory=list)
-    calls: Messages = field(default_factory=list)  # each has a name and arguments
+class Parsed:
+    """What a reply means.
 
-    def text(self, kind: str = "text") -> str:
+    Attributes:
+        pieces: Its reasoning and text, in order, without tags and special tokens.
+        calls: Its tool calls. Each has a `name` and a dict of `arguments`.
+    """
+
+    pieces: list[Piece]
+    calls: list[dict[str, Any]]
+
+    def text(self, kind: PieceKind = "text") -> str:
+        """Returns all pieces of one kind, joined."""
         return "".join(piece.text for piece in self.pieces if piece.kind == kind)
 
-    def message(self) -> dict[str, Any]:
-        calls = [{"type": "function", "function": call} for call in self.calls]
-        extras = {"reasoning_content": self.text("reasoning"), "tool_calls": calls}
-        return {"role": "assistant", "content": self.text().strip(), **{k: v for k, v in extras.items() if v}}
+    def message(self) -> Message:
+        """Returns the reply as a chat message, with `reasoning_content` and `tool_calls` only if it has them."""
+        message: Message = {"role": "assistant", "content": self.text().strip()}
+        reasoning = self.text("reasoning")
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if self.calls:
+            message["tool_calls"] = [{"type": "function", "function": call} for call in self.calls]
+        return message
+
+
+@dataclass
+class Reply(Parsed):
+    """A finished reply: what it means, and its exact text.
+
+    Attributes:
+        raw: The text of all sampled ids but the stop token, with other special tokens kept.
+        before_stop: `raw` up to the stop string, or all of it if there is none.
+        stop_token: The text of the token that ended the reply, or "" if something else ended it.
+        stop_string: The stop string that `raw` holds, if any.
+    """
+
+    raw: str
+    before_stop: str
+    stop_token: str
+    stop_string: str | None
+
+    @property
+    def with_stop_token(self) -> str:
+        """The text of all sampled ids."""
+        return self.raw + self.stop_token
+
+
+class CallCheck(Protocol):
+    """Judges the tool calls that a model writes."""
+
+    def accepts(self, call: dict[str, Any]) -> bool:
+        """Returns whether a call, with its `name` and `arguments`, is valid."""
 
 
 @dataclass(frozen=True)
 class Parser:
-    """For the replies to one prompt, which may itself have opened the reasoning."""
+    """Parses the replies to one prompt.
+
+    Attributes:
+        chat: The model's format. Without a response template, replies are read in `COMMON_TAGS`.
+        prompt: The rendered prompt, which may itself have opened the reasoning.
+        tools: The tools on offer. With none, no call is parsed.
+        call_check: A further check of each call. A call that fails it counts as broken.
+        prefill: The end of the prompt, where that is the start of the reply.
+    """
 
     chat: ChatFormat
     prompt: str
-    tools: Messages | None
-    accepts: Callable[[dict[str, Any]], bool] = bool  # judges each call
-    prefill: str = ""  # the prompt's end, where that is the start of the reply
+    tools: Tools | None
+    call_check: CallCheck | None = None
+    prefill: str = ""
 
-    def parse(self, text: str) -> tuple[list[Piece], Messages]:
-        """If a call is broken, all calls stay text. So does a reply of which the template knows no part."""
+    def parse(self, text: str) -> Parsed:
+        """Parses a whole reply. If one call is broken, all calls stay text."""
         for with_calls in (True, False):
-            with contextlib.suppress(*_BROKEN):
+            with contextlib.suppress(*_PARSE_ERRORS):
                 stream = self.stream(with_calls)
-                events = stream.feed(text) + stream.finalize()[1]
-                pieces, calls = self.pieces(events, final=True), self._calls(events)
+                events = stream.feed(text)
+                _, last_events = stream.finalize()
+                events = events + last_events
                 if events:
-                    return pieces, calls
-        return self.pieces([{"type": "region_chunk", "field": "content", "text": text}], final=True), []
+                    return Parsed(self.pieces(events, final=True), self._calls(events))
+        # The response template knows no part of this reply, so all of it is text.
+        as_text = [{"type": "region_chunk", "field": "content", "text": text}]
+        return Parsed(self.pieces(as_text, final=True), [])
 
     def stream(self, with_calls: bool = True) -> Any:
-        template, prefix = self.chat.response_template, self.prompt
+        """Returns a new response parser of Transformers', which turns the text that it is fed into events."""
+        template = self.chat.response_template
+        prefix = self.prompt
         if template is None:
-            template = {"start_anchor": _START, "fields": COMMON_TAGS}
-            thinking = prefix.removesuffix(self.prefill).rstrip().endswith("<think>")
-            prefix = _START + "<think>" * thinking + self.prefill
+            template = {"start_anchor": _REPLY_START, "fields": COMMON_TAGS}
+            opens_reasoning = self.prompt.removesuffix(self.prefill).rstrip().endswith("<think>")
+            opening = "<think>" if opens_reasoning else ""
+            prefix = _REPLY_START + opening + self.prefill
+
         fields = dict(template["fields"])
-        if not self.chat.template.writes_calls:
+        if not self.chat.template.writes_calls:  # then the model was told to call tools in the common tags
             fields["tool_calls"] = COMMON_TAGS["tool_calls"]
         if not (with_calls and self.tools):
             fields.pop("tool_calls", None)
         return self.chat.tokenizer.get_response_parser(template | {"fields": fields}, prefix=prefix, tools=self.tools)
 
-    def pieces(self, events: Messages, final: bool) -> list[Piece]:
-        """Until it is final, only what no later text can change."""
-        regions: list[tuple[str, list[str]]] = []
-        for event in events:
-            if not regions or regions[-1][0] != event["field"]:
-                regions.append((event["field"], []))
-            regions[-1][1].append(event.get("text", ""))
+    def pieces(self, events: _Events, final: bool) -> list[Piece]:
+        """Returns the reasoning and text in the events. Unless `final`, only what no later text can change."""
+        regions = _regions(events)
         pieces: list[Piece] = []
-        for number, (name, chunks) in enumerate(regions, 1):
-            if name == "tool_calls":
-                if final:
-                    continue
-                break
-            text, last = "".join(chunks), number == len(regions)
-            if last and not final:
-                text = _without_start_of(text, tuple(self.chat.special_texts))
-            text = self.chat.specials.sub("", text)
-            # White space next to a tag is layout. A plain reply keeps its own.
-            text = text if name == "content" and number == 1 else text.lstrip()
-            text = text if name == "content" and last and final else text.rstrip()
-            kind: Literal["reasoning", "text"] = "text" if name == "content" else "reasoning"
-            if text:
-                pieces.append(Piece(len(pieces), kind, "\n" * any(p.kind == kind for p in pieces) + text))
+        for region in regions:
+            if region.field == "tool_calls":
+                if not final:
+                    break  # a broken call would yet turn this call into text
+                continue
+            text = self._clean_text(region, is_first=region is regions[0], is_last=region is regions[-1], final=final)
+            if not text:
+                continue
+            kind: PieceKind = "text" if region.field == "content" else "reasoning"
+            if any(piece.kind == kind for piece in pieces):
+                text = "\n" + text
+            pieces.append(Piece(len(pieces), kind, text))
         return pieces
 
-    def _calls(self, events: Messages) -> Messages:
-        values = [e["value"] for e in events if e["type"] == "region_close" and e["field"] == "tool_calls"]
-        found = [call["function"] for value in values for call in (value if isinstance(value, list) else [value])]
-        calls = [{"name": call["name"], "arguments": dict(call).get("arguments", {})} for call in found]
-        json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # or no wire could carry them
+    def _clean_text(self, region: "_Region", *, is_first: bool, is_last: bool, final: bool) -> str:
+        """Returns a region's text without special tokens and layout."""
+        text = region.text
+        if is_last and not final:
+            text = _without_partial_match(text, tuple(self.chat.special_texts))
+        text = self.chat.specials.sub("", text)
+        # White space next to a tag is layout. At the two ends of a reply, plain text keeps its own.
+        is_plain = region.field == "content"
+        if not (is_plain and is_first):
+            text = text.lstrip()
+        if not (is_plain and is_last and final):
+            text = text.rstrip()
+        return text
+
+    def _calls(self, events: _Events) -> list[dict[str, Any]]:
+        """Returns the tool calls in the events. Raises one of `_PARSE_ERRORS` if any call is broken."""
+        calls = []
+        for event in events:
+            if event["type"] != "region_close" or event["field"] != "tool_calls":
+                continue
+            written = event["value"] if isinstance(event["value"], list) else [event["value"]]
+            for call in written:
+                function = call["function"]
+                calls.append({"name": function["name"], "arguments": dict(function).get("arguments", {})})
+
+        json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # raises on what no API could carry
         for call in calls:
-            if not (isinstance(call["name"], str) and isinstance(call["arguments"], dict) and self.accepts(call)):
-                raise ValueError
+            if not isinstance(call["name"], str) or not isinstance(call["arguments"], dict):
+                raise ValueError("a call needs a name and a dict of arguments")
+            if self.call_check and not self.call_check.accepts(call):
+                raise ValueError("a call does not pass its check")
         return calls
 
 
+class Finished(NamedTuple):
+    """What a `Reader` has at the end of a reply."""
+
+    reply: Reply
+    unsent: list[Piece]  # what `feed` has not returned of the reply
+
+
 class Reader:
-    """Follows one reply. With no parser, it is all text, special tokens included."""
+    """Follows one reply: `feed` it each chunk of a stream but the last, and `finish` it with the whole reply.
+
+    With no parser, the reply is all text, special tokens included. Text from the first of the `stop` strings on is
+    left out.
+    """
 
     def __init__(self, chat: ChatFormat, parser: Parser | None, stop: Sequence[str] = ()) -> None:
         self._chat = chat
         self._parser = parser
-        self._stop = tuple(stop)
-        self._stream: Any = None
-        self._events: Messages = []
-        self._undecoded: list[int] = []
-        self._text = ""
-        self._fed = 0
-        self._sent: list[Piece] = []
-        self._stuck = False
+        self._stop_strings = tuple(stop)
+        self._stop_pattern = any_of(stop)
+        self._undecoded: list[int] = []  # ids that end inside a character
+        self._text = ""  # of all ids before those
+        self._stream: Any = None  # the response parser, from the first chunk on
+        self._fed_length = 0  # how much of the text the response parser has had
+        self._events: _Events = []  # what it has made of that
+        self._parsing_failed = False  # if so, the rest waits for `finish`
+        self._sent: list[Piece] = []  # all that has been returned, with each stretch as one piece
 
     def feed(self, ids: list[int]) -> list[Piece]:
-        """Takes a chunk that is not the last, and returns what can be shown of it."""
+        """Takes the next ids, and returns what can be shown now."""
         self._undecoded += ids
-        text = self._chat.decode_more(self._undecoded)
-        if self._stuck or text.endswith("\ufffd"):  # the next token may complete the character
+        decoded = self._chat.decode_more(self._undecoded)
+        if self._parsing_failed or decoded.endswith(_INCOMPLETE_CHARACTER):  # the next token may complete it
             return []
-        self._text, self._undecoded = self._text + text, []
-        safe = _without_start_of(any_of(self._stop).split(self._text, 1)[0], self._stop)
+        self._text += decoded
+        self._undecoded = []
+
+        before_stop = self._stop_pattern.split(self._text, maxsplit=1)[0]
+        certain = _without_partial_match(before_stop, self._stop_strings)
         if self._parser is None:
-            return self._news([Piece(0, "text", safe)])
+            return self._take_unsent([Piece(0, "text", certain)])
         try:
-            self._stream = self._stream or self._parser.stream()
-            self._events += self._stream.feed(safe[self._fed :])
-        except _BROKEN:
-            self._stuck = True
-        self._fed = max(self._fed, len(safe))
-        return self._news(self._parser.pieces(self._events, final=False))
+            if self._stream is None:
+                self._stream = self._parser.stream()
+            self._events += self._stream.feed(certain[self._fed_length :])
+        except _PARSE_ERRORS:
+            self._parsing_failed = True
+        self._fed_length = max(self._fed_length, len(certain))
+        return self._take_unsent(self._parser.pieces(self._events, final=False))
 
-    def finish(self, whole: Tokens) -> tuple[Reply, list[Piece]]:
-        """Returns the reply, and what has not been shown of it."""
-        cut = len(whole.token_ids) - (whole.finish == "stop_token")
-        raw, stop_token = (self._chat.decode_more(whole.token_ids[:cut]), self._chat.decode(whole.token_ids[cut:]))
-        stop = any_of(self._stop).search(raw)
-        said = raw[: stop.start()] if stop else raw
-        pieces, calls = self._parser.parse(said + stop_token) if self._parser else ([Piece(0, "text", said)], [])
-        news = self._news(pieces)
-        return Reply(raw, said, stop_token, stop[0] if stop else None, self._sent, calls), news
+    def finish(self, whole: Tokens) -> Finished:
+        """Takes all of the reply's tokens, also those that were fed, and returns the reply."""
+        length = len(whole.token_ids)
+        if whole.finish == "stop_token":
+            length -= 1
+        raw = self._chat.decode_more(whole.token_ids[:length])
+        stop_token = self._chat.decode(whole.token_ids[length:])
+        stop = self._stop_pattern.search(raw)
+        before_stop = raw[: stop.start()] if stop else raw
 
-    def _news(self, pieces: list[Piece]) -> list[Piece]:
-        news = []
-        for piece in pieces[max(0, len(self._sent) - 1) :]:
-            old = "".join(sent.text for sent in self._sent[piece.index :])
-            if piece.text != old and piece.text.startswith(old):
-                news.append(Piece(piece.index, piece.kind, piece.text[len(old) :]))
+        if self._parser:
+            parsed = self._parser.parse(before_stop + stop_token)
+        else:
+            parsed = Parsed([Piece(0, "text", before_stop)], [])
+        unsent = self._take_unsent(parsed.pieces)
+        reply = Reply(
+            pieces=self._sent,
+            calls=parsed.calls,
+            raw=raw,
+            before_stop=before_stop,
+            stop_token=stop_token,
+            stop_string=stop.group() if stop else None,
+        )
+        return Finished(reply, unsent)
+
+    def _take_unsent(self, pieces: list[Piece]) -> list[Piece]:
+        """Returns what the pieces add to those that were sent, and counts that as sent."""
+        unsent = []
+        open_index = max(0, len(self._sent) - 1)  # earlier pieces can no longer grow
+        for piece in pieces[open_index:]:
+            sent_text = "".join(sent.text for sent in self._sent[piece.index :])
+            if piece.text != sent_text and piece.text.startswith(sent_text):
+                unsent.append(Piece(piece.index, piece.kind, piece.text.removeprefix(sent_text)))
                 self._sent[piece.index :] = [piece]
-        return news
+        return unsent
 
 
 def reasoning_tokens(chat: ChatFormat, ids: list[int], reply: Reply) -> int:
-    """How many of the sampled ids it takes to reach the end of the reasoning."""
+    """Returns how many of the sampled ids it takes to reach the end of the reply's reasoning."""
     reasoning = reply.text("reasoning")
     if not reasoning:
         return 0
-    end = max(reply.raw.find(reasoning), 0) + len(reasoning)
-    return bisect.bisect_left(range(len(ids)), end, key=lambda count: len(chat.decode_more(ids[:count])))
+    start = max(reply.raw.find(reasoning), 0)
+
+    def text_length(token_count: int) -> int:
+        return len(chat.decode_more(ids[:token_count]))
+
+    return bisect.bisect_left(range(len(ids)), start + len(reasoning), key=text_length)
 
 
-def _without_start_of(text: str, endings: tuple[str, ...]) -> str:
-    """Holds back an end that may yet become one of these."""
-    starts, longest = _starts(endings)
-    return text[: next((i for i in range(max(0, len(text) - longest), len(text)) if text[i:] in starts), None)]
+@functools.cache
+def parses_calls(chat: ChatFormat) -> bool:
+    """Returns whether a tool call would be recognised if the model wrote it as its chat template does."""
+    try:
+        rendered = chat.template.render(PROBE_TURNS, PROBE_TOOLS)
+        _, _, after_question = rendered.partition(PROBE_TURNS[0]["content"])
+        turn, _, _ = after_question.partition(PROBE_TURNS[-1]["content"])
+        calls = Parser(chat, "", PROBE_TOOLS).parse(turn).calls
+    except InstarError:
+        return False
+    return calls[-1:] == [PROBE_CALL]
 
 
-@functools.lru_cache(64)
-def _starts(texts: tuple[str, ...]) -> tuple[set[str], int]:
-    return {text[:n] for text in texts for n in range(1, len(text))}, max(map(len, texts), default=0)
+@dataclass
+class _Region:
+    """The text of consecutive events of one field, such as "content" or "tool_calls"."""
+
+    field: str
+    text: str
+
+
+def _regions(events: _Events) -> list[_Region]:
+    regions = []
+    for field, group in itertools.groupby(events, operator.itemgetter("field")):
+        chunks = [event.get("text", "") for event in group]
+        regions.append(_Region(field, "".join(chunks)))
+    return regions
+
+
+def _without_partial_match(text: str, targets: tuple[str, ...]) -> str:
+    """Returns the text without an end that more text could complete to one of the targets."""
+    prefixes = _prefixes(targets)
+    for start in range(max(0, len(text) - prefixes.length_limit), len(text)):
+        if text[start:] in prefixes.texts:
+            return text[:start]
+    return text
+
+
+@dataclass(frozen=True)
+class _Prefixes:
+    texts: set[str]
+    length_limit: int  # none is longer
+
+
+@functools.lru_cache(_CACHED_PREFIX_SETS)
+def _prefixes(targets: tuple[str, ...]) -> _Prefixes:
+    """Returns each start of a target that is neither empty nor the whole target."""
+    texts: set[str] = set()
+    for target in targets:
+        texts.update(target[:length] for length in range(1, len(target)))
+    return _Prefixes(texts, max(map(len, targets), default=0))

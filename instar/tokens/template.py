@@ -5,16 +5,28 @@ written as plain text in the tags that most open models use.
 """
 
 import inspect
-import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import TemplateError
 
+from instar.tokens.messages import (
+    DEFAULT_CALL_ID,
+    Content,
+    Message,
+    Messages,
+    Tools,
+    as_parts,
+    joined,
+    to_json,
+    tool_call,
+    with_dict_arguments,
+    with_json_arguments,
+)
 from instar_protocol.errors import InstarError
 
-Messages = list[dict[str, Any]]
-
+# The tags that most open models use, as the fields of a Transformers response template.
 COMMON_TAGS: dict[str, Any] = {
     "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
     "tool_calls": {
@@ -29,8 +41,9 @@ COMMON_TAGS: dict[str, Any] = {
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables that turn reasoning on and off
 _HOW_TO_CALL = '\nTo call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
-PROBE_CALL = {"name": "probe_tool", "arguments": {"city": "Probeville"}}
-PROBE_TOOLS = [
+# A small conversation with a tool call. What a template makes of it shows what that template can write.
+PROBE_CALL: dict[str, Any] = {"name": "probe_tool", "arguments": {"city": "Probeville"}}
+PROBE_TOOLS: Tools = [
     {
         "type": "function",
         "function": {
@@ -42,165 +55,215 @@ PROBE_TOOLS = [
 ]
 PROBE_TURNS: Messages = [
     {"role": "user", "content": "First probe"},
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"id": "call00000", "type": "function", "function": PROBE_CALL}],
-    },
-    {"role": "tool", "content": "Second probe", "tool_call_id": "call00000", "name": "probe_tool"},
+    {"role": "assistant", "content": "", "tool_calls": [tool_call(DEFAULT_CALL_ID, **PROBE_CALL)]},
+    {"role": "tool", "content": "Second probe", "tool_call_id": DEFAULT_CALL_ID, "name": "probe_tool"},
 ]
 
 
+@dataclass
+class _Abilities:
+    """What a template can take or write by itself."""
+
+    string_content: bool = True  # content that is a string, and not a list of parts
+    first_system: bool = True  # a system message at the start
+    late_system: bool = True  # a system message after other messages
+    consecutive_users: bool = True  # two user messages in a row
+    tool_list: bool = True  # the tools' schemas
+    calls: bool = True  # the assistant's tool calls
+    dict_arguments: bool = True  # a call's arguments as a dict, and not as JSON text
+    results: bool = True  # a tool's result after a call that the template wrote
+    results_without_call: bool = True  # a tool's result after plain text
+
+
 class Template:
+    """Renders messages with a tokenizer's chat template, after it has rewritten what that template cannot take."""
+
     def __init__(self, tokenizer: Any, reply_fields: dict[str, Any] | None, arguments: dict[str, Any]) -> None:
-        """`reply_fields` are those of the model's response template, if it has one."""
+        """`reply_fields` are those of the model's response template, if it has one. Each render gets `arguments`."""
         self._tokenizer = tokenizer
         self._arguments = arguments
         self._source = str(tokenizer.chat_template)
-        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
-        self._check(arguments)
-        names = (name for name in reply_fields or () if name not in ("content", "tool_calls"))
-        self._reasoning_key = next(names, "reasoning_content")
+        self._reserved_names = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        self._check_names(arguments)
+        self._reasoning_key = _reasoning_key(reply_fields)
         self._takes_reasoning = reply_fields is not None or self.reads(self._reasoning_key)
+        self._abilities = _Abilities()
+        self._probe_abilities()
 
-        # Each probe runs with the answers before it in force, and supposes the best of those after it.
-        self._takes_text = self._takes_system = self._lists_tools = True
-        self.writes_calls = self._takes_argument_maps = self._writes_results = True
-        self._takes_late_system = self._takes_two_users = self._writes_bare_results = True
-        first, call, result = PROBE_TURNS
-        rule, said = {"role": "system", "content": "Rule"}, {"role": "assistant", "content": "Said"}
-        self._takes_text = self._shows("First probe", [first])
-        self._takes_system = self._shows("Rule", [rule, first])
-        self._takes_two_users = self._shows("First probe", [first, first])
-        self._takes_late_system = self._shows("Rule", [rule | {"content": "A"}, first, said, rule, first], after="Said")
-        self._lists_tools = self._shows("probe_tool", [first], PROBE_TOOLS)
-        shown, as_python = (self._shows(text, [first, call], PROBE_TOOLS) for text in ("Probeville", "{'city'"))
-        self._takes_argument_maps = shown and not as_python
-        self.writes_calls = self._shows("Probeville", [first, call], PROBE_TOOLS)
-        self._writes_results = self._shows("Second probe", PROBE_TURNS, PROBE_TOOLS)
-        self._writes_bare_results = self._shows("Second probe", [first, said, result], PROBE_TOOLS)
+    @property
+    def writes_calls(self) -> bool:
+        """Whether the template has its own form for tool calls. If not, they are written in the common tags."""
+        return self._abilities.calls
 
     def reads(self, variable: str) -> bool:
+        """Returns whether the template's source names the variable."""
         return re.search(rf"\b{re.escape(variable)}\b", self._source) is not None
 
     def can_stop_reasoning(self) -> bool:
-        """False if it asks for reasoning, and no switch changes that."""
-        on, off = (self.render(PROBE_TURNS[:1], **dict.fromkeys(THINKING_SWITCHES, x)) for x in (True, False))
-        return on != off or not (self.reads("reasoning_effort") or on.rstrip().endswith("<think>"))
+        """Returns False if the template asks for reasoning, and no switch changes that."""
+        question = PROBE_TURNS[:1]
+        switched_on = self.render(question, **dict.fromkeys(THINKING_SWITCHES, True))
+        switched_off = self.render(question, **dict.fromkeys(THINKING_SWITCHES, False))
+        if switched_on != switched_off:
+            return True
+        asks_for_reasoning = self.reads("reasoning_effort") or switched_on.rstrip().endswith("<think>")
+        return not asks_for_reasoning
 
-    def render(
-        self, messages: Messages, tools: Messages | None = None, opened: bool = True, /, **arguments: Any
-    ) -> str:
-        """The conversation, and if `opened` the start of the assistant's next turn."""
+    def render(self, messages: Messages, tools: Tools | None = None, opened: bool = True, /, **arguments: Any) -> str:
+        """Returns the conversation as text, and if `opened` with the start of the assistant's next turn."""
         if not self._tokenizer.chat_template:
             raise InstarError("chat messages need a chat template, and this model's tokenizer has none")
-        self._check(arguments)
+        self._check_names(arguments)
         try:
             return self._tokenizer.apply_chat_template(
                 self._fit(messages, tools),
-                tools=tools if self._lists_tools else None,
+                tools=tools if self._abilities.tool_list else None,
                 tokenize=False,
                 add_generation_prompt=opened,
-                **self._arguments | arguments,
+                **(self._arguments | arguments),
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise InstarError(f"the model's chat template refuses these messages: {error}") from None
 
-    def _check(self, arguments: dict[str, Any]) -> None:
-        if taken := arguments.keys() & self._reserved:
+    def _check_names(self, arguments: dict[str, Any]) -> None:
+        """Refuses a template argument that `apply_chat_template` would take as a parameter of its own."""
+        taken = arguments.keys() & self._reserved_names
+        if taken:
             raise InstarError(f"{min(taken)} cannot be passed to the chat template")
 
-    def _shows(self, text: str, messages: Messages, tools: Messages | None = None, after: str = "") -> bool:
+    def _probe_abilities(self) -> None:
+        """Renders small conversations to find out what the template can write.
+
+        The order matters. Each probe runs with the answers before it in force, and with those after it still True.
+        """
+        abilities = self._abilities
+        question, call, result = PROBE_TURNS
+        rule = {"role": "system", "content": "Rule"}
+        other_rule = {"role": "system", "content": "A"}
+        answer = {"role": "assistant", "content": "Said"}
+
+        abilities.string_content = self._shows("First probe", [question])
+        abilities.first_system = self._shows("Rule", [rule, question])
+        abilities.consecutive_users = self._shows("First probe", [question, question])
+        abilities.late_system = self._shows("Rule", [other_rule, question, answer, rule, question], after="Said")
+        abilities.tool_list = self._shows("probe_tool", [question], PROBE_TOOLS)
+
+        shows_arguments = self._shows("Probeville", [question, call], PROBE_TOOLS)
+        shows_python_dict = self._shows("{'city'", [question, call], PROBE_TOOLS)
+        abilities.dict_arguments = shows_arguments and not shows_python_dict
+        abilities.calls = self._shows("Probeville", [question, call], PROBE_TOOLS)
+        abilities.results = self._shows("Second probe", [question, call, result], PROBE_TOOLS)
+        abilities.results_without_call = self._shows("Second probe", [question, answer, result], PROBE_TOOLS)
+
+    def _shows(self, text: str, messages: Messages, tools: Tools | None = None, after: str = "") -> bool:
+        """Returns whether the messages render, with `text` somewhere after the text `after`."""
         try:
             rendered = self.render(messages, tools)
-            return text in rendered[rendered.find(after) :]
         except InstarError:
             return False
+        return text in rendered[rendered.find(after) :]
 
-    def _fit(self, messages: Messages, tools: Messages | None) -> Messages:
+    def _fit(self, messages: Messages, tools: Tools | None) -> Messages:
+        """Returns the same conversation in a form that the template can write."""
         messages = [self._fit_message(message) for message in messages]
-        while len(messages) > 1 and messages[0]["role"] == messages[1]["role"] == "system":
-            content = joined(messages[0]["content"], messages[1]["content"], "\n\n")
-            messages[:2] = [{"role": "system", "content": content}]
-        if tools and not self._lists_tools:
-            schemas = "\n".join(_json(tool.get("function", tool)) for tool in tools)
-            listing = f"You can use these tools:\n{schemas}{'' if self.writes_calls else _HOW_TO_CALL}"
-            rules = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
-            messages.insert(0, {"role": "system", "content": joined(rules, listing, "\n\n")})
+        messages = _merge_leading_system_messages(messages)
+        if tools and not self._abilities.tool_list:
+            messages = self._list_tools_as_text(messages, tools)
+        messages = self._fit_roles(messages)
+        if not self._abilities.string_content:
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
+        return messages
 
-        fitted: Messages = []
-        posing = False  # whether the last message only poses as the user's, so that another may join it
-        called = False  # whether results would follow calls that the template wrote
-        for message in messages:
-            role, content = message["role"], message["content"]
-            called = "tool_calls" in message or (called and role == "tool")
-            fits = {
-                "system": self._takes_late_system if fitted else self._takes_system,
-                "tool": self._writes_results if called else self._writes_bare_results,
-            }
-            poses = not fits.get(role, True)
-            if poses and role == "tool":
-                content = joined(joined("<tool_response>", content, "\n"), "</tool_response>", "\n")
-            if (
-                (poses or (role == "user" and (posing or not self._takes_two_users)))
-                and fitted
-                and fitted[-1]["role"] == "user"
-            ):
-                fitted[-1] = {"role": "user", "content": joined(fitted[-1]["content"], content, "\n\n")}
-            else:
-                fitted.append({"role": "user", "content": content} if poses else message)
-            posing = poses
-        return fitted if self._takes_text else [m | {"content": as_parts(m["content"])} for m in fitted]
-
-    def _fit_message(self, message: dict[str, Any]) -> dict[str, Any]:
+    def _fit_message(self, message: Message) -> Message:
+        """Returns a copy in which reasoning and tool calls have the template's own form, or else are text."""
         message = dict(message)
         content = message.get("content") or ""
         if isinstance(content, list) and all(part.get("type") == "text" for part in content):
             content = "\n".join(part["text"] for part in content)
-        reasoning, calls = message.pop("reasoning_content", None), message.pop("tool_calls", None)
-        calls = [*map(_with_argument_map, calls or ())]
+
+        reasoning = message.pop("reasoning_content", None)
         if reasoning and self._takes_reasoning:
             message[self._reasoning_key] = reasoning
         elif reasoning:
             content = joined(f"<think>{reasoning}</think>", content, "\n")
-        if calls and not self.writes_calls:
+
+        given_calls = message.pop("tool_calls", None) or ()
+        calls = [with_dict_arguments(call) for call in given_calls]
+        if not self._abilities.calls:
             for call in calls:
-                content = joined(content, f"<tool_call>{_json(call['function'])}</tool_call>", "\n")
+                content = joined(content, f"<tool_call>{to_json(call['function'])}</tool_call>", "\n")
+        elif calls and self._abilities.dict_arguments:
+            message["tool_calls"] = calls
         elif calls:
-            message["tool_calls"] = calls if self._takes_argument_maps else list(map(with_json_arguments, calls))
-        return message | {"content": content}
+            message["tool_calls"] = [with_json_arguments(call) for call in calls]
+
+        message["content"] = content
+        return message
+
+    def _list_tools_as_text(self, messages: Messages, tools: Tools) -> Messages:
+        """Returns the messages with the tools' schemas at the end of the opening system message."""
+        schemas = "\n".join(to_json(tool.get("function", tool)) for tool in tools)
+        listing = f"You can use these tools:\n{schemas}"
+        if not self._abilities.calls:
+            listing += _HOW_TO_CALL
+        rules = ""
+        if messages[0]["role"] == "system":
+            rules = messages[0]["content"]
+            messages = messages[1:]
+        return [{"role": "system", "content": joined(rules, listing, "\n\n")}, *messages]
+
+    def _fit_roles(self, messages: Messages) -> Messages:
+        """Recasts as the user's each system or tool message that the template cannot write where it stands.
+
+        A recast message merges with the user messages next to it. Two real user messages merge only if the template
+        cannot take them in a row.
+        """
+        fitted: Messages = []
+        last_was_recast = False
+        after_call = False  # whether a tool's result would follow a call that the template wrote
+        for message in messages:
+            role = message["role"]
+            content = message["content"]
+            after_call = "tool_calls" in message or (after_call and role == "tool")
+            recast = not self._writes_role(role, is_first=not fitted, after_call=after_call)
+            if recast and role == "tool":
+                content = _in_response_tags(content)
+
+            must_merge = recast
+            if role == "user":
+                must_merge = last_was_recast or not self._abilities.consecutive_users
+            if must_merge and fitted and fitted[-1]["role"] == "user":
+                fitted[-1] = {"role": "user", "content": joined(fitted[-1]["content"], content, "\n\n")}
+            elif recast:
+                fitted.append({"role": "user", "content": content})
+            else:
+                fitted.append(message)
+            last_was_recast = recast
+        return fitted
+
+    def _writes_role(self, role: str, *, is_first: bool, after_call: bool) -> bool:
+        if role == "system":
+            return self._abilities.first_system if is_first else self._abilities.late_system
+        if role == "tool":
+            return self._abilities.results if after_call else self._abilities.results_without_call
+        return True
 
 
-def with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    name, arguments = call["function"]["name"], call["function"]["arguments"]
-    text = arguments if isinstance(arguments, str) else _json(arguments)
-    return call | {"function": {"name": name, "arguments": text}}
+def _reasoning_key(reply_fields: dict[str, Any] | None) -> str:
+    """Returns the key under which this model's messages hold their reasoning."""
+    for name in reply_fields or ():
+        if name not in ("content", "tool_calls"):
+            return name
+    return "reasoning_content"
 
 
-def _with_argument_map(call: dict[str, Any]) -> dict[str, Any]:
-    """Data sets hold calls in OpenAI's form, or as just a name and arguments."""
-    function = call.get("function", call)
-    arguments = function.get("arguments") or {}
-    parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return {
-        "id": call.get("id", "call00000"),
-        "type": "function",
-        "function": {"name": function["name"], "arguments": parsed},
-    }
+def _merge_leading_system_messages(messages: Messages) -> Messages:
+    while len(messages) > 1 and messages[0]["role"] == messages[1]["role"] == "system":
+        content = joined(messages[0]["content"], messages[1]["content"], "\n\n")
+        messages = [{"role": "system", "content": content}, *messages[2:]]
+    return messages
 
 
-def as_parts(content: str | Messages) -> Messages:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def joined(first: str | Messages, second: str | Messages, separator: str) -> str | Messages:
-    """Two contents as one."""
-    if not (first and second):
-        return first or second
-    if isinstance(first, str) and isinstance(second, str):
-        return first + separator + second
-    return [*as_parts(first), *as_parts(separator), *as_parts(second)]
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _in_response_tags(content: Content) -> Content:
+    opened = joined("<tool_response>", content, "\n")
+    return joined(opened, "</tool_response>", "\n")

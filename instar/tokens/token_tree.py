@@ -1,4 +1,9 @@
-"""The ids of one episode, exactly as the engine saw and sampled them."""
+"""The token tree: the ids of one episode, exactly as the engine saw and sampled them.
+
+Each node is an `Exchange`: some new context, and the reply that the model sampled after it. A request to the engine
+is a path from a root, plus new context. An agent that goes on twice from one reply makes a branch, and one that
+rewrites its history makes a new root. For training, each branch becomes a `Segment`.
+"""
 
 import zlib
 from dataclasses import dataclass, field
@@ -8,39 +13,72 @@ import numpy as np
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import NO_VERSION, Group, Image, Segment, Tokens, Turn
 
+_LITTLE_ENDIAN_INT32 = "<i4"
+
 
 def checksum(ids: np.ndarray | list[int], earlier: int = 0) -> int:
-    """CRC-32 of token ids, continuing that of the ids before them."""
-    return zlib.crc32(np.asarray(ids, "<i4").tobytes(), earlier)
+    """Returns the CRC-32 of token ids. `earlier` is the checksum of the ids before them."""
+    return zlib.crc32(np.asarray(ids, _LITTLE_ENDIAN_INT32).tobytes(), earlier)
 
 
 class Context:
-    """What an engine is asked to continue: an earlier exchange, if any, and the ids that follow its reply."""
+    """What an engine is asked to continue: an earlier exchange, if any, and the ids that follow its reply.
+
+    Attributes:
+        added: The ids after the parent's reply, of shape [new tokens].
+        parent: The exchange that this context goes on from, or None at a root.
+        added_images: The images among `added`. Their positions count from the root.
+        length: The number of tokens from the root to the end of `added`.
+        routed: The number of leading tokens whose experts the earlier replies have recorded.
+    """
 
     def __init__(self, added: list[int], parent: "Exchange | None" = None, images: list[Image] | None = None) -> None:
         self.added = np.array(added, np.int32)
         self.parent = parent
         self.added_images = images or []
-        self.length: int = len(added) + (parent.end if parent else 0)
-        self.routed: int = parent.end - 1 if parent else 0  # inputs whose experts are known already
+        self.length: int = len(added)
+        self.routed: int = 0
+        if parent:
+            self.length += parent.end
+            self.routed = parent.end - 1  # a reply's last token has not been an input yet
 
     def path(self) -> list["Exchange"]:
-        """The exchanges before this context, oldest first."""
-        path, exchange = [], self.parent
+        """Returns the exchanges before this context, oldest first."""
+        path = []
+        exchange = self.parent
         while exchange:
             path.append(exchange)
             exchange = exchange.context.parent
-        return path[::-1]
+        path.reverse()
+        return path
 
     def token_ids(self) -> np.ndarray:
-        return np.concatenate([*(exchange.token_ids for exchange in self.path()), self.added])
+        """Returns all ids from the root, of shape [length]."""
+        earlier = [exchange.token_ids for exchange in self.path()]
+        return np.concatenate([*earlier, self.added])
 
     def images(self) -> list[Image]:
-        return [image for exchange in self.path() for image in exchange.context.added_images] + self.added_images
+        """Returns all images from the root, in order."""
+        images = []
+        for exchange in self.path():
+            images += exchange.context.added_images
+        return images + self.added_images
 
 
 @dataclass(eq=False)
 class Exchange:
+    """A node of the token tree: a context, and the reply that was sampled after it.
+
+    Attributes:
+        context: What the engine was asked to continue.
+        reply: The sampled ids, with their log-probs and policy versions.
+        temperature: The temperature at which the reply was sampled.
+        trains: Whether the reply gets a loss. If not, it is at most context for later replies.
+        reward: This turn's reward.
+        token_ids: This node's own ids: those that the context added, and then the reply's.
+        end: The number of tokens from the root to the end of the reply.
+    """
+
     context: Context = field(repr=False)
     reply: Tokens
     temperature: float
@@ -51,49 +89,83 @@ class Exchange:
         self.token_ids = np.concatenate([self.context.added, np.array(self.reply.token_ids, np.int32)])
         self.end = self.context.length + len(self.reply.token_ids)
 
+    @property
+    def reply_span(self) -> slice:
+        """The reply's positions, counted from the root."""
+        return slice(self.context.length, self.end)
+
 
 def to_segments(exchanges: list[Exchange]) -> tuple[list[Segment], list[Turn]]:
-    """A segment for each branch, up to its last reply that trains. Parents must come before their children.
+    """Returns a segment for each branch of the tree, and a turn for each reply that trains, in the order given.
 
-    A reply that several branches share trains in the first, and is context in the others.
+    A segment ends with its branch's last reply that trains. A reply that several branches share trains in the
+    first, and is context in the others. In `exchanges`, parents must come before their children.
     """
-    trained = [exchange for exchange in exchanges if exchange.trains]
-    continued: set[Exchange | None] = set()
-    for exchange in reversed(exchanges):
-        if exchange.trains or exchange in continued:
-            continued.add(exchange.context.parent)
-
     segments: list[Segment] = []
     turns: dict[Exchange, Turn] = {}
-    for last in (exchange for exchange in trained if exchange not in continued):
+    for index, last in enumerate(_branch_ends(exchanges)):
         path = [*last.context.path(), last]
-        routes = [exchange.reply.experts for exchange in path if exchange.reply.experts is not None]
-        segment = Segment(
-            token_ids=np.concatenate([exchange.token_ids for exchange in path]),
-            loss_mask=np.zeros(last.end, bool),
-            logprobs=np.zeros(last.end, np.float32),
-            versions=np.full(last.end, NO_VERSION, np.int32),
-            temperatures=np.zeros(last.end, np.float32),
-            experts=np.concatenate(routes) if routes else None,
-            images=last.context.images(),
-        )
+        segment = _masked_segment(path)
         for exchange in path:
-            reply, span = exchange.reply, slice(exchange.context.length, exchange.end)
-            segment.versions[span] = reply.versions
             if exchange.trains and exchange not in turns:
-                assert reply.finish is not None
-                segment.loss_mask[span] = True
-                segment.logprobs[span] = reply.logprobs
-                segment.temperatures[span] = exchange.temperature
-                place = len(segments), span.start, span.stop
-                turns[exchange] = Turn(*place, reply.finish, reply.checksum, exchange.reward)
+                _unmask(segment, exchange)
+                turns[exchange] = _turn(exchange, index)
         segments.append(segment)
-    return segments, [turns[exchange] for exchange in trained]
+    return segments, [turns[exchange] for exchange in exchanges if exchange.trains]
 
 
 def check_token_identity(groups: list[Group]) -> None:
-    """Each reply must follow exactly the ids that its engine had, by that engine's own checksum."""
-    for episode in (episode for group in groups for episode in group.episodes):
-        for turn in episode.turns:
-            if checksum(episode.segments[turn.segment].token_ids[: turn.end]) != turn.checksum:
-                raise InstarError(f"the episode {episode.episode_id} holds other token ids than its engine saw")
+    """Checks the ids up to the end of each turn against the checksum of the engine that sampled that turn."""
+    for group in groups:
+        for episode in group.episodes:
+            for turn in episode.turns:
+                token_ids = episode.segments[turn.segment].token_ids[: turn.end]
+                if checksum(token_ids) != turn.checksum:
+                    raise InstarError(f"the episode {episode.episode_id} holds other token ids than its engine saw")
+
+
+def _branch_ends(exchanges: list[Exchange]) -> list[Exchange]:
+    """Returns the exchanges that train and have no descendant that trains."""
+    has_trained_descendant: set[Exchange | None] = set()
+    for exchange in reversed(exchanges):  # children first
+        if exchange.trains or exchange in has_trained_descendant:
+            has_trained_descendant.add(exchange.context.parent)
+    return [exchange for exchange in exchanges if exchange.trains and exchange not in has_trained_descendant]
+
+
+def _masked_segment(path: list[Exchange]) -> Segment:
+    """Returns a path's tokens as a segment in which nothing trains yet."""
+    last = path[-1]
+    experts = [exchange.reply.experts for exchange in path if exchange.reply.experts is not None]
+    segment = Segment(
+        token_ids=np.concatenate([exchange.token_ids for exchange in path]),
+        loss_mask=np.zeros(last.end, bool),
+        logprobs=np.zeros(last.end, np.float32),
+        versions=np.full(last.end, NO_VERSION, np.int32),
+        temperatures=np.zeros(last.end, np.float32),
+        experts=np.concatenate(experts) if experts else None,
+        images=last.context.images(),
+    )
+    for exchange in path:  # a sampled token has its version even where it is only context
+        segment.versions[exchange.reply_span] = exchange.reply.versions
+    return segment
+
+
+def _unmask(segment: Segment, exchange: Exchange) -> None:
+    """Makes the exchange's reply train in the segment."""
+    span = exchange.reply_span
+    segment.loss_mask[span] = True
+    segment.logprobs[span] = exchange.reply.logprobs
+    segment.temperatures[span] = exchange.temperature
+
+
+def _turn(exchange: Exchange, segment_index: int) -> Turn:
+    assert exchange.reply.finish is not None
+    return Turn(
+        segment=segment_index,
+        start=exchange.context.length,
+        end=exchange.end,
+        finish=exchange.reply.finish,
+        checksum=exchange.reply.checksum,
+        reward=exchange.reward,
+    )

@@ -1,4 +1,4 @@
-"""The three wires, through the real SDKs."""
+"""The three APIs, through the real SDKs."""
 
 import asyncio
 import http.server
@@ -34,9 +34,9 @@ from instar.tokens.images import data_url
 from instar_protocol.messages import Prompt
 from tiny import picture, tiny_vision_model
 
-WIRES = ["completions", "responses", "messages"]
+APIS = ["completions", "responses", "messages"]
 REFUSED = (openai.BadRequestError, anthropic.BadRequestError)
-every_wire = pytest.mark.parametrize("wire", WIRES)
+every_api = pytest.mark.parametrize("api", APIS)
 streamed_and_not = pytest.mark.parametrize("stream", [False, True])
 
 
@@ -50,14 +50,14 @@ def post(ctx, route, body, key=None):
         return error.code, json.load(error)
 
 
-@every_wire
+@every_api
 @streamed_and_not
 @pytest.mark.parametrize("asynchronous", [False, True])
-async def test_a_tool_loop_with_reasoning_and_parallel_calls_is_one_segment(wire, stream, asynchronous):
+async def test_a_tool_loop_with_reasoning_and_parallel_calls_is_one_segment(api, stream, asynchronous):
     said = []
 
     async def script(ctx):
-        talk = Talk(ctx, wire, stream, asynchronous, tools=True)
+        talk = Talk(ctx, api, stream, asynchronous, tools=True)
         said.append(await talk.ask())
         talk.answer(said[0].calls, "one", "two", f"three {END}")
         said.append(await talk.ask())
@@ -74,7 +74,7 @@ async def test_a_tool_loop_with_reasoning_and_parallel_calls_is_one_segment(wire
         "responses": ["completed"] * 2,
         "messages": ["tool_use", "end_turn"],
     }
-    assert [turn.finish for turn in said] == finishes[wire]
+    assert [turn.finish for turn in said] == finishes[api]
     assert [turn.usage for turn in said] == [(len(seen), len(reply)) for seen, reply, _ in engine.served]
     assert (said[1].deltas > 3) == stream
 
@@ -84,13 +84,13 @@ async def test_a_tool_loop_with_reasoning_and_parallel_calls_is_one_segment(wire
     assert segment.token_ids.tolist().count(engine.chat.tokenizer.eos_token_id) == 5  # not the one spelled
 
 
-@every_wire
+@every_api
 @streamed_and_not
-async def test_a_reply_that_was_cut_is_closed_as_the_template_closes_it(wire, stream):
+async def test_a_reply_that_was_cut_is_closed_as_the_template_closes_it(api, stream):
     said = []
 
     async def script(ctx):
-        talk = Talk(ctx, wire, stream)
+        talk = Talk(ctx, api, stream)
         for options in ({"max_tokens": 2}, {"stop": ["XY"]}, {}):
             said.append(await talk.ask(**options))
             talk.history.append(user("u"))
@@ -102,7 +102,7 @@ async def test_a_reply_that_was_cut_is_closed_as_the_template_closes_it(wire, st
         "responses": ["incomplete", "completed"],
         "messages": ["max_tokens", "stop_sequence"],
     }
-    assert [turn.finish for turn in said[:2]] == finishes[wire]
+    assert [turn.finish for turn in said[:2]] == finishes[api]
     assert [turn.text for turn in said] == ["12", "1X2", ""]
     between = f"{END}\n<|im_start|>user\nu{END}\n<|im_start|>assistant\n"
     assert engine.prompt() == f"{engine.prompt(0)}12{between}1X2XY{between}" and len(episode.segments) == 1
@@ -126,7 +126,7 @@ async def test_events_arrive_while_the_engine_is_still_sampling():
     assert_trains_once(episode, engine.served)
 
 
-async def test_the_wires_give_the_model_the_same_prompt():
+async def test_the_apis_give_the_model_the_same_prompt():
     parts = lambda kind: [{"type": kind, "text": "a"}, {"type": kind, "text": "b"}]  # noqa: E731
 
     def script(ctx):
@@ -178,7 +178,7 @@ async def test_a_previous_response_id_stands_for_the_conversation_so_far():
     assert len(episode.segments) == 1
 
 
-async def test_an_assistants_last_message_is_continued_on_anthropics_wire():
+async def test_an_assistants_last_message_is_continued_on_anthropics_api():
     def script(ctx):
         def ask(*rest, max_tokens=50):
             messages = [user("hi"), {"role": "assistant", "content": text}, *rest]
@@ -201,12 +201,12 @@ async def test_an_assistants_last_message_is_continued_on_anthropics_wire():
 
 
 @pytest.mark.parametrize(
-    ("wire", "extra", "name"),
+    ("api", "extra", "name"),
     [
-        *((wire, {"top_p": 0.7}, "top_p") for wire in WIRES),
-        *((wire, {"top_k": 5}, "top_k") for wire in WIRES),
-        *((wire, {"invented": 1}, "invented") for wire in WIRES),
-        *((wire, {"temperature": "hot"}, "temperature") for wire in WIRES),
+        *((api, {"top_p": 0.7}, "top_p") for api in APIS),
+        *((api, {"top_k": 5}, "top_k") for api in APIS),
+        *((api, {"invented": 1}, "invented") for api in APIS),
+        *((api, {"temperature": "hot"}, "temperature") for api in APIS),
         ("completions", {"n": 2}, "parameter n"),
         ("completions", {"frequency_penalty": 0.1}, "frequency_penalty"),
         ("completions", {"logprobs": True}, "logprobs"),
@@ -223,12 +223,12 @@ async def test_an_assistants_last_message_is_continued_on_anthropics_wire():
         ("messages", {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
     ],
 )
-async def test_a_parameter_that_cannot_be_honoured_is_refused_by_name(wire, extra, name):
+async def test_a_parameter_that_cannot_be_honoured_is_refused_by_name(api, extra, name):
     async def script(ctx):
         with pytest.raises(REFUSED, match=name) as refusal:
-            await Talk(ctx, wire).ask(extra_body=extra)
+            await Talk(ctx, api).ask(extra_body=extra)
         body = refusal.value.body
-        assert (body["error"] if wire == "messages" else body)["type"] == "invalid_request_error"
+        assert (body["error"] if api == "messages" else body)["type"] == "invalid_request_error"
 
     episode, engine = await episode_of(script)
     assert not engine.served and "no reply that trains" in episode.error
@@ -264,12 +264,12 @@ async def test_a_call_that_is_broken_or_breaks_a_strict_schema_stays_text(stream
     assert len(episode.segments) == 1
 
 
-@every_wire
-async def test_raw_replies_leave_the_parsing_to_the_agent(wire):
+@every_api
+async def test_raw_replies_leave_the_parsing_to_the_agent(api):
     raw = f"<think>\nhm\n</think>\n\n<|bos|>{CALL}"
 
     async def script(ctx):
-        talk = Talk(ctx, wire, stream=True, tools=True)
+        talk = Talk(ctx, api, stream=True, tools=True)
         said = await talk.ask()
         assert (said.text, said.reasoning, said.calls) == (raw, "", [])
         talk.history.append(user("<tool_response>1</tool_response>"))
@@ -280,17 +280,17 @@ async def test_raw_replies_leave_the_parsing_to_the_agent(wire):
     assert len(episode.segments) == 1
 
 
-@every_wire
+@every_api
 @streamed_and_not
-async def test_an_overflow_gets_the_usual_error_and_if_let_through_truncates(wire, stream):
+async def test_an_overflow_gets_the_usual_error_and_if_let_through_truncates(api, stream):
     async def script(ctx):
-        talk = Talk(ctx, wire, stream)
+        talk = Talk(ctx, api, stream)
         await talk.ask()
         talk.history.append(user("x" * 100))
         try:
             await talk.ask()
         except REFUSED as error:
-            assert "prompt is too long" in str(error) if wire == "messages" else error.code == "context_length_exceeded"
+            assert "prompt is too long" in str(error) if api == "messages" else error.code == "context_length_exceeded"
             raise RuntimeError("wrapped") from error
 
     episode, engine = await episode_of(script, f"a{END}", max_length=60)
@@ -324,19 +324,19 @@ async def test_other_limits_and_faults_end_an_episode_as_they_should():
     assert (await episode_of(swallowing, dead_engine))[0].reason == "engine_error"
 
 
-@every_wire
-async def test_a_retry_after_a_timeout_trains_only_what_was_delivered(wire):
+@every_api
+async def test_a_retry_after_a_timeout_trains_only_what_was_delivered(api):
     async def script(ctx):
         for expected in ("first", "second"):  # the same request twice, on purpose
-            assert (await Talk(ctx, wire, timeout=1.0, max_retries=2).ask()).text == expected
+            assert (await Talk(ctx, api, timeout=1.0, max_retries=2).ask()).text == expected
 
     episode, engine = await episode_of(script, f"first{END}", asyncio.Event().wait, f"second{END}", max_turns=2)
     assert_trains_once(episode, engine.served)
 
 
-@every_wire
+@every_api
 @streamed_and_not
-async def test_a_retry_after_a_lost_answer_gets_that_answer_and_trains_it_once(wire, stream):
+async def test_a_retry_after_a_lost_answer_gets_that_answer_and_trains_it_once(api, stream):
     class Losing(httpx2.HTTPTransport):
         def handle_request(self, request):
             response = super().handle_request(request)
@@ -346,7 +346,7 @@ async def test_a_retry_after_a_lost_answer_gets_that_answer_and_trains_it_once(w
             return response
 
     async def script(ctx):
-        talk = Talk(ctx, wire, stream, http_client=httpx2.Client(transport=Losing()))
+        talk = Talk(ctx, api, stream, http_client=httpx2.Client(transport=Losing()))
         assert (await talk.ask()).text == "only"
 
     episode, engine = await episode_of(script, f"only{END}", f"unused{END}")
@@ -418,31 +418,31 @@ async def test_a_url_and_its_key_serve_one_episode_and_die_with_it(monkeypatch):
     assert_trains_once(episode, engine.served)
 
 
-def image_message(wire, url):
+def image_message(api, url):
     source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
     return user(
         {
             "completions": [{"type": "image_url", "image_url": {"url": url}}],
             "responses": [{"type": "input_image", "image_url": url}],
             "messages": [{"type": "image", "source": source if "," in url else {"type": "url", "url": url}}],
-        }[wire]
+        }[api]
     )
 
 
-@every_wire
-async def test_images_reach_the_engine_in_prompts_and_later_turns(wire):
+@every_api
+async def test_images_reach_the_engine_in_prompts_and_later_turns(api):
     (first, ids, _), (second, *_) = picture(0), picture(1)
 
     async def script(ctx):
-        talk = Talk(ctx, wire)
-        talk.history = [image_message(wire, data_url(first.data))]
+        talk = Talk(ctx, api)
+        talk.history = [image_message(api, data_url(first.data))]
         await talk.ask()
-        talk.history += [image_message(wire, data_url(second.data))]
+        talk.history += [image_message(api, data_url(second.data))]
         await talk.ask()
         talk.history[0] = talk.history[2]  # the same text and ids, but another image
         talk.history.append(user("<image>"))
         await talk.ask()
-        talk.history = [image_message(wire, data_url(b"no image"))]
+        talk.history = [image_message(api, data_url(b"no image"))]
         with pytest.raises(REFUSED, match="image cannot be read"):
             await talk.ask()
 

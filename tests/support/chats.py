@@ -136,12 +136,12 @@ class Said:
 
 
 class Talk:
-    """A conversation on one wire, kept as that wire's users keep it."""
+    """A conversation on one API, kept as that API's users keep it."""
 
-    def __init__(self, ctx, wire, stream=False, asynchronous=False, tools=False, **settings):
-        self.wire, self.stream, self.asynchronous, self.tools = wire, stream, asynchronous, tools
+    def __init__(self, ctx, api, stream=False, asynchronous=False, tools=False, **settings):
+        self.api, self.stream, self.asynchronous, self.tools = api, stream, asynchronous, tools
         self.model, self.history = ctx.model_name, [user("hi")]
-        if wire == "messages":
+        if api == "messages":
             self.client = anthropic_client(
                 ctx, anthropic.AsyncAnthropic if asynchronous else anthropic.Anthropic, **settings
             )
@@ -149,7 +149,7 @@ class Talk:
             self.client = openai_client(ctx, openai.AsyncOpenAI if asynchronous else openai.OpenAI, **settings)
 
     async def ask(self, max_tokens=300, stop=None, **options):
-        return await getattr(self, f"_{self.wire}")(max_tokens, stop, {"model": self.model} | options)
+        return await getattr(self, f"_{self.api}")(max_tokens, stop, {"model": self.model} | options)
 
     def answer(self, calls, *results):
         pairs = [(call[0], result) for call, result in zip(calls, results, strict=True)]
@@ -157,23 +157,23 @@ class Talk:
             "completions": [{"role": "tool", "tool_call_id": i, "content": r} for i, r in pairs],
             "responses": [{"type": "function_call_output", "call_id": i, "output": r} for i, r in pairs],
             "messages": [user([{"type": "tool_result", "tool_use_id": i, "content": r} for i, r in pairs])],
-        }[self.wire]
+        }[self.api]
 
-    async def _send(self, api, final, options):
+    async def _send(self, resource, final, options):
         """Streams go through the SDK's own accumulator."""
 
         def blocking():
             if not self.stream:
-                return api.create(**options), []
-            with api.stream(**options) as stream:
+                return resource.create(**options), []
+            with resource.stream(**options) as stream:
                 events = list(stream)
                 return final(stream, events), events
 
         if not self.asynchronous:
             return await asyncio.to_thread(blocking)
         if not self.stream:
-            return await api.create(**options), []
-        async with api.stream(**options) as stream:
+            return await resource.create(**options), []
+        async with resource.stream(**options) as stream:
             events = [event async for event in stream]
             result = final(stream, events)
             return await result if asyncio.iscoroutine(result) else result, events

@@ -19,9 +19,8 @@ from instar import Policy, Prompt, SamplingParams, supervised_batches
 from instar.agents import ChatAgent, Env, Result
 from instar.algorithms import grpo, policy_loss
 from instar.records.export import export
-from instar.tokens.history import parses_calls
 from instar.tokens.images import open_image
-from instar.tokens.replies import Parser, Reader
+from instar.tokens.replies import Parser, Reader, parses_calls
 from instar_protocol.messages import Tokens
 from tiny import picture, plain_logprobs, tiny_model, tiny_tokenizer, tiny_vision_model
 
@@ -158,7 +157,7 @@ def test_supervised_turns_are_what_the_model_would_have_sampled(family):
     (episode,) = batch.episodes
     first, last = (episode.segments[turn.segment].token_ids[turn.start : turn.end] for turn in episode.turns)
     assert first[-1] in chat.stop_token_ids and last[-1] in chat.stop_token_ids
-    assert Parser(chat, "", TOOLS).parse(chat.decode(first))[1] == [call] and "answer" in chat.decode(last)
+    assert Parser(chat, "", TOOLS).parse(chat.decode(first)).calls == [call] and "answer" in chat.decode(last)
     assert not any(word in chat.decode([*first, *last]) for word in ("question", "result"))
 
 
@@ -234,7 +233,7 @@ def test_a_reply_reads_the_same_however_it_streams(family, data):
     for start in range(0, len(ids) - size, size):
         pieces += reader.feed(ids[start : start + size])
     streamed, rest = reader.finish(whole)
-    assert streamed == Reader(chat, parser, ["STOP"]).finish(whole)[0]
+    assert streamed == Reader(chat, parser, ["STOP"]).finish(whole).reply
     assert "".join(piece.text for piece in pieces + rest) == "".join(piece.text for piece in streamed.pieces)
 
 

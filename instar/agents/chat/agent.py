@@ -8,55 +8,106 @@ from typing import Any
 
 import PIL.Image
 
-from instar.agents.chat.calls import FROZEN, POLICY, UNTRAINED
+from instar.agents.chat.calls import FROZEN_MODEL, POLICY_MODEL, UNTRAINED_MODEL
 from instar.agents.chat.server import shared_server
 from instar.agents.chat.session import Session
-from instar.agents.result import Result, to_number, to_plain
+from instar.agents.result import Result, score_of, to_number, to_plain
 from instar.agents.runner import EpisodeError, Rollout, Runner, call_user
 from instar.sampling_params import SamplingParams
 from instar.tokens.images import data_url, images_in, map_images, open_image
-from instar.tokens.template import Messages
+from instar.tokens.messages import Messages, Tools, as_messages
 from instar.tokens.token_tree import to_segments
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, StopReason
 
+_REFUSAL_PREFIX = 60  # an exception that quotes this many of a refusal's first characters stems from that refusal
+
 
 @dataclass
 class ChatContext:
-    messages: Messages  # the prompt, ready for Chat Completions
-    tools: Messages | None
-    prompt: str | Messages  # as the data row has it
+    """What `ChatAgent.run` is given: the episode's prompt, and how to reach the model.
+
+    The URLs and the key serve this episode alone, and stop working when it ends.
+
+    Attributes:
+        messages: The prompt, ready for Chat Completions. Its images are data URLs.
+        tools: The data row's tools in Chat Completions' form, or None.
+        prompt: The prompt as the data row has it: a string or chat messages.
+        label: The prompt's label.
+        row: The prompt's whole data row.
+        images: The prompt's images, in order, as PIL images.
+        base_url: The `base_url` for OpenAI's SDK.
+        session_url: The `base_url` for Anthropic's SDK.
+        api_key: The `api_key` for both SDKs.
+        model_name: As a call's `model`, asks the policy, and the reply trains. Any name that does not start with
+            "instar-" means the same.
+        untrained_model: As a call's `model`, asks the policy and keeps the reply out of training, for example for
+            a judge or a summariser.
+        frozen_model: As a call's `model`, asks the config's `frozen.model`. None if the run has no frozen model.
+        session_id: The episode's id.
+        sampling_params: The settings that a call gets unless it sets its own.
+        max_length: The most tokens in a call's prompt and reply together.
+    """
+
+    messages: Messages
+    tools: Tools | None
+    prompt: str | Messages
     label: Any
     row: dict[str, Any]
     images: list[PIL.Image.Image]
-    base_url: str  # for OpenAI's SDK
-    session_url: str  # for Anthropic's
+    base_url: str
+    session_url: str
     api_key: str = field(repr=False)
     model_name: str
-    untrained_model: str  # as a call's `model`, keeps its reply out of training
-    frozen_model: str | None  # as a call's `model`, asks the config's frozen.model
+    untrained_model: str
+    frozen_model: str | None
     session_id: str
-    sampling_params: SamplingParams  # what a call gets unless it sets its own
+    sampling_params: SamplingParams
     max_length: int
 
     @property
     def env(self) -> dict[str, str]:
-        """For an agent that is a program: our environment, with both SDKs pointed at the episode."""
-        openai = dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), self.base_url)
-        keys = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), self.api_key)
-        inherited = {name: value for name, value in os.environ.items() if name != "ANTHROPIC_AUTH_TOKEN"}
-        return inherited | openai | keys | {"ANTHROPIC_BASE_URL": self.session_url}
+        """The environment variables for an agent that is a program: ours, with both SDKs pointed at this episode.
+
+        Use them as in `subprocess.run(command, env=ctx.env, check=True)`.
+        """
+        variables = dict(os.environ)
+        variables.pop("ANTHROPIC_AUTH_TOKEN", None)  # Anthropic's SDK would send the user's own token
+        variables["OPENAI_BASE_URL"] = self.base_url
+        variables["OPENAI_API_BASE"] = self.base_url
+        variables["OPENAI_API_KEY"] = self.api_key
+        variables["ANTHROPIC_API_KEY"] = self.api_key
+        variables["ANTHROPIC_BASE_URL"] = self.session_url
+        return variables
 
 
 class ChatAgent:
-    """One instance plays one episode."""
+    """An agent that owns its loop, and calls the model through OpenAI's or Anthropic's SDK.
+
+    Subclass it, define `run`, and export `AgentRunner = ChatAgentRunner(MyAgent)` from the agent file. Each episode
+    gets a new instance, made without arguments. Instar records the exact token ids of each call, and trains on the
+    replies.
+    """
 
     def run(self, ctx: ChatContext) -> Any:
-        """Calls the model as it likes and returns a Result. It may be `async def` or a plain `def`."""
+        """Plays one episode: calls the model as it likes, and returns a `Result`.
+
+        It may be `async def` or a plain `def`. A plain one runs in a thread, so it may use a client that blocks.
+
+        An exception fails the episode, which is then left out of training. The SDK's error for a call beyond
+        `rollout.max_length` or `agent.max_turns` is different: if the agent lets that through, the episode is
+        truncated, and trains with reward 0.
+        """
         raise InstarError(f"{type(self).__name__} must define run(ctx)")
 
 
 class ChatAgentRunner(Runner):
+    """Plays episodes of a `ChatAgent`. An agent file exports one as `AgentRunner`.
+
+    Attributes:
+        agent_cls: The subclass of `ChatAgent`, of which each episode gets a new instance.
+    """
+
     def __init__(self, agent_cls: type[ChatAgent]) -> None:
         if not (isinstance(agent_cls, type) and issubclass(agent_cls, ChatAgent)):
             raise InstarError(f"ChatAgentRunner takes a subclass of ChatAgent, not {agent_cls!r}")
@@ -65,63 +116,97 @@ class ChatAgentRunner(Runner):
         self.agent_cls = agent_cls
 
     async def run(self, rollout: Rollout) -> Episode:
+        """Runs a new agent against a session of the chat server, and returns the episode that its calls made."""
         server = shared_server()
-        stop_reason: StopReason | None = None
+        limit: StopReason | None = None
         async with server.session(rollout) as session:
             try:
-                result = await call_user(self.agent_cls().run, _context(session, server.url))
+                agent = self.agent_cls()
+                result = await call_user(agent.run, _context(session, server.url))
             except Exception as error:
-                causes = [reason for words, reason in session.refusals.items() if _stems_from(error, words, session)]
-                if not (session.failure or causes):
+                limit = _limit_behind(error, session)
+                if limit is None and session.failure is None:
                     raise
-                result, stop_reason = Result(), causes[-1] if causes else None
-        if session.failure:
+                result = Result()
+
+        if session.failure is not None:
             raise session.failure
         if not isinstance(result, Result):
             raise InstarError(f"{self.agent_cls.__name__}.run must return a Result, not {result!r:.100}")
-        return _episode(session, result, stop_reason or (session.limit[0] if session.limit else None))
+        return _episode(session, result, limit or session.limit_reached)
 
 
 def _context(session: Session, server_url: str) -> ChatContext:
-    rollout, url = session.rollout, f"{server_url}/{session.token}"
+    rollout = session.rollout
+    session_url = f"{server_url}/{session.token}"
     prompt = copy.deepcopy(rollout.task.prompt)  # the group's other episodes must not see this one's changes
-    content = copy.deepcopy(prompt.content)
-    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    messages = as_messages(copy.deepcopy(prompt.content))  # nor must ctx.prompt see changes to ctx.messages
     return ChatContext(
-        messages=map_images(messages, lambda data: {"type": "image_url", "image_url": {"url": data_url(data)}}),
+        messages=map_images(messages, _openai_image_part),
         tools=prompt.tools,
         prompt=prompt.content,
         label=prompt.label,
         row=prompt.row,
-        images=[*map(open_image, images_in(messages))],
-        base_url=f"{url}/v1",
-        session_url=url,
+        images=[open_image(data) for data in images_in(messages)],
+        base_url=f"{session_url}/v1",
+        session_url=session_url,
         api_key=session.key,
-        model_name=POLICY,
-        untrained_model=UNTRAINED,
-        frozen_model=FROZEN if rollout.frozen else None,
+        model_name=POLICY_MODEL,
+        untrained_model=UNTRAINED_MODEL,
+        frozen_model=FROZEN_MODEL if rollout.frozen else None,
         session_id=rollout.episode_id,
         sampling_params=rollout.sampling,
         max_length=rollout.max_length,
     )
 
 
+def _openai_image_part(data: bytes) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": data_url(data)}}
+
+
+def _limit_behind(error: Exception, session: Session) -> StopReason | None:
+    """Returns the limit whose refusal the agent let through as this error, or None if the error is its own."""
+    limit = None
+    for refusal, stop_reason in session.refusals.items():
+        if _stems_from(error, refusal, session):
+            limit = stop_reason
+    return limit
+
+
 def _stems_from(error: BaseException | None, refusal: str, session: Session) -> bool:
-    """Whether the agent let our refusal through. A bug in handling one must not pass as reward 0."""
+    """Returns whether the error is the refusal, is raised from it, or is a group that holds it.
+
+    An error that was merely raised while the refusal was being handled does not count: that is a bug in the agent,
+    and must not pass as reward 0.
+    """
     if error is None:
         return False
-    if refusal[:60] in str(error) or (session.limit and isinstance(error, subprocess.CalledProcessError)):
+    if refusal[:_REFUSAL_PREFIX] in str(error):
         return True
-    return any(_stems_from(cause, refusal, session) for cause in (error.__cause__, *getattr(error, "exceptions", ())))
+    if session.limit_reached and isinstance(error, subprocess.CalledProcessError):
+        return True  # an agent that is a program has failed after its last call was refused
+    causes = [error.__cause__, *getattr(error, "exceptions", ())]
+    return any(_stems_from(cause, refusal, session) for cause in causes)
 
 
 def _episode(session: Session, result: Result, limit: StopReason | None) -> Episode:
+    """Returns the session's token tree as an episode, with the whole reward on its last turn."""
     segments, turns = to_segments(session.history.exchanges)
     if not turns and limit:
-        raise EpisodeError("prompt_too_long", next(iter(session.refusals)))
+        first_refusal = next(iter(session.refusals))
+        raise EpisodeError("prompt_too_long", first_refusal)
     if not turns:
         raise InstarError("the agent got no reply that trains: call the model at ctx.base_url or ctx.session_url")
-    reward = turns[-1].reward = to_number(result.reward, "reward")
-    score = reward if result.score is None else to_number(result.score, "score")
-    stop_reason: StopReason = limit or ("truncated" if result.truncated else "done")
-    return Episode(session.rollout.episode_id, reward, score, stop_reason, segments, turns, to_plain(result.info or {}))
+
+    reward = to_number(result.reward, "reward")
+    turns[-1].reward = reward
+    score = score_of(result, reward)
+    stop_reason: StopReason
+    if limit:
+        stop_reason = limit
+    elif result.truncated:
+        stop_reason = "truncated"
+    else:
+        stop_reason = "done"
+    info = to_plain(result.info or {})
+    return Episode(session.rollout.episode_id, reward, score, stop_reason, segments, turns, info)

@@ -1,37 +1,31 @@
-"""The one form that every wire's requests are read into, and its answers written from."""
+"""The one form that every API's requests are read into, and that its answers are written from."""
 
-import json
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
-
-import msgspec
+from typing import Any, Protocol
 
 from instar.sampling_params import SamplingParams
+from instar.tokens.messages import Content, Messages, Tools, joined
 from instar.tokens.replies import Piece, Reply
-from instar.tokens.template import Messages, joined
 from instar_protocol.errors import InstarError
 
-T = TypeVar("T")
 Event = dict[str, Any] | str  # one server-sent event
 
-POLICY, UNTRAINED, FROZEN = "instar-policy", "instar-untrained", "instar-frozen"
-
-# Of the OpenAI wires. None has an effect on what is sampled.
-OPENAI_HINTS = {
-    "metadata",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-    "verbosity",  # a wish about style, which only OpenAI's own models know
-}
+# The names that a request may give as its `model`. Any name without this prefix means the policy.
+MODEL_PREFIX = "instar-"
+POLICY_MODEL = "instar-policy"
+UNTRAINED_MODEL = "instar-untrained"
+FROZEN_MODEL = "instar-frozen"
 
 
 class ApiError(InstarError):
+    """An error that the client gets in its API's own form.
+
+    Attributes:
+        param: The request's parameter that is at fault, if one is.
+        status: The HTTP status.
+        code: The error code for OpenAI's APIs.
+    """
+
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param
@@ -41,105 +35,122 @@ class ApiError(InstarError):
 
 @dataclass
 class Call:
+    """One request for a reply, whichever API it came through.
+
+    Attributes:
+        model: The name of the model that is asked.
+        sampling: The settings that the request gives. The others are None.
+        stream: Whether the answer goes out as server-sent events.
+        messages: The conversation as Transformers' templates take it. An image part holds a URL.
+        tools: The tools that the model may call.
+        strict_schemas: The schemas that calls must fit, by the name of their tool.
+        parallel_calls: Whether the client gets all of a reply's tool calls, or only the first.
+        prefill: Whether the reply continues a last message of the assistant's.
+        seed: If it is set, the same request gets the same reply within the episode.
+        thinking: Whether reasoning is turned on or off. None leaves that to the template.
+        effort: The reasoning effort, for the template. "none" turns reasoning off.
+        template_args: Further variables for the template.
+    """
+
     model: str
-    messages: Messages  # as Transformers' templates take them; an image part holds its URL
     sampling: SamplingParams
     stream: bool = False
-    tools: Messages = field(default_factory=list)
-    strict: dict[str, Any] = field(default_factory=dict)  # the schemas that calls must fit, by tool
+    messages: Messages = field(default_factory=list)
+    tools: Tools = field(default_factory=list)
+    strict_schemas: dict[str, Any] = field(default_factory=dict)
     parallel_calls: bool = True
-    prefill: bool = False  # whether the reply goes on from a last message of the assistant's
+    prefill: bool = False
     seed: int | None = None
     thinking: bool | None = None
     effort: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def trains(self) -> bool:
+        """Whether the reply is for training."""
+        return self.model not in (UNTRAINED_MODEL, FROZEN_MODEL)
+
+    def ends_with(self, role: str) -> bool:
+        """Returns whether there is a last message, and it has this role."""
+        return bool(self.messages) and self.messages[-1]["role"] == role
+
     def add_tool(self, name: str, description: str | None, parameters: Any, strict: bool | None) -> None:
+        """Offers the model a function. `parameters` is the JSON schema of its arguments."""
         schema = parameters or {"type": "object", "properties": {}}
         function = {"name": name, "description": description or "", "parameters": schema}
         self.tools.append({"type": "function", "function": function})
         if strict:
-            self.strict[name] = schema
+            self.strict_schemas[name] = schema
 
-    def add_assistant(self, content: str = "", reasoning: str = "", calls: Messages | None = None) -> None:
-        """Joins the last message, if that is the assistant's too."""
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": ""})
+    def add_message(self, role: str, content: Content) -> None:
+        """Appends a message."""
+        self.messages.append({"role": role, "content": content})
+
+    def extend_assistant(self, content: str = "", reasoning: str = "", calls: Messages | None = None) -> None:
+        """Adds to the last message if that is the assistant's, and else to a new message of the assistant's."""
+        if not self.ends_with("assistant"):
+            self.add_message("assistant", "")
         last = self.messages[-1]
-        self.messages[-1] = last | {
-            "content": joined(last["content"], content, ""),
-            "reasoning_content": last.get("reasoning_content", "") + reasoning,
-            "tool_calls": [*last.get("tool_calls", ()), *(calls or ())],
-        }
+        last["content"] = joined(last["content"], content, "")
+        last["reasoning_content"] = last.get("reasoning_content", "") + reasoning
+        last["tool_calls"] = last.get("tool_calls", []) + (calls or [])
 
-    def add_result(self, call_id: str, content: str | Messages) -> None:
-        asked = (call for message in reversed(self.messages) for call in message.get("tool_calls", ()))
-        name = next((call["function"]["name"] for call in asked if call["id"] == call_id), "tool")
+    def add_result(self, call_id: str, content: Content) -> None:
+        """Appends a tool's result for an earlier call."""
+        name = self._tool_name(call_id)
         self.messages.append({"role": "tool", "content": content, "tool_call_id": call_id, "name": name})
+
+    def _tool_name(self, call_id: str) -> str:
+        for message in reversed(self.messages):
+            for call in message.get("tool_calls", ()):
+                if call["id"] == call_id:
+                    return call["function"]["name"]
+        return "tool"
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A finished reply, with all that any API reports about it.
+
+    Attributes:
+        id: A random id, to which each API adds a prefix of its own.
+        reply: The parsed reply.
+        calls: Those of the reply's tool calls that the client gets, each with its id.
+        cut_off: Whether the limit on its tokens ended the reply.
+        prompt_tokens: The length of the context.
+        reply_tokens: The number of sampled tokens.
+        reasoning_tokens: How many of the sampled tokens it takes to reach the end of the reasoning.
+    """
+
     id: str
     reply: Reply
-    calls: Messages  # the reply's that the client gets, each with its id
-    cut_off: bool  # by the limit on its tokens
+    calls: list[dict[str, Any]]
+    cut_off: bool
+    prompt_tokens: int
     reply_tokens: int
     reasoning_tokens: int
 
 
-class Wire(Protocol):
-    """One request. Making it reads the request's body; its methods write the answer."""
+class ApiAdapter(Protocol):
+    """Translates one request and its answer. The constructor reads the request's body into `call`.
+
+    `begin` always comes first. Then a stream takes `piece_events` for each piece, and `end_events` or `error_event`.
+    An answer that does not stream takes only `response_body`.
+    """
 
     call: Call
 
-    def begin(self, answer_id: str, prompt_tokens: int) -> list[Event]: ...
+    def begin(self, answer_id: str, prompt_tokens: int) -> list[Event]:
+        """Starts the answer, and returns the events that open a stream."""
 
-    def more(self, piece: Piece) -> list[Event]: ...
+    def piece_events(self, piece: Piece) -> list[Event]:
+        """Returns the events for more text or reasoning."""
 
-    def end(self, answer: Answer) -> list[Event]: ...
+    def end_events(self, answer: Answer) -> list[Event]:
+        """Returns the events for the tool calls, and those that close the stream."""
 
-    def whole(self, answer: Answer) -> dict[str, Any]: ...
+    def error_event(self, error: ApiError) -> Event:
+        """Returns the event that ends a stream that has failed."""
 
-    def broke_off(self, error: ApiError) -> Event: ...
-
-
-def read(body: Any, kind: type[T], ignored: Collection[str], neutral: Mapping[str, Collection[Any]]) -> T:
-    """The fields of `kind` are honoured. Any other must be ignored, null, or at a neutral value."""
-    if not isinstance(body, dict):
-        raise ApiError("the request must be a JSON object")
-    body = {name: value for name, value in body.items() if value is not None}
-    for name in body.keys() - {*kind.__struct_fields__, *ignored}:  # type: ignore[attr-defined]
-        require(name, body[name], neutral.get(name, ()))
-    try:
-        return msgspec.convert(body, kind)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).replace("`", "").partition(" - at $.")
-        raise ApiError(f"{place}: {problem}" if place else problem, place or None) from None
-
-
-def require(name: str, value: Any, allowed: Collection[Any]) -> None:
-    if value is not None and value not in allowed:
-        only = f", except as {' or '.join(map(json.dumps, allowed))}" if allowed else ""
-        raise ApiError(f"Instar does not support the parameter {name}{only}", name, code="unsupported_parameter")
-
-
-def tool_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
-    try:
-        parsed = msgspec.json.decode(arguments or "{}", type=dict) if isinstance(arguments, str) else arguments
-    except (msgspec.DecodeError, RecursionError):
-        raise ApiError(f"the arguments of the call to {name} must be a JSON object", "arguments") from None
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed}}
-
-
-def text_part(text: str) -> dict[str, Any]:
-    return {"type": "text", "text": text}
-
-
-def image_part(url: str) -> dict[str, Any]:
-    return {"type": "image", "image": url}
-
-
-def openai_error(error: ApiError) -> dict[str, Any]:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+    def response_body(self, answer: Answer) -> dict[str, Any]:
+        """Returns the whole answer as one JSON object."""

@@ -1,4 +1,4 @@
-"""The loopback HTTP server that agents' SDKs talk to. One serves all episodes of a process."""
+"""The loopback HTTP server that agents' SDKs talk to. One server serves all episodes of a process."""
 
 import asyncio
 import contextlib
@@ -11,67 +11,65 @@ import secrets
 import socket
 import threading
 import uuid
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from instar.agents.chat.calls import Answer, ApiError, Event, Wire, openai_error
-from instar.agents.chat.completions import Completions
-from instar.agents.chat.messages import AnthropicMessages, anthropic_error
-from instar.agents.chat.responses import Responses
+from instar.agents.chat.anthropic_messages import MessagesAdapter, anthropic_error
+from instar.agents.chat.calls import ApiAdapter, ApiError, Call
+from instar.agents.chat.openai_common import openai_error
+from instar.agents.chat.openai_completions import CompletionsAdapter
+from instar.agents.chat.openai_responses import ResponsesAdapter
+from instar.agents.chat.output import Output, json_response
+from instar.agents.chat.retries import Attempt
 from instar.agents.chat.session import Session
 from instar.agents.runner import Rollout
-from instar.tokens.replies import Piece
 from instar_protocol.errors import InstarError, describe
 from instar_protocol.seeds import derive_seed
 
 log = logging.getLogger("instar.chat")
 
 MAX_REQUEST_BYTES = 64 * 2**20
-MAX_NESTING = 100
+MAX_NESTING = 100  # levels of a request's JSON
+
 _HOST = "127.0.0.1"
-
-
-@dataclass
-class _Attempts:
-    """Those at one request body. Each gives its answer and its prompt's length, or None if undelivered."""
-
-    last: "asyncio.Future[tuple[Answer, int] | None] | None" = None
-    broken: int = 0  # that no retry has followed yet
-
-
-@dataclass
-class _Open:
-    session: Session
-    attempts: dict[bytes, _Attempts] = field(default_factory=dict)
+_BACKLOG = 4096  # all of a worker's episodes may connect at once
+_START_SECONDS = 30
+_POST_ROUTES = ("chat/completions", "responses", "messages", "messages/count_tokens")
+_RETRY_COUNT_HEADER = "x-stainless-retry-count"  # both SDKs count their attempts there
+_CLIENT_CLOSED_REQUEST = 499  # nginx's status for that
 
 
 class ChatServer:
-    """It has a thread of its own, so that an agent may call it with a client that blocks."""
+    """Serves OpenAI's and Anthropic's APIs at `url`/TOKEN/v1/, where each episode has a token of its own.
+
+    The server has its own thread and event loop, so that an agent may call it with a client that blocks.
+    """
 
     def __init__(self) -> None:
-        self._episodes: dict[str, _Open] = {}
+        self._sessions: dict[str, Session] = {}  # by token
         self._loop = asyncio.new_event_loop()
-        listener = socket.create_server((_HOST, 0), backlog=4096)
-        self.url = f"http://{_HOST}:{listener.getsockname()[1]}"
+        listener = socket.create_server((_HOST, 0), backlog=_BACKLOG)
+        _, port = listener.getsockname()
+        self.url = f"http://{_HOST}:{port}"
         threading.Thread(target=self._loop.run_forever, name="chat", daemon=True).start()
-        asyncio.run_coroutine_threadsafe(self._listen(listener), self._loop).result(30)
+        asyncio.run_coroutine_threadsafe(self._listen(listener), self._loop).result(_START_SECONDS)
 
     @contextlib.asynccontextmanager
     async def session(self, rollout: Rollout) -> AsyncIterator[Session]:
-        """Once the block has ended, the session's URL is dead and its history no longer changes."""
+        """Serves one episode. Once the block has ended, the session's URL is dead and its history no longer changes."""
         session = Session(rollout)
-        self._episodes[session.token] = _Open(session)
+        self._sessions[session.token] = session
         try:
             yield session
         finally:
-            await asyncio.shield(asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._end(session), self._loop)))
+            ending = asyncio.run_coroutine_threadsafe(self._end(session), self._loop)
+            await asyncio.shield(asyncio.wrap_future(ending))
 
     async def _end(self, session: Session) -> None:
-        del self._episodes[session.token]
+        del self._sessions[session.token]
         for request in session.requests:
             request.cancel()
 
@@ -80,149 +78,127 @@ class ChatServer:
         app.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
-        await web.SockSite(runner, listener, backlog=4096).start()
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        """Handles any request, and writes any error in the form that the client's SDK reads."""
         token, _, route = request.path.removeprefix("/").partition("/v1/")
-        anthropic = route.startswith("messages") or "anthropic-version" in request.headers
         try:
-            episode, task = self._authorize(request, token), asyncio.current_task()
+            session = self._authorize(request, token)
+            task = asyncio.current_task()
             assert task is not None
-            episode.session.requests.add(task)
+            session.requests.add(task)
             try:
-                return await _route(request, route.rstrip("/"), episode)
+                return await _route(request, route.rstrip("/"), session)
             finally:
-                episode.session.requests.discard(task)
+                session.requests.discard(task)
         except ConnectionError:  # nobody is left to tell
-            return web.Response(status=499)
+            return web.Response(status=_CLIENT_CLOSED_REQUEST)
         except Exception as error:
-            problem = _as_api_error(error)
-            body = anthropic_error(problem) if anthropic else openai_error(problem)
-            return _json(body, problem.status, {"x-should-retry": "false"})
+            api_error = _as_api_error(error)
+            is_anthropic = route.startswith("messages") or "anthropic-version" in request.headers
+            body = anthropic_error(api_error) if is_anthropic else openai_error(api_error)
+            return json_response(body, api_error.status, {"x-should-retry": "false"})
 
-    def _authorize(self, request: web.Request, token: str) -> _Open:
-        if (episode := self._episodes.get(token)) is None:
+    def _authorize(self, request: web.Request, token: str) -> Session:
+        """Returns the session of the URL's token, if the request has that session's key."""
+        session = self._sessions.get(token)
+        if session is None:
             raise ApiError("no episode has this URL, or it has ended", status=404)
-        keys = (request.headers.get("x-api-key", ""), request.headers.get("authorization", "").removeprefix("Bearer "))
-        if not any(key.isascii() and secrets.compare_digest(key, episode.session.key) for key in keys):
-            raise ApiError("the API key must be the episode's ctx.api_key", status=401, code="invalid_api_key")
-        return episode
+        anthropic_key = request.headers.get("x-api-key", "")
+        openai_key = request.headers.get("authorization", "").removeprefix("Bearer ")
+        for key in (anthropic_key, openai_key):
+            if key.isascii() and secrets.compare_digest(key, session.key):  # compare_digest raises on other text
+                return session
+        raise ApiError("the API key must be the episode's ctx.api_key", status=401, code="invalid_api_key")
 
 
 @functools.cache
 def shared_server() -> ChatServer:
-    # Or SDKs would send each call, and its key, to the user's proxy.
-    direct = [host for name in ("no_proxy", "NO_PROXY") for host in os.environ.get(name, "").split(",") if host]
-    hosts = "*" if "*" in direct else ",".join(dict.fromkeys([*direct, _HOST]))
-    os.environ["no_proxy"] = os.environ["NO_PROXY"] = hosts
+    """Returns this process's server. The first call starts it."""
+    _exempt_from_proxies()
     with contextlib.suppress(ValueError, OSError):  # each open call takes two sockets
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     return ChatServer()
 
 
-async def _route(request: web.Request, route: str, episode: _Open) -> web.StreamResponse:
-    session = episode.session
-    wires: dict[str, Callable[[Any], Wire]] = {
-        "chat/completions": Completions,
-        "responses": lambda body: Responses(body, session.responses),
-        "messages": AnthropicMessages,
-        "messages/count_tokens": AnthropicMessages,
-    }
-    if request.method == "GET" and route == "models":
-        listing = [_model(name, session) for name in session.models]
-        ends = {"first_id": session.models[0], "last_id": session.models[-1]}
-        return _json({"object": "list", "data": listing, "has_more": False, **ends})
-    if request.method == "GET" and route.startswith("models/"):
-        return _json(_model(route.removeprefix("models/"), session))
-    if request.method != "POST" or route not in wires:
-        raise ApiError(f"there is no route {request.method} /v1/{route:.100}", status=404)
-    data = await request.read()
-    wire = await asyncio.to_thread(lambda: wires[route](_parse(data)))
-    if route == "messages/count_tokens":
-        return _json({"input_tokens": (await asyncio.to_thread(session.prepare, wire.call)).context.length})
+def _exempt_from_proxies() -> None:
+    """Keeps SDKs from sending each call, and its key, to the user's proxy."""
+    names = ("no_proxy", "NO_PROXY")
+    hosts = []
+    for name in names:
+        hosts += os.environ.get(name, "").split(",")
+    hosts.append(_HOST)
+    distinct = [host for host in dict.fromkeys(hosts) if host]
+    for name in names:
+        os.environ[name] = "*" if "*" in distinct else ",".join(distinct)
 
+
+async def _route(request: web.Request, route: str, session: Session) -> web.StreamResponse:
+    """Answers a request for a route below /v1/."""
+    if request.method == "GET" and route == "models":
+        return json_response(_describe_models(session))
+    if request.method == "GET" and route.startswith("models/"):
+        return json_response(_describe_model(route.removeprefix("models/"), session))
+    if request.method != "POST" or route not in _POST_ROUTES:
+        raise ApiError(f"there is no route {request.method} /v1/{route:.100}", status=404)
+
+    data = await request.read()
+    adapter = await asyncio.to_thread(_read_request, route, data, session)
+    if route == "messages/count_tokens":
+        prepared = await asyncio.to_thread(session.prepare, adapter.call)
+        return json_response({"input_tokens": prepared.context.length})
+
+    output = Output(request, adapter)
     digest = hashlib.blake2b(route.encode() + data).digest()
-    attempts, output = episode.attempts.setdefault(digest, _Attempts()), _Output(request, wire)
-    retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # both SDKs count their attempts there
-    # If no attempt broke off on our side, the client has lost an answer that we sent, or are about to send.
-    repeats = wire.call.seed is not None or (retry and not attempts.broken)
-    if repeats and attempts.last and (earlier := await asyncio.shield(attempts.last)):
-        await output.begin(earlier[0].id, earlier[1])
-        return await output.end(earlier[0], earlier[0].reply.pieces, lambda: None)
-    attempts.broken -= retry and attempts.broken > 0
-    attempt = attempts.last = asyncio.get_running_loop().create_future()
-    try:
-        seed = None if wire.call.seed is None else derive_seed(digest)
-        return await _answer(session, output, seed, attempt.set_result)
-    finally:
-        if not attempt.done():
-            attempts.broken += 1
-            attempt.set_result(None)
+    attempts = session.attempts[digest]
+    is_retry = request.headers.get(_RETRY_COUNT_HEADER, "0") != "0"
+    has_seed = adapter.call.seed is not None
+    earlier = await attempts.answer_to_repeat(is_retry=is_retry, has_seed=has_seed)
+    if earlier is not None:
+        await output.begin(earlier.id, earlier.prompt_tokens)
+        return await output.send_end(output.encode_end(earlier, earlier.reply.pieces))
+    with attempts.new_attempt(is_retry=is_retry) as attempt:
+        seed = derive_seed(digest) if has_seed else None
+        return await _answer(session, adapter.call, seed, output, attempt)
 
 
 async def _answer(
-    session: Session, output: "_Output", seed: int | None, on_delivery: Callable[[tuple[Answer, int]], None]
+    session: Session, call: Call, seed: int | None, output: Output, attempt: Attempt
 ) -> web.StreamResponse:
-    prepared = await asyncio.to_thread(session.prepare, output.wire.call)
+    """Samples a reply and sends it. The reply enters the token tree only if the client is still there at its end."""
+    prepared = await asyncio.to_thread(session.prepare, call)
     session.admit(prepared)
-    answer_id, delivered = uuid.uuid4().hex, False
-
-    def deliver() -> None:
-        nonlocal delivered
-        delivered = True
-        record()
-        on_delivery((answer, prepared.context.length))
-
+    answer_id = uuid.uuid4().hex
+    delivered = False
     try:
         await output.begin(answer_id, prepared.context.length)
-        answer, rest, record = await session.sample(prepared, answer_id, seed, output.more)
-        return await output.end(answer, rest, deliver)
+        sampled = await session.sample(prepared, answer_id, seed, output)
+        last_bytes = output.encode_end(sampled.answer, sampled.unsent)
+        # The reply is recorded before the last write, so that the client's next request finds it.
+        delivered = True
+        session.record(prepared, sampled)
+        attempt.set_result(sampled.answer)
+        return await output.send_end(last_bytes)
     except ApiError as error:
-        return await output.break_off(error)
+        return await output.send_error(error)
     finally:
         if not delivered:
             session.withdraw(prepared)
 
 
-class _Output:
-    """An answer on its way out: as server-sent events, or else whole at the end."""
-
-    def __init__(self, request: web.Request, wire: Wire) -> None:
-        self.wire = wire
-        self._request = request
-        self._stream = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-
-    async def begin(self, answer_id: str, prompt_tokens: int) -> None:
-        events = self.wire.begin(answer_id, prompt_tokens)
-        if self.wire.call.stream:
-            await self._stream.prepare(self._request)
-            await self._stream.write(_encode(events))
-
-    async def more(self, pieces: list[Piece]) -> None:
-        if pieces:
-            await self._stream.write(_encode([event for piece in pieces for event in self.wire.more(piece)]))
-
-    async def end(self, answer: Answer, rest: list[Piece], deliver: Callable[[], None]) -> web.StreamResponse:
-        """`deliver` runs just before the last write, so the client's next request finds this one."""
-        if self._request.transport is None or self._request.transport.is_closing():
-            raise ConnectionError
-        if not self.wire.call.stream:
-            response = _json(self.wire.whole(answer))
-            deliver()
-            return response
-        data = _encode([*(event for piece in rest for event in self.wire.more(piece)), *self.wire.end(answer)])
-        deliver()
-        await self._stream.write_eof(data)
-        return self._stream
-
-    async def break_off(self, error: ApiError) -> web.StreamResponse:
-        if not self.wire.call.stream:
-            raise error
-        await self._stream.write_eof(_encode([self.wire.broke_off(error)]))
-        return self._stream
+def _read_request(route: str, data: bytes, session: Session) -> ApiAdapter:
+    """Returns the adapter of the route's API, with the request read into its `call`."""
+    body = _parse_json(data)
+    if route == "chat/completions":
+        return CompletionsAdapter(body)
+    if route == "responses":
+        return ResponsesAdapter(body, session.responses)
+    return MessagesAdapter(body)
 
 
-def _parse(data: bytes) -> Any:
+def _parse_json(data: bytes) -> Any:
     too_deep = ApiError(f"the request is nested more than {MAX_NESTING} levels deep")
     try:
         body = msgspec.json.decode(data)
@@ -230,41 +206,50 @@ def _parse(data: bytes) -> Any:
         raise ApiError(f"the request is not valid JSON: {error}") from None
     except RecursionError:
         raise too_deep from None
+
     level = [body]
     for _ in range(MAX_NESTING):
-        nested = (item for item in level if isinstance(item, dict | list))
-        containers = (item.values() if isinstance(item, dict) else item for item in nested)
-        level = [item for container in containers for item in container if isinstance(item, dict | list)]
-    if level:
-        raise too_deep
-    return body
+        level = _containers_in(level)
+        if not level:
+            return body
+    raise too_deep
+
+
+def _containers_in(values: list[Any]) -> list[Any]:
+    """Returns the dicts and lists that lie one level down in these JSON values."""
+    children: list[Any] = []
+    for value in values:
+        if isinstance(value, dict):
+            children += value.values()
+        elif isinstance(value, list):
+            children += value
+    return [child for child in children if isinstance(child, dict | list)]
 
 
 def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, InstarError):
+        return ApiError(str(error))
     if isinstance(error, web.HTTPRequestEntityTooLarge):
         return ApiError(f"the request has more than {MAX_REQUEST_BYTES} bytes", status=413)
-    if isinstance(error, InstarError):
-        return error if isinstance(error, ApiError) else ApiError(str(error))
     log.error("a request failed", exc_info=error)
     return ApiError(describe(error), status=500)
 
 
-def _model(name: str, session: Session) -> dict[str, Any]:
-    """With the fields of both SDKs' model types."""
+def _describe_models(session: Session) -> dict[str, Any]:
+    """Returns the list of models, with the fields of both SDKs' pages."""
+    return {
+        "object": "list",
+        "data": [_describe_model(name, session) for name in session.models],
+        "has_more": False,
+        "first_id": session.models[0],
+        "last_id": session.models[-1],
+    }
+
+
+def _describe_model(name: str, session: Session) -> dict[str, Any]:
+    """Returns a model's entry, with the fields of both SDKs' model types."""
     openai = {"id": name, "object": "model", "created": 0, "owned_by": "instar"}
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     return openai | anthropic | {"max_input_tokens": session.rollout.max_length - 1}
-
-
-def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
-    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
-
-
-def _encode(events: list[Event]) -> bytes:
-    def one(event: Event) -> bytes:
-        if isinstance(event, str):
-            return f"data: {event}\n\n".encode()
-        name = f"event: {event['type']}\n" if "type" in event else ""
-        return name.encode() + b"data: " + msgspec.json.encode(event) + b"\n\n"
-
-    return b"".join(map(one, events))

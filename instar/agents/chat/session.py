@@ -1,189 +1,185 @@
-"""One episode's calls. Each goes on from the ledger, and enters it once its reply is delivered."""
+"""One episode's calls. Each goes on from the token tree, and enters that tree once its reply is delivered."""
 
 import asyncio
-import functools
 import itertools
 import secrets
-from collections.abc import Awaitable, Callable
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import jsonschema
-import referencing
-from referencing.exceptions import Unresolvable
-
-from instar.agents.chat.calls import FROZEN, POLICY, UNTRAINED, Answer, ApiError, Call
-from instar.agents.chat.fetch import fetch_image
-from instar.agents.chat.responses import Stored
+from instar.agents.chat.calls import FROZEN_MODEL, MODEL_PREFIX, POLICY_MODEL, UNTRAINED_MODEL, Answer, ApiError, Call
+from instar.agents.chat.openai_responses import StoredResponses
+from instar.agents.chat.output import Output
+from instar.agents.chat.prepare import PreparedCall, prepare_call
+from instar.agents.chat.retries import Attempts
 from instar.agents.runner import EpisodeError, Rollout
-from instar.tokens.chat import ChatFormat, Gallery
-from instar.tokens.history import History, parses_calls
-from instar.tokens.images import map_images
-from instar.tokens.replies import Parser, Piece, Reader, reasoning_tokens
-from instar.tokens.template import THINKING_SWITCHES
-from instar.tokens.token_tree import Context, Exchange
-from instar_protocol.messages import Sampling, StopReason, Tokens
+from instar.tokens.history import History
+from instar.tokens.messages import tool_call
+from instar.tokens.replies import Piece, Reader, Reply, reasoning_tokens
+from instar.tokens.token_tree import Exchange
+from instar_protocol.messages import StopReason, Tokens
+
+_SECRET_BYTES = 24
 
 
 @dataclass(frozen=True)
-class Prepared:
-    call: Call
-    rollout: Rollout  # for the model that was asked
-    prompt: str
-    context: Context
-    sampling: Sampling
-    parser: Parser | None
+class Sampled:
+    """A reply that has been sampled, and not yet delivered."""
+
+    answer: Answer
+    unsent: list[Piece]  # what has not been streamed of it
+    tokens: Tokens
+
+
+class _LimitError(ApiError):
+    """Refuses a call that passes one of the episode's limits."""
+
+    def __init__(self, stop_reason: StopReason, message: str, param: str | None, code: str) -> None:
+        super().__init__(message, param, code=code)
+        self.stop_reason = stop_reason
 
 
 class Session:
-    """Lives on the chat server's loop."""
+    """The chat server's state for one episode. Only the server's event loop changes it.
+
+    A call goes through `prepare`, `admit` and `sample`. It ends with `record` if its reply is delivered, and else
+    with `withdraw`.
+
+    Attributes:
+        rollout: The episode's task and settings.
+        token: The secret part of the episode's URL.
+        key: The episode's API key.
+        models: The model names that the episode may ask.
+        history: The token tree of the delivered replies.
+        responses: The earlier answers that a request to OpenAI's Responses may refer to.
+        attempts: The attempts at each request, by a digest of its route and body.
+        requests: The tasks that are handling the episode's requests now.
+        limit_reached: The limit that refused the last call for training, or None if that call was admitted.
+        refusals: The message of each refusal that a call for training has had, and the limit behind it.
+        failure: The error of a call that no engine could finish. It fails the episode.
+    """
 
     def __init__(self, rollout: Rollout) -> None:
-        self.token, self.key = secrets.token_urlsafe(24), f"sk-{secrets.token_urlsafe(24)}"
-        self.history = History(rollout.chat)
-        self.responses: Stored = {}
-        self.requests: set[asyncio.Task[Any]] = set()
-        self.limit: tuple[StopReason, ApiError] | None = None  # the one that refused the last call, if any did
-        self.refusals: dict[str, StopReason] = {}  # all that calls for training have had
-        self.failure: EpisodeError | None = None
         self.rollout = rollout
-        self.models = [POLICY, UNTRAINED, *[FROZEN] * bool(rollout.frozen)]
-        self._turns = 0  # that train, delivered or under way
-        self._call_numbers = itertools.count()
+        self.token = secrets.token_urlsafe(_SECRET_BYTES)
+        self.key = f"sk-{secrets.token_urlsafe(_SECRET_BYTES)}"
+        self.models = [POLICY_MODEL, UNTRAINED_MODEL]
+        if rollout.frozen:
+            self.models.append(FROZEN_MODEL)
+        self.history = History(rollout.chat)
+        self.responses: StoredResponses = {}
+        self.attempts = defaultdict[bytes, Attempts](Attempts)
+        self.requests: set[asyncio.Task[Any]] = set()
+        self.limit_reached: StopReason | None = None
+        self.refusals: dict[str, StopReason] = {}
+        self.failure: EpisodeError | None = None
+        self._turns = 0  # replies that train, delivered or under way
+        self._tool_call_numbers = itertools.count()
 
-    def prepare(self, call: Call) -> Prepared:
-        """Changes nothing, so that it can run in a thread."""
-        rollout = (call.model == FROZEN and self.rollout.frozen) or self.rollout
-        chat = rollout.chat
-        if call.model.startswith("instar-") and call.model not in self.models:
+    def prepare(self, call: Call) -> PreparedCall:
+        """Renders and tokenizes a call for the model that it asks. It changes nothing, so it can run in a thread."""
+        if call.model.startswith(MODEL_PREFIX) and call.model not in self.models:
             problem = f"model: there is no {call.model!r}, only {', '.join(self.models)}"
-            raise ApiError(problem, "model", 404, "model_not_found")
-        if not call.messages:
-            raise ApiError("messages must not be empty", "messages")
-        if call.tools and not rollout.raw_replies and not parses_calls(chat):
-            problem = "this model's tool calls cannot be parsed: set model.response_template or agent.raw_replies"
-            raise ApiError(f"tools: {problem}", "tools")
-        sampling = call.sampling.over(rollout.sampling).checked()
+            raise ApiError(problem, "model", status=404, code="model_not_found")
+        frozen = self.rollout.frozen
+        if call.model == FROZEN_MODEL and frozen:
+            return prepare_call(call, frozen, History(frozen.chat))  # its ids are no part of the policy's token tree
+        return prepare_call(call, self.rollout, self.history)
 
-        def fetched(url: str) -> dict[str, Any]:
-            return {"type": "image", "image": fetch_image(url or "", rollout.image_sources)}
+    def admit(self, prepared: PreparedCall) -> None:
+        """Counts the call as a turn if it trains, or refuses it if it passes a limit."""
+        refusal = self._refusal(prepared)
+        if prepared.call.trains:  # a judge that has no room is no reason to give the policy a reward of 0
+            if refusal is None:
+                self.limit_reached = None
+                self._turns += 1
+            else:
+                self.limit_reached = refusal.stop_reason
+                self.refusals[str(refusal)] = refusal.stop_reason
+        if refusal is not None:
+            raise refusal
 
-        # A raw reply holds the special tokens that the model sampled, and they must come back as such.
-        messages = [
-            message if rollout.raw_replies and message["role"] == "assistant" else chat.escape(message)
-            for message in map_images(call.messages, fetched)
-        ]
-        prefill = ""
-        if call.prefill and messages[-1]["role"] == "assistant":
-            last = messages.pop()
-            if last["reasoning_content"] or last["tool_calls"]:
-                raise ApiError("messages: a last message of the assistant's can hold only text", "messages")
-            prefill = last["content"]
-        gallery: Gallery = {}
-        tools = call.tools or None
-        arguments = _template_args(chat, call)
-        prompt = chat.render(messages, tools, gallery, **arguments)
-        if prefill and [piece.kind for piece in Parser(chat, prompt, None).parse("text")[0]] != ["text"]:
-            raise ApiError("messages: this model does not start a reply with text, so none can be given", "messages")
-        prompt += prefill
-        parser = Parser(chat, prompt, tools, _strictness(call), prefill)
-        history = History(chat) if call.model == FROZEN else self.history
-        context = history.context(prompt, tools, gallery)
-        return Prepared(call, rollout, prompt, context, sampling, None if rollout.raw_replies else parser)
-
-    def admit(self, prepared: Prepared) -> None:
-        """Refuses a call that passes a limit, in the words that agents look for before they compact."""
-        length, limit, turns = prepared.context.length, prepared.rollout.max_length, self.rollout.max_turns
-        refusal: tuple[StopReason, ApiError] | None = None
-        if length >= limit:
-            problem = (
-                f"prompt is too long: {length} tokens > {limit - 1} maximum. This model's maximum context "
-                f"length is {limit} tokens. However, your messages resulted in {length} tokens."
-            )
-            refusal = "max_length", ApiError(problem, "messages", code="context_length_exceeded")
-        elif _trains(prepared.call) and self._turns >= turns:
-            refusal = ("max_turns", ApiError(f"the episode has had agent.max_turns={turns} replies", code="max_turns"))
-        if _trains(prepared.call):  # a judge that has no room is no reason to give the policy a reward of 0
-            self.limit, self._turns = refusal, self._turns + (refusal is None)
-            self.refusals |= {str(refusal[1]): refusal[0]} if refusal else {}
-        if refusal:
-            raise refusal[1]
-
-    def withdraw(self, prepared: Prepared) -> None:
-        """For an admitted call whose reply was never delivered."""
-        self._turns -= _trains(prepared.call)
-
-    async def sample(
-        self, prepared: Prepared, answer_id: str, seed: int | None, show: Callable[[list[Piece]], Awaitable[None]]
-    ) -> tuple[Answer, list[Piece], Callable[[], None]]:
-        """Returns the answer, what `show` has not had of it, and a function that records it as delivered."""
-        call, chat, loop = prepared.call, prepared.rollout.chat, asyncio.get_running_loop()
+    async def sample(self, prepared: PreparedCall, answer_id: str, seed: int | None, output: Output) -> Sampled:
+        """Samples and parses the reply. If the call streams, pieces go to `output` as they arrive."""
+        chat = prepared.rollout.chat
         reader = Reader(chat, prepared.parser, prepared.sampling.stop)
-        chunks: asyncio.Queue[Tokens | None] = asyncio.Queue()  # max_tokens bounds it
-
-        def on_tokens(chunk: Tokens) -> None:
-            loop.call_soon_threadsafe(chunks.put_nowait, chunk)
-
-        sampling = prepared.rollout.bounded(prepared.sampling, prepared.context)
-        generate, reading = prepared.rollout.generate, on_tokens if call.stream else None
-        sampled = asyncio.ensure_future(generate(prepared.context, sampling, on_tokens=reading, seed=seed))
-        sampled.add_done_callback(lambda _: chunks.put_nowait(None))
         try:
-            while (chunk := await chunks.get()) and not chunk.finish:
-                await show(reader.feed(chunk.token_ids))
-            tokens = await sampled
-        except EpisodeError as error:  # whatever the agent makes of it, its reward would be the engine's fault
-            self.failure = error
+            tokens = await _generate(prepared, seed, reader, output)
+        except EpisodeError as error:
+            self.failure = error  # whatever the agent makes of the error, its reward would be the engine's fault
             raise ApiError(str(error), status=500) from None
-        finally:
-            sampled.cancel()
 
-        reply, rest = reader.finish(tokens)
-        calls = [
-            {"id": f"call{next(self._call_numbers):05}", "type": "function", "function": function}
-            for function in reply.calls[: None if call.parallel_calls else 1]
-        ]
-        reasoning = reasoning_tokens(chat, tokens.token_ids, reply)
-        answer = Answer(answer_id, reply, calls, tokens.finish == "length", len(tokens.token_ids), reasoning)
-        if call.model == FROZEN:
-            return answer, rest, lambda: None
-        exchange = Exchange(prepared.context, tokens, sampling.temperature, _trains(call))
-        return answer, rest, functools.partial(self.history.add, prepared.prompt, exchange, reply)
+        reply, unsent = reader.finish(tokens)
+        answer = Answer(
+            id=answer_id,
+            reply=reply,
+            calls=self._number_calls(reply, prepared.call.parallel_calls),
+            cut_off=tokens.finish == "length",
+            prompt_tokens=prepared.context.length,
+            reply_tokens=len(tokens.token_ids),
+            reasoning_tokens=reasoning_tokens(chat, tokens.token_ids, reply),
+        )
+        return Sampled(answer, unsent, tokens)
+
+    def record(self, prepared: PreparedCall, sampled: Sampled) -> None:
+        """Adds a delivered reply to the token tree, unless it is the frozen model's."""
+        if prepared.call.model == FROZEN_MODEL:
+            return
+        exchange = Exchange(prepared.context, sampled.tokens, prepared.sampling.temperature, prepared.call.trains)
+        self.history.add(prepared.prompt, exchange, sampled.answer.reply)
+
+    def withdraw(self, prepared: PreparedCall) -> None:
+        """Gives back the turn of an admitted call whose reply was never delivered."""
+        if prepared.call.trains:
+            self._turns -= 1
+
+    def _refusal(self, prepared: PreparedCall) -> _LimitError | None:
+        length = prepared.context.length
+        max_length = prepared.rollout.max_length
+        if length >= max_length:
+            # Anthropic's words and then OpenAI's, which agents look for before they compact their context.
+            problem = (
+                f"prompt is too long: {length} tokens > {max_length - 1} maximum. This model's maximum context "
+                f"length is {max_length} tokens. However, your messages resulted in {length} tokens."
+            )
+            return _LimitError("max_length", problem, param="messages", code="context_length_exceeded")
+        max_turns = self.rollout.max_turns
+        if prepared.call.trains and self._turns >= max_turns:
+            problem = f"the episode has had agent.max_turns={max_turns} replies"
+            return _LimitError("max_turns", problem, param=None, code="max_turns")
+        return None
+
+    def _number_calls(self, reply: Reply, parallel: bool) -> list[dict[str, Any]]:
+        """Returns the tool calls that the client gets, with ids that are unique within the episode."""
+        calls = reply.calls if parallel else reply.calls[:1]
+        numbered = []
+        for call in calls:
+            call_id = f"call{next(self._tool_call_numbers):05}"
+            numbered.append(tool_call(call_id, call["name"], call["arguments"]))
+        return numbered
 
 
-def _template_args(chat: ChatFormat, call: Call) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
-    thinking = False if call.effort == "none" else call.thinking
-    if thinking is False and not chat.template.can_stop_reasoning():
-        raise ApiError("this model's chat template cannot turn thinking off, or reasoning_effort to none", "thinking")
-    if thinking is not None:
-        arguments |= dict.fromkeys(THINKING_SWITCHES, thinking)
-    if call.effort not in (None, "none"):
-        if not chat.template.reads("reasoning_effort"):
-            raise ApiError("this model's chat template has no reasoning_effort to set", "reasoning_effort")
-        arguments["reasoning_effort"] = call.effort
-    return arguments | chat.escape(call.template_args)
+async def _generate(prepared: PreparedCall, seed: int | None, reader: Reader, output: Output) -> Tokens:
+    """Returns the whole reply. If the call streams, each chunk but the last first goes through the reader."""
+    loop = asyncio.get_running_loop()
+    chunks: asyncio.Queue[Tokens | None] = asyncio.Queue()  # None ends it, and max_tokens bounds it
 
+    def queue_chunk(chunk: Tokens) -> None:
+        loop.call_soon_threadsafe(chunks.put_nowait, chunk)
 
-def _trains(call: Call) -> bool:
-    return call.model not in (UNTRAINED, FROZEN)
+    def end_chunks(_: object) -> None:
+        chunks.put_nowait(None)
 
-
-def _strictness(call: Call) -> Callable[[dict[str, Any]], bool]:
-    """Constrained decoding would change the distribution, so a call that breaks its schema stays text."""
-
-    for name, schema in call.strict.items():
-        try:
-            jsonschema.Draft202012Validator.check_schema(schema)
-        except jsonschema.SchemaError as error:
-            raise ApiError(f"tools: the strict schema of {name} cannot be used: {error.message}", "tools") from None
-
-    def accepts(function: dict[str, Any]) -> bool:
-        schema = call.strict.get(function["name"], True)
-        try:  # an empty registry fetches no $ref
-            validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
-            return validator.is_valid(function["arguments"])
-        except Unresolvable:
-            return False
-
-    return accepts
+    rollout = prepared.rollout
+    sampling = rollout.bounded(prepared.sampling, prepared.context)
+    on_tokens = queue_chunk if prepared.call.stream else None
+    generation = asyncio.ensure_future(rollout.generate(prepared.context, sampling, on_tokens=on_tokens, seed=seed))
+    generation.add_done_callback(end_chunks)
+    try:
+        while True:
+            chunk = await chunks.get()
+            if chunk is None or chunk.finish:
+                return await generation
+            await output.send_pieces(reader.feed(chunk.token_ids))
+    finally:
+        generation.cancel()

@@ -1,0 +1,135 @@
+"""Turns a call into what an engine needs: its messages are rendered, and found in the episode's token tree."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jsonschema
+import referencing
+from referencing.exceptions import Unresolvable
+
+from instar.agents.chat.calls import ApiError, Call
+from instar.agents.chat.fetch import fetch_image
+from instar.agents.runner import Rollout
+from instar.tokens.chat import ChatFormat, Gallery
+from instar.tokens.history import History
+from instar.tokens.images import map_images
+from instar.tokens.messages import Message, Messages, image_part
+from instar.tokens.replies import Parser, parses_calls
+from instar.tokens.template import THINKING_SWITCHES
+from instar.tokens.token_tree import Context
+from instar_protocol.messages import Sampling
+
+
+@dataclass(frozen=True)
+class PreparedCall:
+    """A call that is ready to be sampled.
+
+    Attributes:
+        call: The request.
+        rollout: The rollout of the model that was asked: the policy's or the frozen model's.
+        prompt: The rendered messages, with any prefill.
+        context: The prompt's ids, as a path in the token tree plus new ids.
+        sampling: The call's settings, and the run's where the call sets none.
+        parser: The parser for the reply, or None if the agent gets raw replies.
+    """
+
+    call: Call
+    rollout: Rollout
+    prompt: str
+    context: Context
+    sampling: Sampling
+    parser: Parser | None
+
+
+def prepare_call(call: Call, rollout: Rollout, history: History) -> PreparedCall:
+    """Checks, renders and tokenizes a call. It changes none of its arguments, so that it can run in a thread."""
+    chat = rollout.chat
+    if not call.messages:
+        raise ApiError("messages must not be empty", "messages")
+    if call.tools and not rollout.raw_replies and not parses_calls(chat):
+        problem = "this model's tool calls cannot be parsed: set model.response_template or agent.raw_replies"
+        raise ApiError(f"tools: {problem}", "tools")
+    sampling = call.sampling.over(rollout.sampling).checked()
+
+    messages = _escaped_messages(call, rollout)
+    prefill = ""
+    if call.prefill and call.ends_with("assistant"):
+        prefill = _prefill_text(messages.pop())
+
+    gallery: Gallery = {}
+    tools = call.tools or None
+    prompt = chat.render(messages, tools, gallery, **_template_args(chat, call))
+    if prefill and not _reply_starts_with_text(chat, prompt):
+        raise ApiError("messages: this model does not start a reply with text, so none can be given", "messages")
+    prompt += prefill
+
+    parser = Parser(chat, prompt, tools, _StrictSchemas(call.strict_schemas), prefill)
+    context = history.context(prompt, tools, gallery)
+    return PreparedCall(call, rollout, prompt, context, sampling, None if rollout.raw_replies else parser)
+
+
+def _escaped_messages(call: Call, rollout: Rollout) -> Messages:
+    """Returns the call's messages with their images fetched, and with spelled special tokens kept as text."""
+
+    def fetched_part(url: str | None) -> dict[str, Any]:
+        return image_part(fetch_image(url or "", rollout.image_sources))
+
+    messages = []
+    for message in map_images(call.messages, fetched_part):
+        # A raw reply holds the special tokens that the model sampled, and they must come back as such.
+        is_raw_reply = rollout.raw_replies and message["role"] == "assistant"
+        messages.append(message if is_raw_reply else rollout.chat.escape(message))
+    return messages
+
+
+def _prefill_text(message: Message) -> str:
+    if message["reasoning_content"] or message["tool_calls"]:
+        raise ApiError("messages: a last message of the assistant's can hold only text", "messages")
+    return message["content"]
+
+
+def _reply_starts_with_text(chat: ChatFormat, prompt: str) -> bool:
+    """Returns False if the prompt has opened something else, such as reasoning."""
+    parsed = Parser(chat, prompt, None).parse("text")
+    return [piece.kind for piece in parsed.pieces] == ["text"]
+
+
+def _template_args(chat: ChatFormat, call: Call) -> dict[str, Any]:
+    """Returns the template's variables for the call, or refuses a wish that the template has no switch for."""
+    arguments: dict[str, Any] = {}
+    thinking = False if call.effort == "none" else call.thinking
+    if thinking is False and not chat.template.can_stop_reasoning():
+        raise ApiError("this model's chat template cannot turn thinking off, or reasoning_effort to none", "thinking")
+    if thinking is not None:
+        arguments |= dict.fromkeys(THINKING_SWITCHES, thinking)
+    if call.effort not in (None, "none"):
+        if not chat.template.reads("reasoning_effort"):
+            raise ApiError("this model's chat template has no reasoning_effort to set", "reasoning_effort")
+        arguments["reasoning_effort"] = call.effort
+    return arguments | chat.escape(call.template_args)
+
+
+class _StrictSchemas:
+    """Checks tool calls against their tools' strict schemas.
+
+    Constrained decoding would change the distribution, so a call that breaks its schema stays text instead.
+    """
+
+    def __init__(self, schemas: dict[str, Any]) -> None:
+        for name, schema in schemas.items():
+            try:
+                jsonschema.Draft202012Validator.check_schema(schema)
+            except jsonschema.SchemaError as error:
+                raise ApiError(f"tools: the strict schema of {name} cannot be used: {error.message}", "tools") from None
+        self._schemas = schemas
+
+    def accepts(self, call: dict[str, Any]) -> bool:
+        schema = self._schemas.get(call["name"])
+        if schema is None:
+            return True
+        try:
+            # An empty registry fetches no $ref.
+            validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
+            return validator.is_valid(call["arguments"])
+        except Unresolvable:
+            return False

@@ -6,12 +6,17 @@ from instar.agents import Env, Result, StepEnvRunner
 
 
 def is_correct(reply: str, label: str) -> bool:
-    return re.findall(r"[0-9]+", reply)[-1:] == [label]
+    """Returns whether the last integer in the reply is the label."""
+    integers = re.findall(r"[0-9]+", reply)
+    return bool(integers) and integers[-1] == label
 
 
 class Addition(Env):
+    """Grades the first reply, which ends the episode."""
+
     async def step(self, state: dict) -> Result:
-        return Result(reward=float(is_correct(state["action_message"]["content"], state["label"])))
+        reply = state["action_message"]["content"]
+        return Result(reward=float(is_correct(reply, state["label"])))
 
 
 AgentRunner = StepEnvRunner(Addition)

@@ -7,6 +7,8 @@ from instar.agents import ChatAgent, ChatAgentRunner, ChatContext, Result
 
 
 class Addition(ChatAgent):
+    """Asks the model once, and grades its reply."""
+
     async def run(self, ctx: ChatContext) -> Result:
         async with AsyncAnthropic(base_url=ctx.session_url, api_key=ctx.api_key) as client:
             reply = await client.messages.create(

@@ -11,17 +11,21 @@ sys.path.append(str(Path(__file__).parents[1] / "maths"))
 from grader import is_correct
 
 SANDBOX = Sandbox(output=500)
+CODE_BLOCK = re.compile(r"```python\s(.*?)```", re.DOTALL)
 
 
 class Geometry(Env):
+    """Runs a reply's code and shows the model the output. A reply without code is the answer."""
+
     async def step(self, state: dict) -> Result:
         reply = state["action_message"]["content"]
-        if code := re.search(r"```python\s(.*?)```", reply, re.DOTALL):
-            outcome = await SANDBOX.run(code[1].strip())
-            return Result(
-                observation=[{"role": "user", "content": f"Output: {outcome.output.strip()}"}], terminated=False
-            )
-        return Result(reward=float(await is_correct(reply, state["label"])))
+        block = CODE_BLOCK.search(reply)
+        if block:
+            outcome = await SANDBOX.run(block.group(1).strip())
+            output = {"role": "user", "content": f"Output: {outcome.output.strip()}"}
+            return Result(observation=[output], terminated=False)
+        correct = await is_correct(reply, state["label"])
+        return Result(reward=float(correct))
 
 
 AgentRunner = StepEnvRunner(Geometry)

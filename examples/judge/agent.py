@@ -8,6 +8,8 @@ QUESTION = 'The correct answer is {label}. Does this reply give the correct answ
 
 
 class Judged(ChatAgent):
+    """Makes two calls. Only the first trains, because the second asks the frozen model."""
+
     async def run(self, ctx: ChatContext) -> Result:
         async with AsyncOpenAI(base_url=ctx.base_url, api_key=ctx.api_key) as client:
             answer = await client.chat.completions.create(model=ctx.model_name, messages=ctx.messages)
@@ -20,7 +22,8 @@ class Judged(ChatAgent):
                 reasoning_effort="none",
             )
         words = verdict.choices[0].message.content
-        return Result(reward=float(words.strip().lower().startswith("yes")), info={"verdict": words})
+        approved = words.strip().lower().startswith("yes")
+        return Result(reward=float(approved), info={"verdict": words})
 
 
 AgentRunner = ChatAgentRunner(Judged)

@@ -6,8 +6,12 @@ from instar.agents import Env, Result, StepEnvRunner
 
 
 class Maths(Env):
+    """Gives reward 1 if the reply's answer has the same value as the label."""
+
     async def step(self, state: dict) -> Result:
-        return Result(reward=float(await is_correct(state["action_message"]["content"], state["label"])))
+        reply = state["action_message"]["content"]
+        correct = await is_correct(reply, state["label"])
+        return Result(reward=float(correct))
 
 
 AgentRunner = StepEnvRunner(Maths)

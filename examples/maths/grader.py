@@ -10,6 +10,7 @@ _GRADERS = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
 
 
 async def is_correct(reply: str, answer: object) -> bool:
+    """Returns whether the reply's final expression has the same value as the answer."""
     return await asyncio.wrap_future(_GRADERS.submit(_verify, reply, answer))
 
 

@@ -125,7 +125,7 @@ class MessagesAdapter:
     def begin(self, answer_id: str, prompt_tokens: int) -> list[Event]:
         """Starts the answer, and returns the event with its empty message."""
         self._header = {"id": f"msg_{answer_id}", "type": "message", "role": "assistant", "model": self.call.model}
-        message = self._header | {
+        message: dict[str, Any] = self._header | {
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.errors import InstarError
-from instar_services.launch.processes import Children
+from instar_services.launch.processes import Children, Process
 
 SYSTEM_FOLDERS = ["/usr/local/sbin", "/usr/sbin", "/sbin"]
 _INSTALL_COMMANDS = {
@@ -85,7 +85,7 @@ def start_server(binary: Path, folder: Path, run: str, children: Children, host:
 
     deadline = time.monotonic() + _START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
-        if url := _announced_url(folder, server.pid):
+        if url := _announced_url(folder, server):
             port = int(url.rpartition(":")[2])
             settings.write_text(_server_settings(host, port, token))  # a restart must listen where the clients look
             return BusAddress(url, run, Credentials(token))
@@ -98,9 +98,9 @@ def _server_settings(host: str, port: int, token: str) -> str:
     return f'listen: "{host}:{port}"\nauthorization {{ token: "{token}" }}\n'
 
 
-def _announced_url(folder: Path, pid: int) -> str | None:
+def _announced_url(folder: Path, server: Process) -> str | None:
     """Returns the URL from the file that a server writes once it listens, or None until then."""
-    for ports_file in folder.glob(f"*_{pid}.ports"):
+    for ports_file in folder.glob(f"*_{server.pid}.ports"):
         if text := ports_file.read_text():
             return json.loads(text)["nats"][0]
     return None

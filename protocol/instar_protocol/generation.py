@@ -1,4 +1,24 @@
-"""Generation over the bus. The agent pool reaches routers this way, and a router reaches engines."""
+"""Generation over the bus: choosing a server, streaming its tokens back, and retrying.
+
+A request makes two hops, and both run the code in this file. The client of a hop has a `Dispatcher`, which chooses
+the server and retries. The server has a `Responder`, which does neither: it only streams tokens back.
+
+    agent pool                      router                      engine
+    Dispatcher ──Generate──► Responder, Dispatcher ──Generate──► Responder
+               ◄──Tokens────                       ◄──Tokens────
+
+So the pool chooses the router, and the router chooses the engine. (The trainer, for its checks and a teacher's scores,
+has a `Dispatcher` that reaches engines directly.) A fault is handled by the nearest client that is still alive:
+
+    An engine dies or falls silent    The router retries on another engine. The pool notices nothing.
+    A router dies or falls silent     The pool retries on another router.
+    An engine answers with an error   The router retries. When it gives up, the pool gets the error and retries
+                                      likewise, so the episode fails after ATTEMPTS * ATTEMPTS errors.
+    No server is up                   The client waits for one, for up to SERVER_WAIT_SECONDS.
+
+A retry goes on from the tokens already received. A draw depends only on the seed and the position, so a retry does
+not change the reply. `Dispatcher.stream` is the retry loop, and `_LoadBalancer.choose` is the routing rule.
+"""
 
 import asyncio
 import contextlib
@@ -16,15 +36,23 @@ from instar_protocol.errors import InstarError
 from instar_protocol.messages import Cancel, Generate, Heartbeat, Message, Role, Tokens, Working
 from instar_protocol.roster import HEARTBEAT_SECONDS
 
-ATTEMPTS = 4  # in a row that end in an error, with no token
-LOSSES = 16  # the same for those whose server is lost
-KEEPALIVE_SECONDS = 2.0
-SILENT_BEATS = 10  # without a chunk or a keepalive, after which a request counts as lost
+# Choosing a server
 SERVER_WAIT_SECONDS = 600.0
-CHUNK_SECONDS = 2.0  # what a lost engine can cost a request. Messages, not tokens, are a router's work.
-STREAM_SECONDS = 0.25
-MAX_OPEN_REQUESTS = 65536
+_NAMED_SERVER_WAIT_SECONDS = 2.0
+_OVERLOAD_FACTOR = 2
 _OVERLOAD_SLACK = 32  # requests; below this, a warm prefix cache is worth more than an even load
+
+# Retrying. Both limits count attempts in a row that brought no token.
+ATTEMPTS = 4  # attempts that the server answered with an error
+LOSSES = 16  # failed attempts of any kind, including those whose server was lost
+KEEPALIVE_SECONDS = 2.0
+SILENT_BEATS = 10  # heartbeat intervals without a chunk or a keepalive, after which an attempt counts as lost
+
+# Serving
+CHUNK_SECONDS = 2.0  # the most work that a lost engine costs a request. A router's work grows with the messages.
+STREAM_SECONDS = 0.25  # replaces CHUNK_SECONDS while an agent reads along
+MAX_OPEN_REQUESTS = 65536
+_LATE_REQUEST_SECONDS = 0.2  # for requests that were sent before their client heard that the server is draining
 
 
 class GenerationError(InstarError):
@@ -32,150 +60,230 @@ class GenerationError(InstarError):
 
 
 class ServerLost(GenerationError):
-    """The server, or the way to it, failed. The request itself may be sound."""
-
-
-@dataclass
-class _Attempt:
-    server: Heartbeat
-    chunks: asyncio.Queue[Tokens | None] = field(default_factory=asyncio.Queue)  # max_tokens bounds it; None is a loss
-    silence: int = 0
+    """The server, or the connection to it, failed. The request itself may be sound."""
 
 
 class Dispatcher:
-    """Sends requests to the services of one role, and moves a request on when its server fails."""
+    """The client's end of a hop: sends requests to the services of one role, and retries when a server fails.
+
+    The actor must watch that role's heartbeats, and pass its incoming messages to `receive`.
+    """
 
     def __init__(self, actor: Actor, role: Role) -> None:
         self._actor = actor
         self._role = role
-        self._open: dict[str, _Attempt] = {}
+        self._balancer = _LoadBalancer()
+        self._attempts: dict[str, _Attempt] = {}  # the open ones, by request id
         self._watcher: asyncio.Task[None] | None = None
-        self._load: Counter[str] = Counter()
-        self._homes: OrderedDict[str, str] = OrderedDict()  # affinity key to server, oldest first
         self._sent = actor.counter("requests_sent", "Generation requests sent, by server", "to")
         self._retried = actor.counter("requests_retried", "Generation requests moved to another attempt")
-
-    def receive(self, message: Message) -> None:
-        if isinstance(message, Tokens) and (attempt := self._open.get(message.request_id)):
-            attempt.silence = 0
-            attempt.chunks.put_nowait(message)
-        elif isinstance(message, Working):
-            for attempt in filter(None, map(self._open.get, message.request_ids)):
-                attempt.silence = 0
 
     async def generate(
         self, request: Generate, only: str | None = None, on_tokens: Callable[[Tokens], object] | None = None
     ) -> Tokens:
-        """The whole reply, from any server or from the one named."""
+        """Returns the whole reply that `stream` yields. `on_tokens` is called with each chunk as it arrives."""
         reply = Tokens(request.request_id, request.sampled)
         async with contextlib.aclosing(self.stream(request, only)) as chunks:
             async for chunk in chunks:
                 reply.extend(chunk)
                 if on_tokens:
                     on_tokens(chunk)
-        if request.experts_from is not None:
-            _check_routes(reply, len(request.token_ids) + len(reply.token_ids) - 1 - request.experts_from)
+        _check_experts(request, reply)
         return reply
 
     async def stream(self, request: Generate, only: str | None = None) -> AsyncGenerator[Tokens, None]:
-        received: list[int] = []
-        routed = 0
-        failed: list[str] = []
-        errors = 0
+        """Yields the reply's chunks, from as many attempts as it takes. `only` is the id of the one server to use.
+
+        Raises GenerationError when no server comes up in time, or too many attempts in a row fail.
+        """
+        progress = _Progress()
         while True:
-            server = await self._choose(request, only, avoid=failed)
-            attempt = msgspec.structs.replace(
-                request,
-                request_id=uuid.uuid4().hex,
-                reply_to=self._actor.id,
-                token_ids=np.concatenate([request.token_ids, np.array(received, np.int32)]),
-                sampled=request.sampled + len(received),
-                experts_from=None if request.experts_from is None else request.experts_from + routed,
-            )
+            servers = await self._wait_for_servers(request, only)
+            server = self._balancer.choose(servers, request.affinity, avoid=progress.failed_servers)
+            remainder = progress.remainder(request, reply_to=self._actor.id)
             try:
-                async with contextlib.aclosing(stream := self._attempt(server, attempt)):
-                    async for chunk in stream:
-                        received += chunk.token_ids
-                        routed += 0 if chunk.experts is None else len(chunk.experts)
-                        failed, errors = [], 0
+                async with contextlib.aclosing(self._attempt(server, remainder)) as chunks:
+                    async for chunk in chunks:
+                        progress.add_chunk(chunk)
                         yield msgspec.structs.replace(chunk, request_id=request.request_id)
                 return
             except GenerationError as error:
-                failed.append(server.id)
-                errors += not isinstance(error, ServerLost)
-                if errors == ATTEMPTS or len(failed) == LOSSES:
+                progress.add_failure(server.id, error)
+                if progress.is_hopeless:
                     raise
                 self._retried.inc()
 
+    def receive(self, message: Message) -> None:
+        """Takes a server's `Tokens` and `Working`, and ignores any other message."""
+        if isinstance(message, Tokens):
+            if attempt := self._attempts.get(message.request_id):
+                attempt.silent_beats = 0
+                attempt.chunks.put_nowait(message)
+        elif isinstance(message, Working):
+            for request_id in message.request_ids:
+                if attempt := self._attempts.get(request_id):
+                    attempt.silent_beats = 0
+
+    async def _wait_for_servers(self, request: Generate, only: str | None) -> list[Heartbeat]:
+        """Returns the servers that can serve the request, as soon as there is any."""
+
+        def able_servers() -> list[Heartbeat]:
+            servers = self._actor.roster.up(self._role)
+            return [server for server in servers if only in (None, server.id) and _can_serve(server, request)]
+
+        timeout = SERVER_WAIT_SECONDS if only is None else _NAMED_SERVER_WAIT_SECONDS
+        try:
+            return await self._actor.roster.wait_for(able_servers, timeout)
+        except TimeoutError:
+            raise GenerationError(f"no {only or self._role} could serve version {request.min_version}") from None
+
     async def _attempt(self, server: Heartbeat, request: Generate) -> AsyncGenerator[Tokens, None]:
-        attempt = self._open[request.request_id] = _Attempt(server)
-        self._watcher = self._watcher or self._actor.spawn(self._watch())
-        self._load[server.id] += 1
+        """Sends the request to one server and yields its chunks. Closing the generator cancels the request there."""
+        if self._watcher is None:
+            self._watcher = self._actor.spawn(self._watch_for_losses())
+        attempt = _Attempt(server)
+        self._attempts[request.request_id] = attempt
+        self._balancer.load[server.id] += 1
         self._sent.labels(server.id).inc()
-        offset, finished = request.sampled, False
+        next_offset = request.sampled
+        finished = False
         try:
             await self._actor.send(server.id, request)
             while not finished:
-                if (chunk := await attempt.chunks.get()) is None:
+                chunk = await attempt.chunks.get()
+                if chunk is None:
                     raise ServerLost(f"{server.id} went silent")
                 if chunk.error is not None:
                     raise GenerationError(chunk.error)
-                if chunk.offset != offset:
+                if chunk.offset != next_offset:
                     raise ServerLost(f"tokens from {server.id} were lost on the way")
-                offset, finished = offset + len(chunk.token_ids), chunk.finish is not None
+                next_offset += len(chunk.token_ids)
+                finished = chunk.finish is not None
                 yield chunk
         finally:
-            del self._open[request.request_id]
-            self._load[server.id] -= 1
+            del self._attempts[request.request_id]
+            self._balancer.load[server.id] -= 1
             if not finished and self._actor.bus.connected:
                 await self._actor.send(server.id, Cancel(request.request_id))
 
-    async def _watch(self) -> None:
-        """One timer for all, since most of a large run's requests are waiting at any moment."""
+    async def _watch_for_losses(self) -> None:
+        """Ends each attempt whose server is dead or silent. One timer serves all, since most of them only wait."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            connected, alive = self._actor.bus.connected, self._actor.roster.alive
-            for attempt in self._open.values():
-                attempt.silence += connected
-                if (attempt.silence > SILENT_BEATS or not alive(attempt.server)) and attempt.chunks.empty():
+            connected = self._actor.bus.connected
+            for attempt in self._attempts.values():
+                if connected:  # while we are cut off, silence says nothing about the server
+                    attempt.silent_beats += 1
+                is_lost = attempt.silent_beats > SILENT_BEATS or not self._actor.roster.alive(attempt.server)
+                if is_lost and attempt.chunks.empty():
                     attempt.chunks.put_nowait(None)
 
-    async def _choose(self, request: Generate, only: str | None, avoid: list[str]) -> Heartbeat:
-        def able() -> list[Heartbeat]:
-            up = self._actor.roster.up(self._role)
-            return [s for s in up if only in (None, s.id) and _can_serve(s, request)]
 
-        try:
-            servers = await self._actor.roster.wait_for(able, SERVER_WAIT_SECONDS if only is None else 2)
-        except TimeoutError:
-            raise GenerationError(f"no {only or self._role} could serve version {request.min_version}") from None
-        choices = {server.id: server for server in [s for s in servers if s.id not in avoid] or servers}
-        idlest = min(choices, key=self._load.__getitem__)
-        home = self._homes.pop(request.affinity, None)
-        if home not in choices or self._load[home] > 2 * self._load[idlest] + _OVERLOAD_SLACK:
-            home = idlest
-        if request.affinity:
-            self._homes[request.affinity] = home
-            if len(self._homes) > MAX_OPEN_REQUESTS:
-                self._homes.popitem(last=False)
-        return choices[home]
+class _LoadBalancer:
+    """The routing rule. It counts only its own client's requests, so clients need no shared state."""
+
+    def __init__(self) -> None:
+        self.load: Counter[str] = Counter()  # open attempts, by server id
+        self._last_server: OrderedDict[str, str] = OrderedDict()  # by affinity key, least recently used first
+
+    def choose(self, servers: list[Heartbeat], affinity: str, avoid: list[str]) -> Heartbeat:
+        """Returns the server that last had this affinity key, for its prefix cache, or else the least loaded.
+
+        A key leaves a server that is far busier than another. Servers in `avoid` are used only if there is no other.
+        """
+        candidates = {server.id: server for server in servers if server.id not in avoid}
+        if not candidates:
+            candidates = {server.id: server for server in servers}
+        least_loaded = min(candidates, key=lambda server_id: self.load[server_id])
+        load_limit = _OVERLOAD_FACTOR * self.load[least_loaded] + _OVERLOAD_SLACK
+
+        chosen = self._last_server.pop(affinity, None)
+        if chosen not in candidates or self.load[chosen] > load_limit:
+            chosen = least_loaded
+        if affinity:
+            self._last_server[affinity] = chosen
+            if len(self._last_server) > MAX_OPEN_REQUESTS:
+                self._last_server.popitem(last=False)
+        return candidates[chosen]
 
 
-def _check_routes(reply: Tokens, inputs: int) -> None:
-    if reply.experts is None or len(reply.experts) != inputs:
-        raise GenerationError("an engine did not return the experts of every input")
-    if (np.diff(np.sort(reply.experts, -1), axis=-1) == 0).any():  # such as a capture buffer left at zero
-        raise GenerationError("an engine returned the same expert twice for one token and layer")
+@dataclass
+class _Progress:
+    """What a request's attempts have brought so far, and how they have failed since the last chunk."""
+
+    token_ids: list[int] = field(default_factory=list)
+    expert_rows: int = 0
+    failed_servers: list[str] = field(default_factory=list)  # an id for each failed attempt
+    errors: int = 0  # how many of those attempts the server answered with an error
+
+    def add_chunk(self, chunk: Tokens) -> None:
+        self.token_ids += chunk.token_ids
+        if chunk.experts is not None:
+            self.expert_rows += len(chunk.experts)
+        self.failed_servers = []
+        self.errors = 0
+
+    def add_failure(self, server_id: str, error: GenerationError) -> None:
+        self.failed_servers.append(server_id)
+        if not isinstance(error, ServerLost):
+            self.errors += 1
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.errors == ATTEMPTS or len(self.failed_servers) == LOSSES
+
+    def remainder(self, request: Generate, reply_to: str) -> Generate:
+        """Returns a request for the rest of the reply. Its new id keeps an earlier attempt's late chunks out."""
+        return msgspec.structs.replace(
+            request,
+            request_id=uuid.uuid4().hex,
+            reply_to=reply_to,
+            token_ids=np.concatenate([request.token_ids, np.array(self.token_ids, np.int32)]),
+            sampled=request.sampled + len(self.token_ids),
+            experts_from=None if request.experts_from is None else request.experts_from + self.expert_rows,
+        )
+
+
+@dataclass
+class _Attempt:
+    """A request that is open at one server."""
+
+    server: Heartbeat
+    # None means that the server is lost. The request's max_tokens bounds the queue.
+    chunks: asyncio.Queue[Tokens | None] = field(default_factory=asyncio.Queue)
+    silent_beats: int = 0
 
 
 def _can_serve(server: Heartbeat, request: Generate) -> bool:
-    if (engine := server.engine) is None:  # a router
+    engine = server.engine
+    if engine is None:  # a router takes any request
         return True
     return engine.frozen == request.frozen and engine.version is not None and engine.version >= request.min_version
 
 
+def _check_experts(request: Generate, reply: Tokens) -> None:
+    """Raises GenerationError if the request asked for experts, and the reply's are missing or cannot be real."""
+    if request.experts_from is None:
+        return
+    inputs = len(request.token_ids) + len(reply.token_ids) - 1  # the last token is never an input
+    if reply.experts is None or len(reply.experts) != inputs - request.experts_from:
+        raise GenerationError("an engine did not return the experts of every input")
+    in_order = np.sort(reply.experts, axis=-1)
+    if (np.diff(in_order, axis=-1) == 0).any():  # such as a capture buffer left at zero
+        raise GenerationError("an engine returned the same expert twice for one token and layer")
+
+
+@dataclass(frozen=True)
+class _OpenRequest:
+    client_id: str
+    task: asyncio.Task[None]
+
+
 class Responder:
-    """The other end: streams each request's tokens back, in few messages."""
+    """The server's end of a hop: runs `generate` for each request, and sends its chunks back to the client.
+
+    With `coalesce`, chunks are joined into few messages. The actor must pass its incoming messages to `receive`.
+    """
 
     def __init__(
         self, actor: Actor, generate: Callable[[Generate], AsyncGenerator[Tokens, None]], coalesce: bool
@@ -183,57 +291,73 @@ class Responder:
         self._actor = actor
         self._generate = generate
         self._coalesce = coalesce
-        self._open: dict[str, tuple[str, asyncio.Task[None]]] = {}  # who asked, and the work on it
-        self._keeper: asyncio.Task[None] | None = None
+        self._open: dict[str, _OpenRequest] = {}  # by request id
+        self._keepalives: asyncio.Task[None] | None = None
         self._requests = actor.counter("requests", "Generation requests ended, by outcome", "outcome")
         self._tokens = actor.counter("generated_tokens", "Sampled tokens sent back")
         self._seconds = actor.histogram("request_seconds", "Time from a request's arrival to its last token")
         actor.gauge("open_requests", "Generation requests in hand").set_function(lambda: len(self._open))
 
-    def receive(self, message: Message) -> None:
-        if isinstance(message, Generate) and message.reply_to and message.request_id not in self._open:
-            self._open[message.request_id] = message.reply_to, (task := self._actor.spawn(self._respond(message)))
-            task.add_done_callback(lambda _: self._open.pop(message.request_id))
-            self._keeper = self._keeper or self._actor.spawn(self._keep_alive())
-        elif isinstance(message, Cancel) and message.request_id in self._open:
-            self._open[message.request_id][1].cancel()
-
     @property
     def busy(self) -> bool:
+        """Whether any request is open."""
         return bool(self._open)
 
-    async def _keep_alive(self) -> None:
-        while True:
-            await asyncio.sleep(KEEPALIVE_SECONDS)
-            by_asker = defaultdict(list)
-            for request_id, (asker, _) in self._open.items():
-                by_asker[asker].append(request_id)
-            for asker, request_ids in by_asker.items():
-                await self._actor.send(asker, Working(request_ids))
+    def receive(self, message: Message) -> None:
+        """Takes a client's `Generate` and `Cancel`, and ignores any other message."""
+        if isinstance(message, Generate) and message.reply_to and message.request_id not in self._open:
+            task = self._actor.spawn(self._respond(message))
+            self._open[message.request_id] = _OpenRequest(message.reply_to, task)
+            task.add_done_callback(lambda _: self._open.pop(message.request_id))
+            if self._keepalives is None:
+                self._keepalives = self._actor.spawn(self._send_keepalives())
+        elif isinstance(message, Cancel) and message.request_id in self._open:
+            self._open[message.request_id].task.cancel()
 
     async def drain(self) -> None:
+        """Returns when the open requests, and any that were still on their way, have ended."""
+        await asyncio.sleep(_LATE_REQUEST_SECONDS)
         while self._open:
-            await asyncio.wait([task for _, task in self._open.values()])
+            await asyncio.wait([request.task for request in self._open.values()])
 
     async def _respond(self, request: Generate) -> None:
-        pending = Tokens(request.request_id, request.sampled)
-        started = sent = time.monotonic()
-        outcome, interval = "cancelled", self._coalesce * (STREAM_SECONDS if request.streams else CHUNK_SECONDS)
+        """Serves one request. An InstarError goes to the client as the last chunk, and the client may retry."""
+        interval = self._send_interval(request)
+        unsent = Tokens(request.request_id, request.sampled)
+        started = time.monotonic()
+        last_sent = started
+        outcome = "cancelled"
         try:
             if len(self._open) > MAX_OPEN_REQUESTS:
                 raise InstarError(f"{self._actor.id} has too many open requests")
             async with contextlib.aclosing(self._generate(request)) as chunks:
                 async for chunk in chunks:
-                    pending.extend(chunk)
-                    if pending.finish or time.monotonic() - sent >= interval:
-                        await self._actor.send(request.reply_to, pending)
-                        self._tokens.inc(len(pending.token_ids))
-                        pending = Tokens(request.request_id, pending.offset + len(pending.token_ids))
-                        sent = time.monotonic()
+                    unsent.extend(chunk)
+                    if unsent.finish or time.monotonic() - last_sent >= interval:
+                        await self._actor.send(request.reply_to, unsent)
+                        self._tokens.inc(len(unsent.token_ids))
+                        unsent = Tokens(request.request_id, unsent.offset + len(unsent.token_ids))
+                        last_sent = time.monotonic()
             outcome = "finished"
             self._seconds.observe(time.monotonic() - started)
         except InstarError as error:
             outcome = "failed"
-            await self._actor.send(request.reply_to, Tokens(request.request_id, pending.offset, error=str(error)))
+            await self._actor.send(request.reply_to, Tokens(request.request_id, unsent.offset, error=str(error)))
         finally:
             self._requests.labels(outcome).inc()
+
+    def _send_interval(self, request: Generate) -> float:
+        """Returns the seconds for which chunks are collected into one message."""
+        if not self._coalesce:
+            return 0.0
+        return STREAM_SECONDS if request.streams else CHUNK_SECONDS
+
+    async def _send_keepalives(self) -> None:
+        """Tells each client which of its requests are open, so that it does not take a long wait for a loss."""
+        while True:
+            await asyncio.sleep(KEEPALIVE_SECONDS)
+            by_client = defaultdict(list)
+            for request_id, request in self._open.items():
+                by_client[request.client_id].append(request_id)
+            for client_id, request_ids in by_client.items():
+                await self._actor.send(client_id, Working(request_ids))

@@ -114,7 +114,6 @@ class EngineService(Actor):
             self._paused.observe(time.monotonic() - started)
 
     async def drain(self) -> None:
-        await asyncio.sleep(0.2)  # for what was sent before the others heard that we leave
         await self._responder.drain()
         await self._loading.acquire()
 

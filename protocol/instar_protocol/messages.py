@@ -1,4 +1,24 @@
-"""Every type that travels on the bus or is stored in a run's trajectory file."""
+"""Every type that travels on the bus or is stored in a run's trajectory file.
+
+The sections follow the data. The trainer sends a `Task`. A pool plays the task's episodes, with a `Generate` for each
+reply of the model, and returns a `Group`. The trainer updates its weights, and offers them with `VersionReady`.
+A subclass of `Message` can be sent by itself. A plain `Struct` appears only inside a message.
+
+To add a message:
+
+1. Define a direct subclass of `Message` in this file, where the codec finds it. Its name is its `type` on the bus.
+   Fields can be plain values, `Struct`s and NumPy arrays. A `ValueError` from `__post_init__` marks it as malformed.
+2. Send it from an `Actor`, in one of three ways:
+   - One-way: `await self.send(service_id, message)`. The receiver handles it in `receive`.
+   - As a request: `await self.ask(heartbeat, message, AnswerType, timeout)`. The receiver handles it in `answer`.
+   - To a stream: `await self.bus.append(stream, message, key)`. Readers get it from `Bus.consume`.
+   To find a receiver, put its role in the sender's `watches`, and `self.roster.up(role)` returns the heartbeats.
+3. Give it a row, which names each field, in the table of docs/protocol.md. A test checks that.
+
+Leave `FORMAT` and tests/golden as they are: an older service sets a message of an unknown type aside.
+To add a field, put it last and give it a default, so that stored messages can still be read. Never rename or remove
+a released type or field, or change a field's type. tests/releases/test_format.py checks that.
+"""
 
 import math
 from typing import Annotated, Any, Literal
@@ -6,15 +26,18 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-FORMAT = 1
+FORMAT = 1  # readers refuse a message of a higher format
 NO_VERSION = -1  # the version of a token that no policy sampled
+_WEIGHTS_PER_TIMEOUT = 2**32
 
 Role = Literal["agent-pool", "router", "engine", "trainer", "broadcaster"]
 Purpose = Literal["train", "eval"]
-Finish = Literal["stop_token", "stop_string", "length"]
-Staging = Literal["auto", "host", "none"]
-StopReason = Literal["done", "truncated", "max_turns", "max_length"]
+Finish = Literal["stop_token", "stop_string", "length"]  # why a reply ended
+Staging = Literal["auto", "host", "none"]  # where an engine receives a push while it goes on sampling
+StopReason = Literal["done", "truncated", "max_turns", "max_length"]  # why an episode ended
 FailReason = Literal["agent_error", "engine_error", "timeout", "bad_reward", "prompt_too_long", "worker_lost"]
+
+# These limits are checked when a message is decoded, not when it is made.
 Count = Annotated[int, Meta(ge=0)]
 Int32 = Annotated[int, Meta(ge=0, lt=2**31)]
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{0,64}\Z")]  # safe as part of a subject
@@ -22,158 +45,84 @@ Positive = Annotated[int, Meta(ge=1)]
 
 
 class Message(Struct, tag_field="type", tag=True, kw_only=True):
+    """The base of all that can be sent by itself: a msgpack map of its fields, with the class's name under `type`.
+
+    Attributes:
+        format: The version of the encoding in which the message was written.
+    """
+
     format: int = FORMAT
 
 
-def _check_vectors(**arrays: tuple[np.ndarray, str]) -> None:
-    for name, (array, dtype) in arrays.items():
-        if array.ndim != 1 or array.dtype != dtype:
-            raise ValueError(f"{name} must be a vector of {dtype}")
-    if len({len(array) for array, _ in arrays.values()}) > 1:
-        raise ValueError(f"{', '.join(arrays)} must be equally long")
+# What tasks and requests are made of
 
 
-def _check_experts(experts: np.ndarray | None) -> None:
-    if experts is not None and (experts.ndim != 3 or experts.dtype.kind != "u"):
-        raise ValueError("experts must be unsigned integers of shape [tokens, layers, top-k]")
+class Prompt(Struct):
+    """One problem from the data set. Every episode of a group starts from the same prompt.
 
+    Attributes:
+        content: What the model is asked, as text or as a list of chat messages.
+        label: The expected answer, or whatever else the agent needs to score a reply. The model is not shown it.
+        tools: JSON schemas of the tools that the chat template offers to the model.
+        row: The whole row of the data set, with all its columns.
+        source: The name of the prompt's data set in a mix, which can choose the agent.
+    """
 
-# Envelopes
-
-
-class Reference(Message):
-    """Stands in for a message above the server's payload limit, which lies in an object store."""
-
-    bucket: str
-    name: Annotated[Name, Meta(min_length=1)]
-
-
-class Done(Message):
-    """The answer to a request that has no result."""
-
-
-class Failure(Message):
-    """The answer to a request that failed."""
-
-    error: str
-
-
-# Presence
-
-
-class EngineState(Struct):
-    version: int | None  # None until a push completes, and again after one breaks off
-    gpus: list[str | None]  # for each rank that receives shards, its GPU's UUID
-    keeps_kv: bool = False  # whether running requests go on with the old weights' keys and values
-    has_experts: bool = False  # whether it can tell which experts each token went to
-    frozen: bool = False  # whether it serves the frozen model, which takes no pushes
-    vocabulary: str = ""  # a digest of its tokenizer's
-    base: int | None = None  # the version to which it could apply a delta
-    max_length: int | None = None  # of a request's context and reply together
-    takes_images: bool = False
-
-
-class Heartbeat(Message):
-    role: Role
-    id: Name
-    host: str
-    pid: int
-    started: float  # tells a restarted service from the one that had its id before
-    metrics_url: str
-    state: Literal["starting", "up", "draining"]
-    engine: EngineState | None = None
-
-
-# Generation
+    content: str | list[dict[str, Any]]
+    label: Any = None
+    tools: list[dict[str, Any]] | None = None
+    row: dict[str, Any] = {}
+    source: str = ""
 
 
 class Sampling(Struct):
-    """All that shapes a sampled token's distribution, and all that ends a reply."""
+    """All that shapes a sampled token's distribution, and all that ends a reply.
+
+    Attributes:
+        max_tokens: The most tokens in one reply.
+        temperature: Divides the logits. 0 takes the likeliest token.
+        stop: Strings that end the reply.
+        stop_token_ids: Tokens that end the reply.
+    """
 
     max_tokens: Positive
-    temperature: Annotated[float, Meta(ge=0)] = 1.0  # 0 takes the likeliest token
+    temperature: Annotated[float, Meta(ge=0)] = 1.0
     stop: list[str] = []
     stop_token_ids: list[int] = []
 
 
 class Image(Struct):
-    """A picture, and the tokens that the model's processor writes in its place."""
+    """A picture in a sequence of tokens.
 
-    data: bytes  # of an image file
+    Attributes:
+        data: The bytes of an image file.
+        start: The position of the first token that the model's processor writes in the picture's place.
+        end: The position after the last such token.
+    """
+
+    data: bytes
     start: Count
     end: Count
 
 
-class Generate(Message):
-    request_id: str
-    token_ids: np.ndarray
-    sampling: Sampling
-    seed: Count = 0
-    sampled: Count = 0  # how many of the last token_ids an earlier attempt at this request sampled
-    min_version: int = 0
-    affinity: str = ""  # requests with the same key share a prefix, so they should share an engine
-    reply_to: Name = ""  # id of the service that gets the Tokens
-    urgent: bool = False  # goes ahead of the others, since the trainer waits for it
-    images: list[Image] = []
-    experts_from: Count | None = None  # asks for the experts of each input from this position on
-    frozen: bool = False  # asks the frozen model, not the policy
-    forced: list[int] = []  # the reply, if it is given and only its log-probs are wanted
-    streams: bool = False  # someone reads along, so tokens should come back often
-
-    def __post_init__(self) -> None:
-        _check_vectors(token_ids=(self.token_ids, "int32"))
-
-
-class Tokens(Message):
-    """The next sampled tokens of a request. The last chunk has `finish` or `error`."""
-
-    request_id: str
-    offset: Count  # tokens of this reply before this chunk
-    token_ids: list[Int32] = []
-    logprobs: list[float] = []
-    versions: list[Int32] = []
-    finish: Finish | None = None
-    error: str | None = None
-    checksum: int | None = None  # in the last chunk: of all ids, as the engine had them
-    experts: np.ndarray | None = None  # of the next inputs; they may lag behind, until the last chunk
-
-    def __post_init__(self) -> None:
-        _check_experts(self.experts)
-        if not len(self.token_ids) == len(self.logprobs) == len(self.versions):
-            raise ValueError("token_ids, logprobs and versions must be equally long")
-
-    def extend(self, later: "Tokens") -> None:
-        self.token_ids += later.token_ids
-        self.logprobs += later.logprobs
-        self.versions += later.versions
-        self.finish, self.checksum = later.finish, later.checksum
-        if later.experts is not None:
-            self.experts = later.experts if self.experts is None else np.concatenate([self.experts, later.experts])
-
-
-class Working(Message):
-    """A server's open requests from one asker, which can so tell a long wait from a lost message."""
-
-    request_ids: list[str]
-
-
-class Cancel(Message):
-    request_id: str
-
-
-# Trajectories
-
-
-class Prompt(Struct):
-    content: str | list[dict[str, Any]]  # text, or chat messages
-    label: Any = None
-    tools: list[dict[str, Any]] | None = None
-    row: dict[str, Any] = {}
-    source: str = ""  # its name in a mix, which can choose the agent
+# Tasks and their results
 
 
 class Task(Message):
-    """One prompt to roll out `samples` times."""
+    """Asks for a group of episodes of one prompt. The trainer sends it to any one pool, through the `tasks` queue.
+
+    Attributes:
+        task_id: Names the task, and the `Group` that answers it.
+        purpose: Whether the episodes are for training or for an evaluation.
+        prompt: What each episode starts from.
+        samples: How many episodes to play.
+        sampling: How replies are sampled, unless the agent changes it.
+        max_length: The most tokens in a context and its reply together.
+        seed: The seed from which that of each request is derived.
+        min_version: The oldest version of the policy that may sample the replies.
+        wants_experts: Whether to record the experts that each token was routed to, for routing replay.
+        eval_step: For an evaluation, the step after which it scores the weights.
+    """
 
     task_id: Name
     purpose: Purpose
@@ -184,47 +133,84 @@ class Task(Message):
     seed: Count
     min_version: int
     wants_experts: bool = False
-    eval_step: int | None = None  # the step after which an evaluation scores the weights
+    eval_step: int | None = None
 
 
 class Segment(Struct):
-    """Tokens that the model saw as one sequence. Where loss_mask is set, the policy sampled them."""
+    """Tokens that the model saw as one sequence: context and replies, in order.
+
+    An episode that only appends to its conversation has one segment. An episode that branches, or rewrites its
+    history, has a segment for each branch. Entry i of each array describes token i.
+
+    Attributes:
+        token_ids: int32 [tokens]. The ids, exactly as the engine saw or sampled them.
+        loss_mask: bool [tokens]. True for a sampled token that trains in this segment. A reply that several branches
+            share trains in the first, and is context in the others.
+        logprobs: float32 [tokens]. The log-prob with which the engine sampled the token. 0 outside the loss mask.
+        versions: int32 [tokens]. The version of the policy that sampled the token, or `NO_VERSION` if none did.
+        temperatures: float32 [tokens]. The temperature at which the token was sampled. 0 outside the loss mask.
+        experts: Unsigned [tokens - 1, layers with experts, top-k], if the task asked for them. The experts that each
+            token was routed to. The last token has no row, since it is never an input.
+        images: The pictures among the tokens.
+    """
 
     token_ids: np.ndarray
     loss_mask: np.ndarray
     logprobs: np.ndarray
     versions: np.ndarray
     temperatures: np.ndarray
-    experts: np.ndarray | None = None  # for each token but the last, which is never an input
+    experts: np.ndarray | None = None
     images: list[Image] = []
 
     def __post_init__(self) -> None:
         _check_experts(self.experts)
         if self.experts is not None and len(self.experts) != len(self.token_ids) - 1:
             raise ValueError("experts must have a row for each token but the last")
-        _check_vectors(
-            token_ids=(self.token_ids, "int32"),
-            loss_mask=(self.loss_mask, "bool"),
-            logprobs=(self.logprobs, "float32"),
-            versions=(self.versions, "int32"),
-            temperatures=(self.temperatures, "float32"),
-        )
+        _check_vector("token_ids", self.token_ids, "int32")
+        _check_vector("loss_mask", self.loss_mask, "bool")
+        _check_vector("logprobs", self.logprobs, "float32")
+        _check_vector("versions", self.versions, "int32")
+        _check_vector("temperatures", self.temperatures, "float32")
+        for vector in (self.loss_mask, self.logprobs, self.versions, self.temperatures):
+            if len(vector) != len(self.token_ids):
+                raise ValueError("token_ids, loss_mask, logprobs, versions, temperatures must be equally long")
         if self.loss_mask[:1].any():
             raise ValueError("a segment must start with context, not with a sampled token")
 
 
 class Turn(Struct):
-    """One reply: tokens start to end of a segment."""
+    """One reply of the model: the tokens `episode.segments[segment].token_ids[start:end]`.
+
+    Attributes:
+        segment: The index of the segment in which the reply trains.
+        start: The position of the reply's first token.
+        end: The position after its last token. The reply includes the token or the string that stopped it.
+        finish: Why the reply ended.
+        checksum: The engine's CRC-32 of the segment's ids up to `end`. The trainer checks the ids against it.
+        reward: What the agent gave for this turn. A `ChatAgent`'s whole reward is on its last turn.
+    """
 
     segment: Count
     start: Count
     end: Count
     finish: Finish
-    checksum: int | None  # the engine's, of the segment's ids up to `end`
+    checksum: int | None
     reward: float = 0.0
 
 
 class Episode(Struct):
+    """One finished rollout of a prompt, with all its turns. It reaches the trainer inside a `Group`.
+
+    Attributes:
+        episode_id: The task's id, a dash, and the episode's index in the task.
+        reward: The sum of the turns' rewards, which is what the episode trains on.
+        score: A second figure, which filters look at and which is not trained on. The reward, unless the agent gave it.
+        stop_reason: Why the episode ended.
+        segments: The episode's tokens.
+        turns: The replies that train, in order of time.
+        info: Whatever the agent put in `Result.info`.
+    """
+
     episode_id: str
     reward: float
     score: float
@@ -234,13 +220,20 @@ class Episode(Struct):
     info: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
-        lengths = dict(enumerate(len(segment.token_ids) for segment in self.segments))
-        if not all(turn.start < turn.end <= lengths.get(turn.segment, 0) for turn in self.turns):
-            raise ValueError("each turn must lie within a segment")
+        lengths = {index: len(segment.token_ids) for index, segment in enumerate(self.segments)}
+        for turn in self.turns:
+            if not turn.start < turn.end <= lengths.get(turn.segment, 0):
+                raise ValueError("each turn must lie within a segment")
 
 
 class FailedEpisode(Struct):
-    """A type of its own, with no reward, so that it cannot slip into a baseline as a zero."""
+    """An episode that could not be finished. It has no reward, so it cannot slip into a baseline as a zero.
+
+    Attributes:
+        episode_id: As in `Episode`.
+        reason: The kind of failure.
+        error: What went wrong, for a person to read.
+    """
 
     episode_id: str
     reason: FailReason
@@ -248,7 +241,18 @@ class FailedEpisode(Struct):
 
 
 class Group(Message):
-    """The result of a task."""
+    """The result of a `Task`: all its episodes, among which estimators such as GRPO compare rewards.
+
+    A pool sends it to the trainer, and to any other subscriber, through the `trajectories` stream.
+
+    Attributes:
+        task_id: The task's id.
+        purpose: The task's purpose.
+        prompt: The task's prompt.
+        episodes: The episodes that finished. There can be none.
+        failed: The other episodes.
+        eval_step: The task's `eval_step`.
+    """
 
     task_id: Name
     purpose: Purpose
@@ -259,67 +263,325 @@ class Group(Message):
 
 
 class StepEvent(Message):
+    """Says that a training step has ended. The trainer sends it to subscribers, through the `trajectories` stream.
+
+    If a step's number comes again, a resumed run has replaced that step and all after it.
+
+    Attributes:
+        step: The step's number, from 1.
+        version: The last version that was published when the step ended.
+        trained: The task ids of the groups in the step's batch.
+        dropped: For each group that was left out, its task id and the reason.
+        metrics: The step's line of metrics.jsonl. None stands for a value that is not finite.
+        trained_version: The version of the weights that the step began with.
+    """
+
     step: int
     version: int
-    trained: list[str]  # task ids
-    dropped: dict[str, str]  # task id to reason
+    trained: list[str]
+    dropped: dict[str, str]
     metrics: dict[str, int | float | None]
-    trained_version: int = 0  # of the weights that the step began with
+    trained_version: int = 0
 
 
-# Weights
+# Generation. generation.py sends and receives these.
+
+
+class Generate(Message):
+    """Asks for one reply. A pool sends it to a router, and a router or the trainer to an engine. `Tokens` come back.
+
+    Attributes:
+        request_id: Names the request in `Tokens`, `Working` and `Cancel`. Each attempt has an id of its own.
+        token_ids: int32 [tokens]. The context to continue.
+        sampling: How to sample, and when to stop.
+        seed: With a token's position, it decides the random draw.
+        sampled: How many of the last `token_ids` an earlier attempt at this request sampled.
+        min_version: The oldest version of the policy that may serve the request.
+        affinity: Requests with the same key share a prefix, so they should share an engine.
+        reply_to: The id of the service that gets the `Tokens`.
+        urgent: Whether the request goes ahead of the others, because the trainer waits for it.
+        images: The pictures in the context.
+        experts_from: Asks for the experts of each input token from this position on.
+        frozen: Whether to ask the frozen model instead of the policy.
+        forced: The reply's tokens, if they are given and only their log-probs are wanted.
+        streams: Whether an agent reads along, so that tokens should come back often.
+    """
+
+    request_id: str
+    token_ids: np.ndarray
+    sampling: Sampling
+    seed: Count = 0
+    sampled: Count = 0
+    min_version: int = 0
+    affinity: str = ""
+    reply_to: Name = ""
+    urgent: bool = False
+    images: list[Image] = []
+    experts_from: Count | None = None
+    frozen: bool = False
+    forced: list[int] = []
+    streams: bool = False
+
+    def __post_init__(self) -> None:
+        _check_vector("token_ids", self.token_ids, "int32")
+
+
+class Tokens(Message):
+    """The next chunk of a reply. An engine or a router sends it to the `reply_to` of a `Generate`.
+
+    Attributes:
+        request_id: The request's id.
+        offset: How many tokens of the reply came before this chunk. A gap shows that a chunk was lost.
+        token_ids: The sampled tokens.
+        logprobs: For each token, its log-prob in the distribution from which it was sampled.
+        versions: For each token, the version of the policy that sampled it. A push can land in mid-reply.
+        finish: In the last chunk, why the reply ended.
+        error: In the last chunk, instead of `finish`, why the request failed.
+        checksum: With `finish`, the CRC-32 of all ids of the context and the reply, as the engine had them.
+        experts: Unsigned [inputs, layers with experts, top-k]. The experts of the next input tokens. They may lag
+            behind `token_ids` until the last chunk.
+    """
+
+    request_id: str
+    offset: Count
+    token_ids: list[Int32] = []
+    logprobs: list[float] = []
+    versions: list[Int32] = []
+    finish: Finish | None = None
+    error: str | None = None
+    checksum: int | None = None
+    experts: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        _check_experts(self.experts)
+        if not len(self.token_ids) == len(self.logprobs) == len(self.versions):
+            raise ValueError("token_ids, logprobs and versions must be equally long")
+
+    def extend(self, later: "Tokens") -> None:
+        """Appends the next chunk to this one, in place."""
+        self.token_ids += later.token_ids
+        self.logprobs += later.logprobs
+        self.versions += later.versions
+        self.finish = later.finish
+        self.checksum = later.checksum
+        if self.experts is None:
+            self.experts = later.experts
+        elif later.experts is not None:
+            self.experts = np.concatenate([self.experts, later.experts])
+
+
+class Working(Message):
+    """A keepalive from an engine or a router to each client, which can so tell a long wait from a lost message.
+
+    Attributes:
+        request_ids: That client's requests which are still open at the server.
+    """
+
+    request_ids: list[str]
+
+
+class Cancel(Message):
+    """Ends a request whose reply is no longer wanted. The sender of the `Generate` sends it to the same server.
+
+    Attributes:
+        request_id: The request's id.
+    """
+
+    request_id: str
+
+
+# Weight pushes, in the order of their messages. The weights themselves bypass the bus.
 
 
 class TensorSpec(Struct):
+    """Describes one tensor of a push.
+
+    Attributes:
+        name: Its name in the model's Hugging Face checkpoint.
+        dtype: The name of its torch dtype, such as "bfloat16".
+        shape: Its whole shape, however it is sharded.
+    """
+
     name: str
     dtype: str
     shape: list[Count]
 
 
 class VersionReady(Message):
-    """The trainer's request to push. The answer is a PushPlan."""
+    """Offers new weights. It is the trainer's request to the broadcaster, which answers with a `PushPlan`.
+
+    Attributes:
+        version: The number of the new weights.
+        tensors: What will be sent, in order.
+        store_host: The host of the trainer's torch.distributed store, on which the process group forms.
+        store_port: The store's port.
+        gpu: The UUID of the GPU from which the trainer sends, or None for a CPU.
+        timeout: Seconds for the process group to form, and for each bucket of weights to arrive.
+        base: The version from which the trainer could send a delta, if any.
+    """
 
     version: Count
     tensors: list[TensorSpec]
-    store_host: str  # where the trainer's torch.distributed store listens
+    store_host: str
     store_port: int
     gpu: str | None
-    timeout: float  # for the group to form, and for each bucket
-    base: int | None = None  # the version from which the trainer could send a delta
+    timeout: float
+    base: int | None = None
 
     @property
     def load_seconds(self) -> float:
-        """For an engine's whole load: two timeouts, and another for each four billion weights."""
-        return self.timeout * (2 + sum(math.prod(tensor.shape) for tensor in self.tensors) / 2**32)
-
-
-class PushPlan(Message):
-    push_id: str
-    offer: VersionReady
-    group_id: str  # unchanged for as long as the same process group can be used
-    backend: Literal["nccl", "gloo"]
-    world_size: int  # the trainer is rank 0
-    first_ranks: dict[str, int]  # engine id to the first of its consecutive ranks
-    delta: bool = False  # whether only the changes since the offer's base are sent
+        """The time allowed for an engine's whole load: two timeouts, and another for each four billion weights."""
+        weights = sum(math.prod(tensor.shape) for tensor in self.tensors)
+        return self.timeout * (2 + weights / _WEIGHTS_PER_TIMEOUT)
 
 
 class PrepareWeights(Message):
-    """Asks an engine whether it can take these tensors. It changes nothing."""
+    """Asks whether an engine can take a push, and changes nothing. The broadcaster asks, and the answer is `Done`.
+
+    Attributes:
+        tensors: The offer's tensors, which must be exactly those of the engine's model.
+    """
 
     tensors: list[TensorSpec]
 
 
+class PushPlan(Message):
+    """Says who takes part in a push. The broadcaster sends it to the trainer, and to engines inside `LoadWeights`.
+
+    Attributes:
+        push_id: Names this push.
+        offer: The trainer's request.
+        group_id: Names the process group. It stays the same for as long as that group can be used.
+        backend: The process group's torch.distributed backend.
+        world_size: The number of ranks in the process group. The trainer is rank 0.
+        first_ranks: For each engine's id, the first of its consecutive ranks. Empty if no engine needs the version.
+        delta: Whether only the changes since the offer's `base` are sent.
+    """
+
+    push_id: str
+    offer: VersionReady
+    group_id: str
+    backend: Literal["nccl", "gloo"]
+    world_size: int
+    first_ranks: dict[str, int]
+    delta: bool = False
+
+
 class LoadWeights(Message):
-    """Has an engine receive the shards and swap them in. It answers when it serves them."""
+    """Has an engine receive a push and swap it in. The broadcaster asks, and gets `Done` once the engine serves it.
+
+    Attributes:
+        plan: The same plan that the trainer has.
+    """
 
     plan: PushPlan
 
 
 class PolicyEvent(Message):
-    """The outcome of a push."""
+    """The outcome of a push. The broadcaster sends it to the trainer and subscribers, through the `policy` stream.
+
+    Attributes:
+        push_id: The plan's `push_id`.
+        version: The version that was pushed.
+        loaded: The ids of the engines that now serve that version.
+        failed: For each other engine in the plan, its id and the error.
+        seconds: The time from the plan to the last engine's answer.
+    """
 
     push_id: str
     version: int
-    loaded: list[str]  # engine ids
-    failed: dict[str, str]  # engine id to error
+    loaded: list[str]
+    failed: dict[str, str]
     seconds: float
+
+
+# Presence
+
+
+class EngineState(Struct):
+    """What an engine serves and what it can do, as told in its heartbeats.
+
+    Attributes:
+        version: The version of its weights. None until a push completes, and again after a push breaks off.
+        gpus: For each of its ranks that receives weights, the GPU's UUID, or None for a CPU.
+        keeps_kv: Whether running requests go on with the old weights' keys and values after a push.
+        has_experts: Whether it can tell which experts each token was routed to.
+        frozen: Whether it serves the frozen model, which takes no pushes.
+        vocabulary: A digest of its tokenizer's vocabulary.
+        base: The version to which it could apply a delta, if any.
+        max_length: The most tokens in a request's context and reply together. None from an older Instar.
+        takes_images: Whether requests may have images.
+    """
+
+    version: int | None
+    gpus: list[str | None]
+    keeps_kv: bool = False
+    has_experts: bool = False
+    frozen: bool = False
+    vocabulary: str = ""
+    base: int | None = None
+    max_length: int | None = None
+    takes_images: bool = False
+
+
+class Heartbeat(Message):
+    """Says that a service is alive. Each service sends it, each second and at each change, to all who watch its role.
+
+    Attributes:
+        role: Which of the five services it is.
+        id: Its name in the run, which is also the address of its mailbox.
+        host: The name of its machine.
+        pid: Its process id there.
+        started: The Unix time of its start, which tells a restarted service from the one that had its id before.
+        metrics_url: Where Prometheus can scrape it.
+        state: Only a service that is "up" takes new work.
+        engine: The state of an engine that has loaded its model. None from any other service.
+    """
+
+    role: Role
+    id: Name
+    host: str
+    pid: int
+    started: float
+    metrics_url: str
+    state: Literal["starting", "up", "draining"]
+    engine: EngineState | None = None
+
+
+# What any service may send
+
+
+class Done(Message):
+    """The answer to a request that has no result. As a request, it asks whether a service with that id is alive."""
+
+
+class Failure(Message):
+    """The answer to a request that failed. `Bus.request` raises it at the asker as an InstarError.
+
+    Attributes:
+        error: The id of the service that was asked, and what went wrong.
+    """
+
+    error: str
+
+
+class Reference(Message):
+    """Stands in for a message above the NATS server's payload limit. `Bus` makes and follows references by itself.
+
+    Attributes:
+        bucket: The object store that has the message's bytes.
+        name: The object's name in that store.
+    """
+
+    bucket: str
+    name: Annotated[Name, Meta(min_length=1)]
+
+
+def _check_vector(name: str, array: np.ndarray, dtype: str) -> None:
+    if array.ndim != 1 or array.dtype != dtype:
+        raise ValueError(f"{name} must be a vector of {dtype}")
+
+
+def _check_experts(experts: np.ndarray | None) -> None:
+    if experts is not None and (experts.ndim != 3 or experts.dtype.kind != "u"):
+        raise ValueError("experts must be unsigned integers of shape [tokens, layers, top-k]")

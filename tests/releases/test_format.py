@@ -1,4 +1,7 @@
-"""What format 1 stored. These files never change: a later format gets a folder of its own, and a migration."""
+"""What format 1 stored. These files never change: a later format gets a folder of its own, and a migration.
+
+A new type of message, or a new field with a default, needs no change here or in the golden files.
+"""
 
 import json
 import shutil
@@ -11,11 +14,18 @@ import instar
 from instar.records.export import export
 from instar.records.report import write_report
 from instar_protocol.codec import decode, encode
+from instar_protocol.errors import MalformedMessage
 from instar_protocol.messages import Message
 from instar_services.config import load_config
 from instar_services.launch.launcher import claim
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "format-1"
+RELEASED_TYPES = {
+    *("Task", "Group", "StepEvent"),
+    *("Generate", "Tokens", "Working", "Cancel"),
+    *("VersionReady", "PrepareWeights", "PushPlan", "LoadWeights", "PolicyEvent"),
+    *("Heartbeat", "Done", "Failure", "Reference"),
+}
 
 
 def within(old, new):
@@ -27,12 +37,44 @@ def within(old, new):
     return type(old) is type(new) and old == new
 
 
-def test_each_type_of_message_is_read_and_written_as_it_was():
+def released_messages():
+    """One message of each released type, as plain maps."""
     with (GOLDEN / "messages.msgpack").open("rb") as file:
-        stored = list(msgpack.Unpacker(file))
-    assert {fields["type"] for fields in stored} == {kind.__name__ for kind in Message.__subclasses__()}
-    for fields in stored:
-        assert fields["format"] == 1 and within(fields, msgpack.unpackb(encode(decode(msgpack.packb(fields)))))
+        return list(msgpack.Unpacker(file))
+
+
+def survives(fields):
+    """Whether today's codec reads this map, and writes all of it back."""
+    try:
+        message = decode(msgpack.packb(fields))
+    except MalformedMessage:
+        return False
+    return within(fields, msgpack.unpackb(encode(message)))
+
+
+def test_the_golden_file_has_each_released_type_of_message():
+    assert {fields["type"] for fields in released_messages()} == RELEASED_TYPES
+    assert {kind.__name__ for kind in Message.__subclasses__()} >= RELEASED_TYPES
+
+
+@pytest.mark.parametrize("fields", released_messages(), ids=lambda fields: fields["type"])
+def test_each_released_type_of_message_is_read_and_written_as_it_was(fields):
+    assert fields["format"] == 1
+    assert survives(fields)
+
+
+@pytest.mark.parametrize(
+    ("stored", "works"),
+    [
+        pytest.param({"type": "Tokens", "request_id": "r", "offset": 0}, True, id="new fields with defaults"),
+        pytest.param({"type": "Tokens", "request_id": "r"}, False, id="a new field without a default"),
+        pytest.param({"type": "Cancel", "request_id": "r", "reason": "late"}, False, id="a removed field"),
+        pytest.param({"type": "Cancel", "request_id": 7}, False, id="a field of another type"),
+        pytest.param({"type": "Abort", "request_id": "r"}, False, id="a renamed type"),
+    ],
+)
+def test_the_check_tells_an_addition_from_a_break(stored, works):
+    assert survives(stored | {"format": 1}) == works
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Where a bus is, and how to get in. Secrets come from the environment alone, so nothing ever saves one."""
+"""Where a bus is, and how to log in. Secrets come from the environment alone, so nothing ever saves a secret."""
 
 import os
 import ssl
@@ -7,10 +7,22 @@ from typing import Any
 
 from instar_protocol.errors import InstarError
 
+_FILE_FIELDS = ("credentials_file", "tls_ca", "tls_cert", "tls_key")
+
 
 @dataclass(frozen=True, repr=False)
 class Credentials:
-    """Each is read from INSTAR_BUS_ and its name in capitals."""
+    """What a NATS server may ask of a client. Each field has a variable: `token` is INSTAR_BUS_TOKEN, and so on.
+
+    Attributes:
+        token: A token.
+        user: A user's name.
+        password: That user's password.
+        credentials_file: The path of a NATS .creds file.
+        tls_ca: The path of the certificate of the authority that signed the server's certificate.
+        tls_cert: The path of the client's certificate.
+        tls_key: The path of that certificate's key.
+    """
 
     token: str | None = None
     user: str | None = None
@@ -22,31 +34,59 @@ class Credentials:
 
     @classmethod
     def from_environment(cls, take: bool = False) -> "Credentials":
-        """`take` removes them, so that the programs which an agent starts do not inherit them."""
-        read: Any = os.environ.pop if take else os.environ.get
-        return cls(*(read(f"INSTAR_BUS_{key.name.upper()}", None) or None for key in fields(cls)))
+        """Reads the variables. `take` also removes them, so that programs which an agent starts do not inherit them."""
+        values = {}
+        for credential in fields(cls):
+            variable = _variable(credential.name)
+            values[credential.name] = os.environ.get(variable) or None  # an empty variable counts as unset
+            if take:
+                os.environ.pop(variable, None)
+        return cls(**values)
 
     def environment(self) -> dict[str, str]:
-        return {f"INSTAR_BUS_{name.upper()}": value or "" for name, value in vars(self).items()}
+        """Returns the variables that give these credentials, and no others, to a child process."""
+        return {_variable(name): value or "" for name, value in vars(self).items()}
 
     def options(self) -> dict[str, Any]:
-        """For nats-py's connect."""
-        options: dict[str, Any] = {"token": self.token, "user": self.user, "password": self.password}
-        for name in ("credentials_file", "tls_ca", "tls_cert", "tls_key"):
-            if (path := getattr(self, name)) and not os.path.isfile(path):
-                raise InstarError(f"INSTAR_BUS_{name.upper()} must name a file")
+        """Returns keyword arguments for nats-py's `connect`. Raises InstarError for a file that cannot be used."""
+        for name in _FILE_FIELDS:
+            path = getattr(self, name)
+            if path and not os.path.isfile(path):
+                raise InstarError(f"{_variable(name)} must name a file")
+        options: dict[str, Any] = {
+            "token": self.token,
+            "user": self.user,
+            "password": self.password,
+            "user_credentials": self.credentials_file,
+        }
         if self.tls_ca or self.tls_cert:
-            try:
-                options["tls"] = context = ssl.create_default_context(cafile=self.tls_ca)
-                if self.tls_cert:
-                    context.load_cert_chain(self.tls_cert, self.tls_key)
-            except ssl.SSLError as error:
-                raise InstarError(f"the bus's TLS files cannot be used: {error}") from None
-        return options | {"user_credentials": self.credentials_file}
+            options["tls"] = self._tls_context()
+        return options
+
+    def _tls_context(self) -> ssl.SSLContext:
+        try:
+            context = ssl.create_default_context(cafile=self.tls_ca)
+            if self.tls_cert:
+                context.load_cert_chain(self.tls_cert, self.tls_key)
+        except ssl.SSLError as error:
+            raise InstarError(f"the bus's TLS files cannot be used: {error}") from None
+        return context
 
 
 @dataclass(frozen=True)
 class BusAddress:
+    """All that a client needs to join a run.
+
+    Attributes:
+        url: The NATS server's URL.
+        run: The run's name, which keeps its messages apart from those of other runs on the server.
+        credentials: How to log in.
+    """
+
     url: str
     run: str
     credentials: Credentials = field(default=Credentials(), repr=False)
+
+
+def _variable(field_name: str) -> str:
+    return f"INSTAR_BUS_{field_name.upper()}"

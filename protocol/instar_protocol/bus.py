@@ -1,7 +1,13 @@
-"""One connection to NATS that sends and receives a run's messages, whatever their size."""
+"""One connection to NATS that sends and receives a run's messages, whatever their size.
+
+A direct message (`publish`, `request`, `subscribe`) arrives at most once. A message in a stream (`append`, `consume`)
+is stored by the server, and arrives at least once. A message above the server's payload limit is put into a bucket of
+the server's object store, and a `Reference` travels in its place.
+"""
 
 import asyncio
 import contextlib
+import functools
 import io
 import logging
 import time
@@ -27,42 +33,78 @@ log = logging.getLogger("instar.bus")
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
-TIMEOUT = 10.0
-OUTAGE_SECONDS = 600.0  # that a write to a stream outlasts
-ACK_WAIT = 15.0
+TIMEOUT = 10.0  # seconds for one call to the server
+OUTAGE_SECONDS = 600.0  # the longest outage that a write to a stream outlasts
+ACK_WAIT = 15.0  # seconds without a word from its reader, after which a stream's message is delivered again
 MAX_QUEUED_TASKS = 1_000_000
 MAX_MESSAGE_BYTES = 2**31
+
+_DECLARE_TIMEOUTS = 3  # multiples of TIMEOUT, for creating the streams
+_DOWNLOAD_TIMEOUTS = 12  # multiples of TIMEOUT, for fetching a large message
+_RECONNECT_SECONDS = 1
+_PING_SECONDS = 20  # pings find a connection that died without a word
+_CLOSE_SECONDS = 2
+_FETCH_SECONDS = 2
+_RETRY_SECONDS = 0.5
+_MAX_REFUSALS = 40
+_MAX_WAITING_FETCHES = 65536
 _MAX_POLICY_EVENTS = 10_000
-_HEADER_ROOM = 1024  # the server counts headers against the payload limit; the client's check does not
-_TRANSIT_TTL = 600.0
-_AWAY = (TimeoutError, OSError, nats.errors.Error)  # what a server that is down, or only just back, can cause
-_BUCKETS: dict[Stream, str] = {"tasks": "queued", "trajectories": "stored", "policy": "stored"}
+_HEADER_ROOM = 1024  # bytes; the server counts headers against the payload limit, and the client's check does not
+
+# What a server that is down, or only just back, can cause.
+_OUTAGE_ERRORS = (TimeoutError, OSError, nats.errors.Error)
+
+# The buckets for large messages
+_STORED = "stored"  # for streams that keep what was read
+_QUEUED = "queued"  # for tasks, which are deleted when they are done
+_TRANSIT = "transit"  # for direct messages, which are deleted when they are read
+_BUCKET_TTL_SECONDS = {_STORED: 0.0, _QUEUED: 0.0, _TRANSIT: 600.0}  # 0 is for ever
+_BUCKET_OF_STREAM: dict[Stream, str] = {"tasks": _QUEUED, "trajectories": _STORED, "policy": _STORED}
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """A word that is lost on the way does no harm: the message just comes again."""
+    """A reader's handle on one message from a stream.
+
+    Its methods ignore an outage, which does no harm: the message is just delivered again.
+
+    Attributes:
+        bus: The connection that received the message.
+        stream: The stream that it came from.
+        raw: The message as nats-py gave it.
+    """
 
     bus: "Bus"
     stream: Stream
     raw: Msg
 
     async def ack(self) -> None:
-        with contextlib.suppress(*_AWAY):
+        """Tells the server that the message has been dealt with."""
+        with contextlib.suppress(*_OUTAGE_ERRORS):
             await self.raw.ack()
             if self.stream == "tasks":  # a work queue keeps nothing
                 await self.bus.delete_object(self.raw.data)
 
     async def hold(self) -> None:
-        with contextlib.suppress(*_AWAY):
+        """Tells the server that the work goes on, so that no other reader gets the message for another ACK_WAIT."""
+        with contextlib.suppress(*_OUTAGE_ERRORS):
             await self.raw.in_progress()
 
     async def give_back(self) -> None:
-        with contextlib.suppress(*_AWAY):
+        """Tells the server to deliver the message again at once."""
+        with contextlib.suppress(*_OUTAGE_ERRORS):
             await self.raw.nak()
 
 
 class Bus:
+    """A client of one run on a NATS server.
+
+    Attributes:
+        subjects: The run's names on the server.
+        malformed: How many messages were set aside because they could not be read.
+        jetstream: nats-py's client for streams and buckets.
+    """
+
     def __init__(self, address: BusAddress) -> None:
         self.subjects = Subjects(address.run)
         self.malformed = 0
@@ -73,66 +115,77 @@ class Bus:
 
     @property
     def connected(self) -> bool:
+        """Whether the connection is up at this moment."""
         return self._client.is_connected
 
     async def connect(self, timeout: float = TIMEOUT) -> None:
-        """Waits for the server, which may start later, and then reconnects for as long as we live."""
-        url, options = self._address.url, self._address.credentials.options()
+        """Waits for the server, which may start later. From then on, the client reconnects by itself."""
+        options = self._address.credentials.options()
         try:
             async with asyncio.timeout(timeout):
                 await self._client.connect(
-                    url,
+                    self._address.url,
                     error_cb=self._on_error,
-                    max_reconnect_attempts=-1,
-                    reconnect_time_wait=1,
-                    ping_interval=20,  # finds a connection that died without a word
+                    max_reconnect_attempts=-1,  # no limit
+                    reconnect_time_wait=_RECONNECT_SECONDS,
+                    ping_interval=_PING_SECONDS,
                     **options,
                 )
-        except _AWAY as error:
+        except _OUTAGE_ERRORS as error:
             cause = describe(self._last_error or error)
-            if isinstance(self._last_error, ConnectionResetError | BrokenPipeError):  # it can overtake the refusal
+            if isinstance(self._last_error, ConnectionResetError | BrokenPipeError):  # a reset can overtake a refusal
                 cause += ". Authorization may have failed"
-            raise InstarError(f"cannot connect to the bus at {url.rpartition('@')[2]}: {cause}") from None
+            url_without_password = self._address.url.rpartition("@")[2]
+            raise InstarError(f"cannot connect to the bus at {url_without_password}: {cause}") from None
 
     async def _on_error(self, error: Exception) -> None:
         self._last_error = error
         log.info("bus: %s", describe(error))
 
     async def close(self) -> None:
-        with contextlib.suppress(*_AWAY):
-            await asyncio.wait_for(self._client.close(), 2)
+        """Closes the connection, without waiting long for a server that is down."""
+        with contextlib.suppress(*_OUTAGE_ERRORS):
+            await asyncio.wait_for(self._client.close(), _CLOSE_SECONDS)
 
     async def declare(self) -> None:
-        """Creates the run's streams and buckets. Every service does, so that any may start first."""
-        names, add = self.subjects, self.jetstream.add_stream
+        """Creates the run's streams and buckets. Every service calls this, so that any service may start first."""
+        what = "set up its streams (does nats-server run with --jetstream?)"
+        await self.insist(self._create_stores, what, _DECLARE_TIMEOUTS * TIMEOUT)
 
-        async def create() -> None:
-            await add(
-                name=names.store("tasks"),
-                subjects=[names.stream("tasks")],
-                retention=api.RetentionPolicy.WORK_QUEUE,
-                max_msgs=MAX_QUEUED_TASKS,
-                discard=api.DiscardPolicy.NEW,
-            )
-            await add(name=names.store("trajectories"), subjects=[names.stream("trajectories")])
-            await add(name=names.store("policy"), subjects=[names.stream("policy")], max_msgs=_MAX_POLICY_EVENTS)
-            for bucket in ("stored", "queued", "transit"):
-                await self.jetstream.create_object_store(names.store(bucket), ttl=_TRANSIT_TTL * (bucket == "transit"))
-
-        await self.insist(create, "set up its streams (does nats-server run with --jetstream?)", 3 * TIMEOUT)
+    async def _create_stores(self) -> None:
+        names = self.subjects
+        await self.jetstream.add_stream(
+            name=names.store("tasks"),
+            subjects=[names.stream("tasks")],
+            retention=api.RetentionPolicy.WORK_QUEUE,
+            max_msgs=MAX_QUEUED_TASKS,
+            discard=api.DiscardPolicy.NEW,
+        )
+        await self.jetstream.add_stream(name=names.store("trajectories"), subjects=[names.stream("trajectories")])
+        await self.jetstream.add_stream(
+            name=names.store("policy"), subjects=[names.stream("policy")], max_msgs=_MAX_POLICY_EVENTS
+        )
+        for bucket, ttl in _BUCKET_TTL_SECONDS.items():
+            await self.jetstream.create_object_store(names.store(bucket), ttl=ttl)
 
     # Direct messages: at most once
 
     async def publish(self, subject: str, message: Message) -> None:
-        with contextlib.suppress(*_AWAY):
-            await self._client.publish(subject, await self._pack(message, "transit"))
+        """Sends a message to whoever listens on the subject. During an outage it may be lost, with no error."""
+        with contextlib.suppress(*_OUTAGE_ERRORS):
+            data = await self._pack(message, _TRANSIT)
+            await self._client.publish(subject, data)
 
     async def request(self, service_id: str, message: Message, answer: type[M], timeout: float = TIMEOUT) -> M:
+        """Sends a request to a service and returns its reply, which must be of the type `answer`.
+
+        Raises ConnectionError if no reply comes, and InstarError if the reply is a `Failure`.
+        """
         try:
-            data = await self._pack(message, "transit")
+            data = await self._pack(message, _TRANSIT)
             raw = await self._client.request(self.subjects.mailbox(service_id), data, timeout)
             reply = await self._unpack(raw.data)
-        except _AWAY:
+        except _OUTAGE_ERRORS:
             raise ConnectionError(f"{service_id} did not answer {type(message).__name__}") from None
         if isinstance(reply, Failure):
             raise InstarError(reply.error)
@@ -141,51 +194,68 @@ class Bus:
         return reply
 
     async def subscribe(self, subject: str, handle: Callable[[Message, str], Awaitable[None]]) -> None:
-        """Calls handle(message, reply subject) for each message, one at a time and in order."""
+        """Calls `handle(message, reply_subject)` for each message, one at a time and in order.
+
+        The reply subject is empty unless the message is a request.
+        """
 
         async def on_message(raw: Msg) -> None:
             if message := await self.unpack_or_count(raw.data):
                 await handle(message, raw.reply)
 
         await self._client.subscribe(subject, cb=on_message)
-        with contextlib.suppress(*_AWAY):  # the client subscribes again when it reconnects
+        with contextlib.suppress(*_OUTAGE_ERRORS):  # the client subscribes again when it reconnects
             await self._client.flush(int(TIMEOUT))
 
     # Streams: at least once
 
     async def append(self, stream: Stream, message: Message, key: str) -> None:
-        """Stores a message. An attempt that timed out may have been stored: `key` makes repeats harmless."""
-        data = await self.insist(lambda: self._pack(message, _BUCKETS[stream]), "store a large message")
-        subject, headers = self.subjects.stream(stream), {"Nats-Msg-Id": key}
-        ack = await self.insist(lambda: self.jetstream.publish(subject, data, headers=headers), "store a message")
-        with contextlib.suppress(*_AWAY):
-            if ack.duplicate and (await self.jetstream.get_msg(ack.stream, ack.seq)).data != data:
-                await self.delete_object(data)  # another writer's was stored, so nothing refers to ours
+        """Stores a message in a stream, and retries through an outage.
+
+        An attempt that timed out may have been stored, so the server drops a repeat with the same `key`.
+        """
+        pack = functools.partial(self._pack, message, _BUCKET_OF_STREAM[stream])
+        data = await self.insist(pack, "store a large message")
+        subject = self.subjects.stream(stream)
+        publish = functools.partial(self.jetstream.publish, subject, data, headers={"Nats-Msg-Id": key})
+        ack = await self.insist(publish, "store a message")
+        if ack.duplicate:
+            with contextlib.suppress(*_OUTAGE_ERRORS):
+                stored = await self.jetstream.get_msg(ack.stream, ack.seq)
+                if stored.data != data:  # another writer's message was stored, so nothing refers to our object
+                    await self.delete_object(data)
 
     async def consume(self, stream: Stream, consumer: str) -> AsyncIterator[tuple[Message, Delivery]]:
-        """Yields each message with the handle that acknowledges it, and fetches none ahead of need.
+        """Yields each message with the handle that acknowledges it, and fetches none before it is needed.
 
         Readers that give the same consumer name share its messages and its position.
         """
-        place = self.subjects.stream(stream), consumer, self.subjects.store(stream)
-        settings = api.ConsumerConfig(ack_wait=ACK_WAIT, max_ack_pending=MAX_QUEUED_TASKS, max_waiting=65536)
-        subscription = await self.insist(lambda: self.jetstream.pull_subscribe(*place, settings), "be read")
+        settings = api.ConsumerConfig(
+            ack_wait=ACK_WAIT, max_ack_pending=MAX_QUEUED_TASKS, max_waiting=_MAX_WAITING_FETCHES
+        )
+        subscribe = functools.partial(
+            self.jetstream.pull_subscribe, self.subjects.stream(stream), consumer, self.subjects.store(stream), settings
+        )
+        subscription = await self.insist(subscribe, "be read")
         while True:
             try:
-                (raw,) = await subscription.fetch(1, timeout=2)
+                (raw,) = await subscription.fetch(1, timeout=_FETCH_SECONDS)
                 message = await self.unpack_or_count(raw.data)
             except TimeoutError:
                 continue
-            except _AWAY as error:
+            except _OUTAGE_ERRORS as error:
                 await self._on_error(error)
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            if message:
-                yield message, Delivery(self, stream, raw)
+            delivery = Delivery(self, stream, raw)
+            if message is None:  # malformed, so it must not come again
+                await delivery.ack()
             else:
-                await Delivery(self, stream, raw).ack()
+                yield message, delivery
 
     async def last(self, stream: Stream) -> Message | None:
+        """Returns a stream's newest message, or None if the stream is empty or that message is malformed."""
+
         async def read() -> Message | None:
             try:
                 raw = await self.jetstream.get_last_msg(self.subjects.store(stream), self.subjects.stream(stream))
@@ -196,79 +266,106 @@ class Bus:
         return await self.insist(read, "be read")
 
     async def purge_tasks(self) -> None:
-        for name in (self.subjects.store("tasks"), f"OBJ_{self.subjects.store('queued')}"):
-            await self.insist(lambda name=name: self.jetstream.purge_stream(name), "drop old tasks")  # type: ignore[misc]
+        """Drops all queued tasks."""
+        for name in (self.subjects.store("tasks"), self._stream_behind(_QUEUED)):
+            await self.insist(functools.partial(self.jetstream.purge_stream, name), "drop old tasks")
 
     async def trim_trajectories(self, limit: float, reader: str) -> None:
-        """Drops the oldest until `limit` bytes are left, but none that the consumer `reader` has yet to ack."""
-        name, jetstream = self.subjects.store("trajectories"), self.jetstream
-        with contextlib.suppress(*_AWAY):
-            floor = (await jetstream.consumer_info(name, reader)).ack_floor
+        """Drops the oldest messages until `limit` bytes are left, but none that the consumer `reader` has not acked."""
+        name = self.subjects.store("trajectories")
+        with contextlib.suppress(*_OUTAGE_ERRORS):
+            consumer = await self.jetstream.consumer_info(name, reader)
+            acked = consumer.ack_floor
             while True:
-                state = (await jetstream.stream_info(name)).state
-                objects = (await jetstream.stream_info(f"OBJ_{self.subjects.store('stored')}")).state
-                if state.bytes + objects.bytes <= limit or not floor or state.first_seq > floor.stream_seq:
+                messages = (await self.jetstream.stream_info(name)).state
+                objects = (await self.jetstream.stream_info(self._stream_behind(_STORED))).state
+                if messages.bytes + objects.bytes <= limit:
                     return
-                oldest = await jetstream.get_msg(name, state.first_seq)
-                await jetstream.purge_stream(name, seq=state.first_seq + 1)
+                if not acked or messages.first_seq > acked.stream_seq:
+                    return
+                oldest = await self.jetstream.get_msg(name, messages.first_seq)
+                await self.jetstream.purge_stream(name, seq=messages.first_seq + 1)
                 await self.delete_object(oldest.data or b"")
 
     async def insist(self, attempt: Callable[[], Awaitable[T]], what: str, seconds: float = OUTAGE_SECONDS) -> T:
-        deadline, refusals = time.monotonic() + seconds, 0
+        """Returns the result of `attempt()`, and retries through an outage of up to `seconds`.
+
+        `what` completes the error's text, "the bus cannot ...".
+        """
+        deadline = time.monotonic() + seconds
+        refusals = 0
         while True:
             try:
                 return await attempt()
-            except _AWAY as error:
-                refusals += isinstance(error, nats.js.errors.Error)  # it is there, and may be out of space
-                if time.monotonic() > deadline or refusals > 40:
+            except _OUTAGE_ERRORS as error:
+                if isinstance(error, nats.js.errors.Error):  # the server is there, and may be out of space
+                    refusals += 1
+                if time.monotonic() > deadline or refusals > _MAX_REFUSALS:
                     raise InstarError(f"the bus cannot {what}: {describe(error)}") from None
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(_RETRY_SECONDS)
 
-    # Messages above the payload limit
-
-    async def delete_object(self, data: bytes) -> None:
-        """The one that these bytes refer to, if they do."""
-        with contextlib.suppress(MalformedMessage):
-            if len(data) < _HEADER_ROOM and isinstance(reference := decode(data), Reference):
-                await (await self._bucket(reference)).delete(reference.name)
-
-    async def _pack(self, message: Message, bucket: str) -> bytes:
-        data = encode(message)
-        room = self._client.max_payload - _HEADER_ROOM
-        if len(data) <= room:
-            return data
-        if len(data) > MAX_MESSAGE_BYTES:
-            raise MalformedMessage(f"a {type(message).__name__} has {len(data)} bytes, over {MAX_MESSAGE_BYTES}")
-        reference = Reference(self.subjects.store(bucket), uuid.uuid4().hex)
-        options = api.ObjectMeta(options=api.ObjectMetaOptions(max_chunk_size=room))
-        await (await self._bucket(reference)).put(reference.name, data, options)
-        return encode(reference)
-
-    async def _unpack(self, data: bytes) -> Message:
-        message = decode(data)
-        if not isinstance(message, Reference):
-            return message
-        store, body = await self._bucket(message), io.BytesIO()  # without writeinto, get() takes quadratic time
-        try:
-            if ((await store.get_info(message.name)).size or 0) > MAX_MESSAGE_BYTES:
-                raise MalformedMessage(f"a message has over {MAX_MESSAGE_BYTES} bytes")
-            await asyncio.wait_for(store.get(message.name, writeinto=body), 12 * TIMEOUT)
-        except nats.js.errors.NotFoundError:
-            raise MalformedMessage(f"a reference points to the missing object {message.name!r}") from None
-        if message.bucket == self.subjects.store("transit"):  # a direct message has one reader
-            await store.delete(message.name)
-        return decode(body.getvalue())
-
-    async def _bucket(self, reference: Reference) -> ObjectStore:
-        if reference.bucket not in map(self.subjects.store, ("stored", "queued", "transit")):
-            raise MalformedMessage(f"a reference points outside this run, to {reference.bucket!r}")
-        return await self.jetstream.object_store(reference.bucket)
+    # Messages to bytes and back, through a bucket if they are large
 
     async def unpack_or_count(self, data: bytes) -> Message | None:
+        """Returns the message that these bytes contain or refer to. A malformed message is counted, and gives None."""
         try:
             return await self._unpack(data)
         except MalformedMessage as error:
             self.malformed += 1
-            if self.malformed.bit_count() == 1:  # ever more rarely, so that a flood cannot fill the log
+            if self.malformed.bit_count() == 1:  # only at powers of two, so that a flood cannot fill the log
                 log.warning("set aside message number %d: %s", self.malformed, error)
             return None
+
+    async def delete_object(self, data: bytes) -> None:
+        """If these bytes are a `Reference`, deletes the object that it refers to."""
+        if len(data) >= _HEADER_ROOM:  # too long for a reference, so not worth decoding
+            return
+        with contextlib.suppress(MalformedMessage):
+            message = decode(data)
+            if isinstance(message, Reference):
+                store = await self._open_bucket(message)
+                await store.delete(message.name)
+
+    async def _pack(self, message: Message, bucket: str) -> bytes:
+        """Returns the bytes to send: the message itself, or a `Reference` to where it now lies in the bucket."""
+        data = encode(message)
+        max_bytes = self._client.max_payload - _HEADER_ROOM
+        if len(data) <= max_bytes:
+            return data
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise MalformedMessage(f"a {type(message).__name__} has {len(data)} bytes, over {MAX_MESSAGE_BYTES}")
+        reference = Reference(self.subjects.store(bucket), uuid.uuid4().hex)
+        options = api.ObjectMeta(options=api.ObjectMetaOptions(max_chunk_size=max_bytes))
+        store = await self._open_bucket(reference)
+        await store.put(reference.name, data, options)
+        return encode(reference)
+
+    async def _unpack(self, data: bytes) -> Message:
+        message = decode(data)
+        if isinstance(message, Reference):
+            return decode(await self._download(message))
+        return message
+
+    async def _download(self, reference: Reference) -> bytes:
+        store = await self._open_bucket(reference)
+        body = io.BytesIO()  # without `writeinto`, `get` takes quadratic time
+        try:
+            info = await store.get_info(reference.name)
+            if info.size and info.size > MAX_MESSAGE_BYTES:
+                raise MalformedMessage(f"a message has over {MAX_MESSAGE_BYTES} bytes")
+            await asyncio.wait_for(store.get(reference.name, writeinto=body), _DOWNLOAD_TIMEOUTS * TIMEOUT)
+        except nats.js.errors.NotFoundError:
+            raise MalformedMessage(f"a reference points to the missing object {reference.name!r}") from None
+        if reference.bucket == self.subjects.store(_TRANSIT):  # a direct message has one reader
+            await store.delete(reference.name)
+        return body.getvalue()
+
+    async def _open_bucket(self, reference: Reference) -> ObjectStore:
+        our_buckets = [self.subjects.store(bucket) for bucket in (_STORED, _QUEUED, _TRANSIT)]
+        if reference.bucket not in our_buckets:
+            raise MalformedMessage(f"a reference points outside this run, to {reference.bucket!r}")
+        return await self.jetstream.object_store(reference.bucket)
+
+    def _stream_behind(self, bucket: str) -> str:
+        """Returns the name of the stream in which JetStream keeps a bucket's objects."""
+        return f"OBJ_{self.subjects.store(bucket)}"

@@ -1,3 +1,6 @@
+"""The exceptions that all of Instar shares."""
+
+
 class InstarError(Exception):
     """A failure whose message tells the user all they need, so it is shown without a traceback."""
 
@@ -11,7 +14,7 @@ class OutOfMemory(InstarError):
 
 
 def describe(error: BaseException) -> str:
-    """One phrase for any exception, also for those whose own text is empty."""
+    """Returns a phrase for any exception, even one whose own text is empty."""
     if isinstance(error, InstarError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")

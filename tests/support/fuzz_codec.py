@@ -14,6 +14,7 @@ with atheris.instrument_imports(include=["instar_protocol"]):
 
 
 def try_one(data):
+    """Any exception but MalformedMessage is a finding."""
     with contextlib.suppress(MalformedMessage):
         decode(data)
 

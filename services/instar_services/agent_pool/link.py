@@ -1,4 +1,7 @@
-"""What a pool and one of its workers say to each other, over a socket pair."""
+"""The messages between a pool and one of its workers, and the socket pair that carries them.
+
+A field of type `bytes` is a message of the bus, in the encoding of instar_protocol.codec.
+"""
 
 import asyncio
 import socket
@@ -6,69 +9,109 @@ import struct
 
 import msgspec
 
-_LENGTH = struct.Struct("<Q")
+PULSE_SECONDS = 0.5
+NO_EPISODE = 0  # the numbers of episodes start at 1
+_LENGTH = struct.Struct("<Q")  # comes before each message
 
 
-class Note(msgspec.Struct, tag=True):
-    number: int = 0  # of the episode, or of the request
+class LinkMessage(msgspec.Struct, tag=True):
+    """The base of the link's messages. The pool numbers the episodes, and each worker numbers its requests."""
 
 
-class Ready(Note):
-    error: str | None = None
+class PlayEpisode(LinkMessage):
+    """Pool to worker: play the episode at this `index` of the `Task`."""
+
+    episode_number: int
+    task: bytes
+    index: int
 
 
-class Pulse(Note):
-    """`number` is the episode that holds the agents' loop, or 0 if that is not known."""
+class StopEpisode(LinkMessage):
+    """Pool to worker: cancel this episode."""
 
-    blocked_seconds: float = 0.0
-    stack: str = ""
-
-
-class Play(Note):
-    task: bytes = b""
-    index: int = 0
+    episode_number: int
 
 
-class Played(Note):
-    group: bytes = b""  # with just this episode
+class Reply(LinkMessage):
+    """Pool to worker: `Tokens` for a request. They are the `whole` reply, or a chunk for an agent that streams."""
 
-
-class Ask(Note):
-    request: bytes = b""
-
-
-class Sampled(Note):
-    tokens: bytes = b""
+    request_number: int
+    tokens: bytes
     whole: bool = False
 
 
-class Stop(Note):
-    """From the pool it ends an episode, and from the worker a request."""
+class Ready(LinkMessage):
+    """Worker to pool: the agent has loaded, or has failed to load with this `error`."""
+
+    error: str | None = None
+
+
+class Pulse(LinkMessage):
+    """Worker to pool, every PULSE_SECONDS: whether the agents' event loop is running freely.
+
+    Attributes:
+        blocked_seconds: For how long the loop has been blocked.
+        blocking_episode: The number of the episode that blocks the loop, or NO_EPISODE if that is not known.
+        stack: Where in the code that episode is.
+    """
+
+    blocked_seconds: float = 0.0
+    blocking_episode: int = NO_EPISODE
+    stack: str = ""
+
+
+class EpisodeEnded(LinkMessage):
+    """Worker to pool: the outcome, as a `Group` with just this episode, finished or failed."""
+
+    episode_number: int
+    group: bytes
+
+
+class Request(LinkMessage):
+    """Worker to pool: send this `Generate` to a router."""
+
+    request_number: int
+    generate: bytes
+
+
+class CancelRequest(LinkMessage):
+    """Worker to pool: this request's reply is no longer wanted."""
+
+    request_number: int
+
+
+_decoder = msgspec.msgpack.Decoder(
+    PlayEpisode | StopEpisode | Reply | Ready | Pulse | EpisodeEnded | Request | CancelRequest
+)
 
 
 class Link:
-    _decoder = msgspec.msgpack.Decoder(Ready | Pulse | Play | Played | Ask | Sampled | Stop)
+    """One end of the socket pair."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     @classmethod
     async def over(cls, end: socket.socket) -> "Link":
-        return cls(*await asyncio.open_connection(sock=end))
+        """Returns a link over this socket, for use on the running event loop."""
+        reader, writer = await asyncio.open_connection(sock=end)
+        return cls(reader, writer)
 
-    def send(self, note: Note) -> None:
-        """The open episodes bound what can be waiting here."""
+    def send(self, message: LinkMessage) -> None:
+        """Queues a message, and never waits. The number of open episodes bounds what can be in the queue."""
         if not self._writer.is_closing():
-            data = msgspec.msgpack.encode(note)
+            data = msgspec.msgpack.encode(message)
             self._writer.write(_LENGTH.pack(len(data)) + data)
 
-    async def receive(self) -> Note | None:
-        """None once the other end has gone."""
+    async def receive(self) -> LinkMessage | None:
+        """Returns the next message, or None once the other end has gone."""
         try:
             (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-            return self._decoder.decode(await self._reader.readexactly(length))
+            return _decoder.decode(await self._reader.readexactly(length))
         except (EOFError, OSError):
             return None
 
     def close(self) -> None:
+        """Closes the socket at once, and drops what was not yet sent."""
         self._writer.transport.abort()

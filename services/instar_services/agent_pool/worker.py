@@ -1,4 +1,8 @@
-"""A worker's side: agents on its main thread, and the link to its pool on another."""
+"""A worker: plays the episodes that its pool sends, and asks the pool for each reply of the model.
+
+A worker has two event loops. The agents run on the main thread's loop, which a user's code can block. The link to the
+pool has a loop on another thread, so it can still tell the pool which episode is blocking.
+"""
 
 import asyncio
 import contextlib
@@ -15,133 +19,120 @@ import traceback
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from instar.agents.runner import EpisodeError, Rollout, Runner, play
-from instar.tokens.chat import ChatFormat
+from instar.agents.runner import EpisodeError, Rollout, play
 from instar.tokens.token_tree import Context
 from instar_protocol.actor import GARBAGE_THRESHOLD
 from instar_protocol.codec import decode, encode
 from instar_protocol.errors import describe
 from instar_protocol.messages import Episode, FailedEpisode, Generate, Group, Prompt, Sampling, Task, Tokens
 from instar_protocol.seeds import derive_seed
-from instar_services.agent_pool.link import Ask, Link, Play, Played, Pulse, Ready, Sampled, Stop
+from instar_services.agent_pool.link import (
+    NO_EPISODE,
+    PULSE_SECONDS,
+    CancelRequest,
+    EpisodeEnded,
+    Link,
+    PlayEpisode,
+    Pulse,
+    Ready,
+    Reply,
+    Request,
+    StopEpisode,
+)
+from instar_services.agent_pool.loading import Kit
 
-PULSE_SECONDS = 0.5
-_episode = contextvars.ContextVar("episode", default=0)
+_FIRST_TO_KILL = "1000"  # the highest oom_score_adj
+_TICK_SLACK_SECONDS = 2 * PULSE_SECONDS  # a loop whose last tick is no older does not count as blocked
+_STACK_FRAMES = 3
+_CANCEL_SECONDS = 2  # for cancelled tasks to end
+
+# An episode's task, and each task that its agent starts, inherits the episode's number through this variable.
+_episode_number = contextvars.ContextVar("episode", default=NO_EPISODE)
+
 OnTokens = Callable[[Tokens], object] | None
 
 
 @dataclass(frozen=True)
-class Kit:
-    """What a worker plays with."""
-
-    runner: Runner
-    chat: ChatFormat
-    frozen_chat: ChatFormat | None
-    max_turns: int
-    raw_replies: bool
-    image_sources: list[str]
-    threads: int
-    runners: dict[str, Runner] = field(default_factory=dict)  # of the sources that have their own
+class _OpenRequest:
+    whole_reply: asyncio.Future[Tokens]
+    on_tokens: OnTokens
 
 
 def work_as_process(end: socket.socket, load: Callable[[], Kit]) -> None:
-    with contextlib.suppress(OSError):  # when memory runs out, the kernel should take us and not the trainer
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    end.set_inheritable(False)
+    """Runs a worker as this process's one job, and exits as soon as the pool has gone."""
+    with contextlib.suppress(OSError):  # when memory runs out, the kernel should kill a worker and not the trainer
+        Path("/proc/self/oom_score_adj").write_text(_FIRST_TO_KILL)
+    end.set_inheritable(False)  # or a program that an agent starts would keep the link open after a crash
     gc.set_threshold(GARBAGE_THRESHOLD)
-    Worker(end, load, lambda: os._exit(0)).run()
+    Worker(end, load, on_end=functools.partial(os._exit, 0)).run()
 
 
 class Worker:
+    """Serves the pool at the other end of the socket `end`.
+
+    Make it and call `run` on the thread that is to run the agents. `on_end` is called when the link closes.
+    """
+
     def __init__(self, end: socket.socket, load: Callable[[], Kit], on_end: Callable[[], None]) -> None:
-        self._end, self._load, self._on_end = end, load, on_end
-        self._agents, self._io = asyncio.new_event_loop(), asyncio.new_event_loop()
-        self._thread = threading.get_ident()
-        self._playing: dict[int, Future[Any]] = {}
-        self._owners: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # task to episode
-        self._asked: dict[int, tuple[asyncio.Future[Tokens], OnTokens]] = {}
-        self._numbers = itertools.count(1)
-        self._last_turn = time.monotonic()  # of the agents' loop
-
-    def run(self) -> None:
-        asyncio.set_event_loop(self._agents)
-        self._link = self._io.run_until_complete(Link.over(self._end))
-        threading.Thread(target=self._io.run_until_complete, args=[self._listen()], name="link", daemon=True).start()
-        try:
-            self._kit = self._load()
-            self._agents.set_default_executor(ThreadPoolExecutor(self._kit.threads, "agent"))
-            ready = Ready()
-        except Exception as error:
-            ready = Ready(error=describe(error))
-        self._agents.set_task_factory(self._owned_task)
-        self._io.call_soon_threadsafe(self._link.send, ready)
-        self._agents.call_soon(self._turn)
-        self._agents.run_forever()
-        self._agents.run_until_complete(_cancel_others())
-
-    def _owned_task(self, loop: asyncio.AbstractEventLoop, work: Any, /, **settings: Any) -> asyncio.Task[Any]:
-        task = asyncio.Task(work, loop=loop, **settings)
-        self._owners[task] = _episode.get()
-        return task
-
-    def _turn(self) -> None:
-        self._last_turn = time.monotonic()
-        self._agents.call_later(PULSE_SECONDS, self._turn)
-
-    # On the link's thread
-
-    async def _listen(self) -> None:
-        pulse = asyncio.create_task(self._pulse())
-        while note := await self._link.receive():
-            if isinstance(note, Play):
-                _episode.set(note.number)
-                playing = self._playing[note.number] = asyncio.run_coroutine_threadsafe(self._play(note), self._agents)
-                playing.add_done_callback(lambda _, number=note.number: self._playing.pop(number))  # type: ignore[misc]
-            elif isinstance(note, Stop) and (running := self._playing.get(note.number)):
-                running.cancel()
-            elif isinstance(note, Sampled) and note.number in self._asked:
-                (answer, on_tokens), tokens = self._asked[note.number], decode(note.tokens)
-                assert isinstance(tokens, Tokens)
-                if note.whole and not answer.done():
-                    answer.set_result(tokens)
-                elif on_tokens:
-                    on_tokens(tokens)
-        self._on_end()
-        pulse.cancel()
-        self._agents.call_soon_threadsafe(self._agents.stop)
-        await _cancel_others()
-
-    async def _pulse(self) -> None:
-        while True:
-            await asyncio.sleep(PULSE_SECONDS)
-            pulse = Pulse(blocked_seconds=max(0, time.monotonic() - self._last_turn - 2 * PULSE_SECONDS))
-            if pulse.blocked_seconds and (task := asyncio.current_task(self._agents)):
-                pulse.number = self._owners.get(task, 0)
-                pulse.stack = "".join(traceback.format_stack(sys._current_frames()[self._thread], limit=3)).rstrip()
-            self._link.send(pulse)
-
-    async def _ask(self, request: Generate, on_tokens: OnTokens) -> Tokens:
-        number, answer = next(self._numbers), self._io.create_future()
-        self._asked[number] = answer, on_tokens
-        self._link.send(Ask(number, encode(request)))
-        try:
-            return await answer
-        except asyncio.CancelledError:
-            self._link.send(Stop(number))
-            raise
-        finally:
-            del self._asked[number]
+        self._end = end
+        self._load = load
+        self._on_end = on_end
+        self._agent_loop = asyncio.new_event_loop()
+        self._link_loop = asyncio.new_event_loop()
+        self._agent_thread = threading.get_ident()
+        self._last_tick = time.monotonic()  # when the agents' loop was last seen to run
+        self._episodes: dict[int, Future[None]] = {}  # those in progress, by number
+        self._episode_of_task: weakref.WeakKeyDictionary[asyncio.Task[Any], int] = weakref.WeakKeyDictionary()
+        self._requests: dict[int, _OpenRequest] = {}  # by number
+        self._request_numbers = itertools.count(1)
 
     # On the agents' thread
 
-    async def _play(self, order: Play) -> None:
-        task, kit = decode(order.task), self._kit
+    def run(self) -> None:
+        """Loads the agent, tells the pool whether that worked, and plays episodes until the link closes."""
+        asyncio.set_event_loop(self._agent_loop)
+        self._link = self._link_loop.run_until_complete(Link.over(self._end))
+        link_thread = threading.Thread(
+            target=self._link_loop.run_until_complete, args=[self._listen()], name="link", daemon=True
+        )
+        link_thread.start()
+        try:
+            self._kit = self._load()
+            self._agent_loop.set_default_executor(ThreadPoolExecutor(self._kit.threads, "agent"))
+            ready = Ready()
+        except Exception as error:
+            ready = Ready(error=describe(error))
+        self._agent_loop.set_task_factory(self._create_task)
+        self._link_loop.call_soon_threadsafe(self._link.send, ready)
+        self._agent_loop.call_soon(self._tick)
+        self._agent_loop.run_forever()
+        self._agent_loop.run_until_complete(_cancel_other_tasks())
+
+    async def _play(self, message: PlayEpisode) -> None:
+        """Plays one episode, and sends its outcome to the pool however it ends."""
+        task = decode(message.task)
         assert isinstance(task, Task)
-        episode_id, calls = f"{task.task_id}-{order.index}", itertools.count()
+        rollout = self._make_rollout(task, message.index)
+        runner = self._kit.runners.get(task.prompt.source, self._kit.runner)
+        outcome: Episode | FailedEpisode = FailedEpisode(rollout.episode_id, "agent_error", "the agent was cancelled")
+        try:
+            outcome = await play(runner, rollout)
+        finally:
+            group = Group(task.task_id, task.purpose, Prompt(""), episodes=[])  # the pool has the prompt already
+            if isinstance(outcome, Episode):
+                group.episodes.append(outcome)
+            else:
+                group.failed.append(outcome)
+            self._link_loop.call_soon_threadsafe(self._link.send, EpisodeEnded(message.episode_number, encode(group)))
+
+    def _make_rollout(self, task: Task, index: int) -> Rollout:
+        """Returns all that a runner needs for the episode at this index of the task, with its way to the models."""
+        episode_id = f"{task.task_id}-{index}"
+        calls = itertools.count()  # of the policy and the frozen model together
 
         async def generate(
             context: Context, sampling: Sampling, *, on_tokens: OnTokens = None, seed: int | None = None, frozen: bool
@@ -151,7 +142,7 @@ class Worker:
                 f"{episode_id}-{call}",
                 context.token_ids(),
                 sampling,
-                seed=derive_seed(task.seed, order.index, call if seed is None else seed),
+                seed=derive_seed(task.seed, index, call if seed is None else seed),
                 min_version=0 if frozen else task.min_version,
                 affinity=task.task_id,
                 images=context.images(),
@@ -159,27 +150,100 @@ class Worker:
                 frozen=frozen,
                 streams=on_tokens is not None,
             )
-            reply = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._ask(request, on_tokens), self._io))
+            asking = asyncio.run_coroutine_threadsafe(self._ask_pool(request, on_tokens), self._link_loop)
+            reply = await asyncio.wrap_future(asking)
             if reply.error is not None:
                 raise EpisodeError("engine_error", reply.error)
             return reply
 
-        policy, frozen = (functools.partial(generate, frozen=flag) for flag in (False, True))
-        rollout = Rollout(episode_id, task, kit.chat, kit.max_turns, policy, kit.raw_replies, kit.image_sources)
-        if kit.frozen_chat:
-            rollout = replace(rollout, frozen=replace(rollout, chat=kit.frozen_chat, generate=frozen))
-        outcome: Episode | FailedEpisode = FailedEpisode(episode_id, "agent_error", "the agent was cancelled")
+        kit = self._kit
+        ask_policy = functools.partial(generate, frozen=False)
+        rollout = Rollout(episode_id, task, kit.chat, kit.max_turns, ask_policy, kit.raw_replies, kit.image_sources)
+        if kit.frozen_chat is None:
+            return rollout
+        frozen_rollout = replace(rollout, chat=kit.frozen_chat, generate=functools.partial(generate, frozen=True))
+        return replace(rollout, frozen=frozen_rollout)
+
+    def _create_task(self, loop: asyncio.AbstractEventLoop, work: Any, /, **settings: Any) -> asyncio.Task[Any]:
+        """Makes each task of the agents' loop, and notes its episode where the link's thread can look it up."""
+        task = asyncio.Task(work, loop=loop, **settings)
+        self._episode_of_task[task] = _episode_number.get()
+        return task
+
+    def _tick(self) -> None:
+        self._last_tick = time.monotonic()
+        self._agent_loop.call_later(PULSE_SECONDS, self._tick)
+
+    # On the link's thread
+
+    async def _listen(self) -> None:
+        """Handles the pool's messages until the link closes, and then stops both loops."""
+        pulses = asyncio.create_task(self._send_pulses())
+        while message := await self._link.receive():
+            if isinstance(message, PlayEpisode):
+                self._start_episode(message)
+            elif isinstance(message, StopEpisode):
+                if episode := self._episodes.get(message.episode_number):
+                    episode.cancel()
+            elif isinstance(message, Reply):
+                self._take_reply(message)
+        self._on_end()
+        pulses.cancel()
+        self._agent_loop.call_soon_threadsafe(self._agent_loop.stop)
+        await _cancel_other_tasks()
+
+    def _start_episode(self, message: PlayEpisode) -> None:
+        _episode_number.set(message.episode_number)  # the next line copies the context
+        episode = asyncio.run_coroutine_threadsafe(self._play(message), self._agent_loop)
+        self._episodes[message.episode_number] = episode
+        episode.add_done_callback(lambda _: self._episodes.pop(message.episode_number))
+
+    async def _ask_pool(self, request: Generate, on_tokens: OnTokens) -> Tokens:
+        """Returns the whole reply to a request, which the pool sends on to a router."""
+        number = next(self._request_numbers)
+        whole_reply = self._link_loop.create_future()
+        self._requests[number] = _OpenRequest(whole_reply, on_tokens)
+        self._link.send(Request(number, encode(request)))
         try:
-            outcome = await play(kit.runners.get(task.prompt.source, kit.runner), rollout)
+            return await whole_reply
+        except asyncio.CancelledError:
+            self._link.send(CancelRequest(number))
+            raise
         finally:
-            episodes, failed = ([outcome], []) if isinstance(outcome, Episode) else ([], [outcome])
-            group = encode(Group(task.task_id, task.purpose, Prompt(""), episodes, failed))
-            self._io.call_soon_threadsafe(self._link.send, Played(order.number, group))
+            del self._requests[number]
+
+    def _take_reply(self, message: Reply) -> None:
+        request = self._requests.get(message.request_number)
+        if request is None:  # it was cancelled
+            return
+        tokens = decode(message.tokens)
+        assert isinstance(tokens, Tokens)
+        if message.whole and not request.whole_reply.done():
+            request.whole_reply.set_result(tokens)
+        elif request.on_tokens:
+            request.on_tokens(tokens)
+
+    async def _send_pulses(self) -> None:
+        while True:
+            await asyncio.sleep(PULSE_SECONDS)
+            self._link.send(self._inspect_agent_loop())
+
+    def _inspect_agent_loop(self) -> Pulse:
+        """Returns for how long the agents' loop has been blocked, and if possible, by which episode and where."""
+        blocked_seconds = time.monotonic() - self._last_tick - _TICK_SLACK_SECONDS
+        if blocked_seconds <= 0:
+            return Pulse()
+        task = asyncio.current_task(self._agent_loop)
+        if task is None:
+            return Pulse(blocked_seconds)
+        frame = sys._current_frames()[self._agent_thread]
+        stack = "".join(traceback.format_stack(frame, limit=_STACK_FRAMES)).rstrip()
+        return Pulse(blocked_seconds, self._episode_of_task.get(task, NO_EPISODE), stack)
 
 
-async def _cancel_others() -> None:
+async def _cancel_other_tasks() -> None:
     others = asyncio.all_tasks() - {asyncio.current_task()}
     for task in others:
         task.cancel()
     if others:
-        await asyncio.wait(others, timeout=2)
+        await asyncio.wait(others, timeout=_CANCEL_SECONDS)

@@ -1,7 +1,14 @@
-"""A pool's side: gives episodes to workers, and moves them on when a worker is lost or held up."""
+"""The pool's side of its workers: gives them episodes, passes on their requests, and replaces a worker that fails.
+
+- An episode that passes its timeout fails. Its worker is retired: it gets no new episode, and ends with its last.
+- If an episode blocks its worker, the worker is retired, and its other episodes start again elsewhere.
+- If a worker crashes, freezes or passes its memory limit, its episodes start again, split among new workers. That
+  repeats until the culprit is alone, and only that episode fails.
+
+Requests for tokens are not retried here. instar_protocol/generation.py does that.
+"""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import socket
@@ -17,32 +24,57 @@ from instar_protocol.codec import decode, encode
 from instar_protocol.errors import InstarError
 from instar_protocol.generation import Dispatcher, GenerationError
 from instar_protocol.messages import Episode, FailedEpisode, FailReason, Generate, Group, Task, Tokens
-from instar_services.agent_pool.link import Ask, Link, Play, Played, Pulse, Ready, Sampled, Stop
-from instar_services.agent_pool.worker import PULSE_SECONDS
+from instar_services.agent_pool.link import (
+    NO_EPISODE,
+    PULSE_SECONDS,
+    CancelRequest,
+    EpisodeEnded,
+    Link,
+    PlayEpisode,
+    Pulse,
+    Ready,
+    Reply,
+    Request,
+    StopEpisode,
+)
+from instar_services.agent_pool.loading import LOAD_SECONDS
 
 log = logging.getLogger("instar.agent_pool")
 
-LOAD_SECONDS = 600.0
-_SPARE_WORKERS = 8  # at a time, beyond those asked for
-_COHORTS = 4
-_LOAD_TRIES = 12  # in a row, five seconds apart
-_MOVES = 2  # away from a worker that is only held up
+_GIB = 2**30
+_SPARE_WORKERS = 8  # how many can run at a time beyond `agent.workers`
+_SPLIT_WORKERS = 4  # among which a lost worker's episodes are split
+_MAX_FAILED_LOADS = 12  # in a row
+_LOAD_RETRY_SECONDS = 5
+_MAX_MOVES = 2  # of one episode, away from workers that are only blocked
+_BLOCKS_PER_TIMEOUT = 10  # a worker counts as blocked after a tenth of `agent.timeout`
+_MIN_BLOCKED_SECONDS = 2.0
+_IDLE_PULSES = 4  # that a retired worker lives on. By then a cancelled episode has closed, if it ever will.
 
 
 class Process(Protocol):
-    @property
-    def pid(self) -> int | None: ...
+    """What the pool needs of a worker's process."""
 
-    def kill(self) -> None: ...
+    @property
+    def pid(self) -> int | None:
+        """The process id, or None for a worker whose memory cannot be measured."""
+
+    def kill(self) -> None:
+        """Ends the process at once."""
+
+
+StartWorker = Callable[[socket.socket], Process]  # is given the worker's end of the link
 
 
 @dataclass(eq=False)
 class _Job:
-    number: int
+    """One episode to play, which may start more than once."""
+
+    number: int  # names the episode on the link
     task: Task
-    index: int
+    index: int  # of the episode in its task
     outcome: "asyncio.Future[Episode | FailedEpisode]"
-    deadline: float | None = None  # None until a worker has it
+    deadline: float | None = None  # None until its worker is ready
     moves: int = 0
 
     def fail(self, reason: FailReason, error: str) -> None:
@@ -51,185 +83,263 @@ class _Job:
 
 @dataclass(eq=False)
 class _Worker:
-    jobs: dict[int, _Job] = field(default_factory=dict)
-    retired: bool = False  # it ends with its last job
-    link: Link | None = None  # once it is ready
+    """What the pool knows of one worker."""
+
+    jobs: dict[int, _Job] = field(default_factory=dict)  # by number
+    retired: bool = False  # it gets new episodes only as a last resort, and ends with its last job
+    link: Link | None = None  # None until it has loaded the agent
     load_error: str = "a worker crashed while it loaded the agent"
-    pulse: Pulse = field(default_factory=Pulse)
+    pulse: Pulse = field(default_factory=Pulse)  # the latest
 
 
 class Workers:
+    """Keeps `count` workers available, and plays episodes on them.
+
+    `timeout` is the limit in seconds for one episode, and `memory_bytes` the limit for one worker.
+    """
+
     def __init__(
         self,
         actor: Actor,
         routers: Dispatcher,
-        start: Callable[[socket.socket], Process],
+        start_worker: StartWorker,
         count: int,
         timeout: float,
-        memory: float,
+        memory_bytes: float,
     ) -> None:
-        self._actor, self._routers, self._start = actor, routers, start
-        self._count, self._timeout, self._memory = count, timeout, memory
-        self._patience = max(2.0, timeout / 10)  # with a blocked worker
+        self._actor = actor
+        self._routers = routers
+        self._start_worker = start_worker
+        self._count = count
+        self._max_count = count + _SPARE_WORKERS
+        self._timeout = timeout
+        self._memory_bytes = memory_bytes
+        self._blocked_after_seconds = max(_MIN_BLOCKED_SECONDS, timeout / _BLOCKS_PER_TIMEOUT)
         self._workers: list[_Worker] = []
-        self._room = asyncio.Semaphore(count + _SPARE_WORKERS)
-        self._numbers = itertools.count(1)
+        self._process_slots = asyncio.Semaphore(self._max_count)
+        self._job_numbers = itertools.count(1)
         self._first_ready = asyncio.Event()
-        self._failed_loads = 0
+        self._failed_loads = 0  # in a row
         self._lost = actor.counter("workers_lost", "Workers that crashed, froze or passed their memory")
         self._moved = actor.counter("episodes_moved", "Episodes started again on another worker")
 
-    async def open(self) -> None:
+    async def start(self) -> None:
+        """Starts the workers, and returns when the first is ready. One that does not load in time ends the actor."""
         for _ in range(self._count):
-            self._add()
-        await self._first_ready.wait()  # a worker that is not ready in time fails the actor
+            self._add_worker()
+        await self._first_ready.wait()
 
     async def play(self, task: Task, index: int) -> Episode | FailedEpisode:
-        job = _Job(next(self._numbers), task, index, asyncio.get_running_loop().create_future())
-        self._give(job, self._choose())
-        return await asyncio.shield(job.outcome)
+        """Returns the outcome of the episode at this index of the task, on however many workers it had to start."""
+        job = _Job(next(self._job_numbers), task, index, outcome=asyncio.get_running_loop().create_future())
+        self._assign(job, self._choose_worker())
+        return await asyncio.shield(job.outcome)  # a cancelled future could not be given its result later
 
-    def _choose(self) -> _Worker:
-        free = [worker for worker in self._workers if worker.pulse.blocked_seconds < self._patience]
-        fit = [worker for worker in free if not worker.retired]
-        if len(fit) < self._count and (len(self._workers) < self._count + _SPARE_WORKERS or not free):
-            return self._add()
-        return min(fit, key=lambda worker: len(worker.jobs), default=free[-1])
+    # Placing episodes
 
-    def _add(self, retired: bool = False) -> _Worker:
-        self._workers.append(worker := _Worker(retired=retired))
-        self._actor.spawn(self._live(worker))
+    def _choose_worker(self) -> _Worker:
+        """Returns a new worker if too few are healthy and there is room, and else the one with the fewest episodes."""
+        unblocked = [worker for worker in self._workers if not self._is_blocked(worker)]
+        healthy = [worker for worker in unblocked if not worker.retired]
+        has_room = len(self._workers) < self._max_count
+        if not unblocked or (len(healthy) < self._count and has_room):
+            return self._add_worker()
+        if not healthy:
+            return unblocked[-1]  # the newest of the retired workers
+        return min(healthy, key=lambda worker: len(worker.jobs))
+
+    def _is_blocked(self, worker: _Worker) -> bool:
+        return worker.pulse.blocked_seconds >= self._blocked_after_seconds
+
+    def _add_worker(self, retired: bool = False) -> _Worker:
+        worker = _Worker(retired=retired)
+        self._workers.append(worker)
+        self._actor.spawn(self._run_worker(worker))
         return worker
 
-    def _give(self, job: _Job, worker: _Worker) -> None:
-        worker.jobs[job.number], job.deadline = job, None
+    def _assign(self, job: _Job, worker: _Worker) -> None:
+        """Gives a job to a worker. If the worker is still loading, `_on_ready` sends the job later."""
+        worker.jobs[job.number] = job
+        job.deadline = None
         if worker.link:
             job.deadline = time.monotonic() + self._timeout
-            worker.link.send(Play(job.number, encode(job.task), job.index))
+            worker.link.send(PlayEpisode(job.number, encode(job.task), job.index))
 
-    async def _live(self, worker: _Worker) -> None:
-        async with self._room:
-            ours, theirs = socket.socketpair()
-            link, process = await Link.over(ours), await asyncio.to_thread(self._start, theirs)
-            listening = self._actor.spawn(self._listen(worker, link))
+    # Supervising a worker
+
+    async def _run_worker(self, worker: _Worker) -> None:
+        """Starts the worker's process, watches it until it ends, and finds new workers for its episodes."""
+        async with self._process_slots:
+            our_end, worker_end = socket.socketpair()
+            link = await Link.over(our_end)
+            process = await asyncio.to_thread(self._start_worker, worker_end)
+            listener = self._actor.spawn(self._listen(worker, link))
             try:
-                cause = await self._watch(worker, process, listening)
+                fault = await self._watch(worker, process, listener)
             finally:
                 process.kill()
-                listening.cancel()
+                listener.cancel()
                 link.close()
                 self._workers.remove(worker)
-        if worker.link is None:  # none of its episodes has begun
+        if worker.link is None:  # it never became ready, so none of its episodes has begun
             for job in worker.jobs.values():
-                self._give(job, self._choose())
-        elif cause:
-            self._lose(worker, cause)
+                self._assign(job, self._choose_worker())
+        elif fault:
+            self._isolate_culprit(worker, fault)
 
-    async def _watch(self, worker: _Worker, process: Process, listening: asyncio.Task[None]) -> str | None:
-        """Returns how the worker was lost, or None when it has retired."""
-        started, pulse, idle = time.monotonic(), worker.pulse, 0
-        while not (await asyncio.wait([listening], timeout=PULSE_SECONDS))[0]:
+    async def _watch(self, worker: _Worker, process: Process, listener: asyncio.Task[None]) -> str | None:
+        """Checks the worker until it must end. Returns its fault, such as "crashed", or None if it has retired."""
+        started = time.monotonic()
+        last_pulse = worker.pulse
+        idle_pulses = 0
+        while idle_pulses <= _IDLE_PULSES:
+            await asyncio.wait([listener], timeout=PULSE_SECONDS)
+            if listener.done():
+                if worker.link is None:
+                    await self._on_failed_load(worker)
+                return "crashed"
             if worker.link is None:
                 if time.monotonic() - started > LOAD_SECONDS:
                     raise InstarError(f"a worker did not load the agent in {LOAD_SECONDS:g} seconds")
                 continue
-            if _resident_bytes(process.pid) > self._memory:
-                return f"passed agent.memory_gb={self._memory / 2**30:g}"
-            if worker.pulse is pulse:  # something holds the whole interpreter
-                pulse.blocked_seconds += PULSE_SECONDS
-            pulse = worker.pulse
-            if pulse.blocked_seconds >= self._patience:
+            if _resident_bytes(process.pid) > self._memory_bytes:
+                return f"passed agent.memory_gb={self._memory_bytes / _GIB:g}"
+
+            if worker.pulse is last_pulse:  # no new pulse came, so something holds the worker's whole interpreter
+                worker.pulse.blocked_seconds += PULSE_SECONDS
+            last_pulse = worker.pulse
+            if self._is_blocked(worker):
                 worker.retired = True
-                if pulse.number:
-                    self._evacuate(worker)
+                if worker.pulse.blocking_episode != NO_EPISODE:
+                    self._move_bystanders(worker)
                 elif len(worker.jobs) > 1:
                     return "froze"
-            if not (self._actor.roster.serving("router") and self._actor.roster.serving("engine")):
-                for job in worker.jobs.values():  # an outage is no fault of theirs
-                    job.deadline = job.deadline and job.deadline + PULSE_SECONDS
-            self._end_overdue(worker)
-            idle = idle + 1 if worker.retired and not worker.jobs else 0
-            if idle > 4:  # by now a cancelled episode has closed, if it ever will
-                return None
-        if worker.link is None:
-            self._failed_loads += 1
-            if not self._first_ready.is_set() or self._failed_loads == _LOAD_TRIES:
-                raise InstarError(worker.load_error)
-            log.warning("%s\nIt will be tried again.", worker.load_error)
-            await asyncio.sleep(5)
-        return "crashed"
 
-    def _end_overdue(self, worker: _Worker) -> None:
+            self._extend_deadlines_in_outage(worker)
+            self._fail_overdue_jobs(worker)
+            is_idle = worker.retired and not worker.jobs
+            idle_pulses = idle_pulses + 1 if is_idle else 0
+        return None
+
+    async def _on_failed_load(self, worker: _Worker) -> None:
+        """Waits before the next try. Raises InstarError if the agent has never loaded, or keeps failing to load."""
+        self._failed_loads += 1
+        if not self._first_ready.is_set() or self._failed_loads == _MAX_FAILED_LOADS:
+            raise InstarError(worker.load_error)
+        log.warning("%s\nIt will be tried again.", worker.load_error)
+        await asyncio.sleep(_LOAD_RETRY_SECONDS)
+
+    def _extend_deadlines_in_outage(self, worker: _Worker) -> None:
+        """Stops the episodes' clocks while there is no router or no engine, which is no fault of theirs."""
+        roster = self._actor.roster
+        if roster.serving("router") and roster.serving("engine"):
+            return
+        for job in worker.jobs.values():
+            if job.deadline is not None:
+                job.deadline += PULSE_SECONDS
+
+    def _fail_overdue_jobs(self, worker: _Worker) -> None:
         assert worker.link
-        for job in [job for job in worker.jobs.values() if job.deadline and job.deadline < time.monotonic()]:
-            where = f". An `async def` blocks its worker at:\n{worker.pulse.stack}" if worker.pulse.stack else ""
-            worker.jobs.pop(job.number).fail("timeout", f"an episode passed agent.timeout={self._timeout:g}{where}")
-            worker.link.send(Stop(job.number))
-            worker.retired = True  # a thread cannot be stopped, so the process must go
+        now = time.monotonic()
+        overdue = [job for job in worker.jobs.values() if job.deadline is not None and job.deadline < now]
+        for job in overdue:
+            error = f"an episode passed agent.timeout={self._timeout:g}"
+            if worker.pulse.stack:
+                error += f". An `async def` blocks its worker at:\n{worker.pulse.stack}"
+            del worker.jobs[job.number]
+            job.fail("timeout", error)
+            worker.link.send(StopEpisode(job.number))
+            worker.retired = True  # the agent may be stuck in a thread, which only the process's end can stop
 
-    def _evacuate(self, worker: _Worker) -> None:
+    def _move_bystanders(self, worker: _Worker) -> None:
         """Leaves the worker to the episode that blocks it, which may yet finish in time."""
         assert worker.link
-        for job in [job for job in worker.jobs.values() if job.number != worker.pulse.number and job.moves < _MOVES]:
-            worker.link.send(Stop(job.number))
+        for job in list(worker.jobs.values()):
+            if job.number == worker.pulse.blocking_episode or job.moves >= _MAX_MOVES:
+                continue
+            worker.link.send(StopEpisode(job.number))
+            del worker.jobs[job.number]
             job.moves += 1
             self._moved.inc()
-            self._give(worker.jobs.pop(job.number), self._choose())
+            self._assign(job, self._choose_worker())
 
-    def _lose(self, worker: _Worker, cause: str) -> None:
-        """Nobody can tell which episode did it. So they start again in smaller cohorts, until that one is alone."""
+    def _isolate_culprit(self, worker: _Worker, fault: str) -> None:
+        """Fails a lost worker's only episode. Several are split among new workers, since any could be to blame."""
         jobs = list(worker.jobs.values())
         self._lost.inc()
-        log.info("a worker %s, with %d episodes", cause, len(jobs))
+        log.info("a worker %s, with %d episodes", fault, len(jobs))
         if len(jobs) == 1:
-            jobs[0].fail("worker_lost", f"the agent's process {cause}")
+            jobs[0].fail("worker_lost", f"the agent's process {fault}")
             return
-        cohorts = [self._add(retired=True) for _ in jobs[:_COHORTS]]
-        for job, cohort in zip(jobs, itertools.cycle(cohorts)):
+        new_workers = [self._add_worker(retired=True) for _ in range(min(len(jobs), _SPLIT_WORKERS))]
+        for job, new_worker in zip(jobs, itertools.cycle(new_workers)):
             self._moved.inc()
-            self._give(job, cohort)
+            self._assign(job, new_worker)
+
+    # A worker's messages
 
     async def _listen(self, worker: _Worker, link: Link) -> None:
-        requests: dict[int, asyncio.Task[None]] = {}
+        """Handles the worker's messages, and returns when its link closes or it fails to load the agent."""
+        requests: dict[int, asyncio.Task[None]] = {}  # the open ones, by number
+
+        def start_request(request: Request) -> None:
+            task = self._actor.spawn(self._generate(link, request))
+            requests[request.request_number] = task
+            task.add_done_callback(lambda _: requests.pop(request.request_number))
+
         try:
-            while note := await link.receive():
-                if isinstance(note, Ready):
-                    if note.error:
-                        worker.load_error = note.error
+            while message := await link.receive():
+                if isinstance(message, Ready):
+                    if message.error:
+                        worker.load_error = message.error
                         return
-                    worker.link, worker.pulse, self._failed_loads = link, Pulse(), 0
-                    self._first_ready.set()
-                    for job in list(worker.jobs.values()):
-                        self._give(job, worker)
-                elif isinstance(note, Pulse) and worker.link:
-                    worker.pulse = note
-                elif isinstance(note, Played) and note.number in worker.jobs:
-                    group = decode(note.group)
-                    assert isinstance(group, Group)
-                    worker.jobs.pop(note.number).outcome.set_result((group.episodes or group.failed)[0])
-                elif isinstance(note, Ask):
-                    request = requests[note.number] = self._actor.spawn(self._generate(link, note))
-                    request.add_done_callback(lambda _, number=note.number: requests.pop(number))  # type: ignore[misc]
-                elif isinstance(note, Stop) and note.number in requests:
-                    requests[note.number].cancel()
+                    self._on_ready(worker, link)
+                elif isinstance(message, Pulse) and worker.link:
+                    worker.pulse = message
+                elif isinstance(message, EpisodeEnded) and message.episode_number in worker.jobs:
+                    self._on_episode_ended(worker, message)
+                elif isinstance(message, Request):
+                    start_request(message)
+                elif isinstance(message, CancelRequest) and message.request_number in requests:
+                    requests[message.request_number].cancel()
         finally:
-            for request in requests.values():
-                request.cancel()
+            for task in requests.values():
+                task.cancel()
 
-    async def _generate(self, link: Link, ask: Ask) -> None:
+    def _on_ready(self, worker: _Worker, link: Link) -> None:
+        worker.link = link
+        worker.pulse = Pulse()
+        self._failed_loads = 0
+        self._first_ready.set()
+        for job in list(worker.jobs.values()):
+            self._assign(job, worker)
+
+    def _on_episode_ended(self, worker: _Worker, message: EpisodeEnded) -> None:
+        group = decode(message.group)
+        assert isinstance(group, Group)
+        job = worker.jobs.pop(message.episode_number)
+        job.outcome.set_result(group.episodes[0] if group.episodes else group.failed[0])
+
+    async def _generate(self, link: Link, message: Request) -> None:
+        """Gets the reply to a worker's request from a router, and sends the reply or the error to the worker."""
+
         def forward(chunk: Tokens) -> None:
-            link.send(Sampled(ask.number, encode(chunk)))
+            link.send(Reply(message.request_number, encode(chunk)))
 
-        request = decode(ask.request)
+        request = decode(message.generate)
         assert isinstance(request, Generate)
         try:
             reply = await self._routers.generate(request, on_tokens=forward if request.streams else None)
         except GenerationError as error:
-            reply = Tokens(request.request_id, 0, error=str(error))
-        link.send(Sampled(ask.number, encode(reply), whole=True))
+            reply = Tokens(request.request_id, offset=0, error=str(error))
+        link.send(Reply(message.request_number, encode(reply), whole=True))
 
 
 def _resident_bytes(pid: int | None) -> int:
-    with contextlib.suppress(psutil.Error):
-        return int(psutil.Process(pid).memory_info().rss) if pid else 0
-    return 0
+    """Returns the memory that a process uses, or 0 if that is not known."""
+    if not pid:
+        return 0
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except psutil.Error:
+        return 0

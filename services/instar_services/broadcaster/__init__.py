@@ -1,1 +1,1 @@
-"""The broadcaster: orders each push of weights, and announces it."""
+"""The broadcaster: coordinates each push of weights, and announces it."""

@@ -1,8 +1,8 @@
-"""The engine service: one model replica on the bus."""
+"""The engine service: puts one model replica on the bus. It serves requests for tokens, and takes pushes of weights."""
 
 import asyncio
 import contextlib
-import importlib
+import functools
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 
@@ -11,34 +11,54 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from instar.engines.interface import Engine
 from instar.tokens.chat import vocabulary_digest
 from instar.tokens.token_tree import checksum
-from instar_protocol import messages
 from instar_protocol.actor import Actor, Placement
 from instar_protocol.errors import InstarError
 from instar_protocol.generation import Responder
-from instar_protocol.messages import Done, EngineState, Generate, Message, PushPlan, TensorSpec, Tokens
+from instar_protocol.messages import (
+    NO_VERSION,
+    Done,
+    EngineState,
+    Generate,
+    LoadWeights,
+    Message,
+    PrepareWeights,
+    PushPlan,
+    TensorSpec,
+    Tokens,
+)
 from instar_services.config import Config, EngineConfig
-from instar_services.config.backends import engine_backend
+from instar_services.engine.loading import load_engine
+
+_PROGRESS_CHECK_SECONDS = 1
+_HUNG_PUSH_MARGIN_SECONDS = 5  # beyond the time that the offer allows for a load
+_ANSWER_SECONDS = 1  # for a last answer to leave before the process ends
 
 
 class EngineService(Actor):
+    """Wraps a backend, which `load` returns. `load` runs on another thread, since it takes long.
+
+    With the job "train", the engine samples nothing until its first push. With "eval" or "frozen", it serves the
+    weights that it loads.
+    """
+
     role = "engine"
 
     def __init__(
         self, placement: Placement, load: Callable[[], Engine], job: str = "train", settings: EngineConfig | None = None
     ) -> None:
-        """For the jobs "eval" and "frozen", it serves the weights that it loads."""
         super().__init__(placement)
         self._load = load
         self._job = job
         self._settings = settings or EngineConfig()
-        self._base: int | None = None
-        self._loading = asyncio.Lock()
-        self._fits_the_run = False
+        self._delta_base: int | None = None  # the version to which a delta could be applied
+        self._push_lock = asyncio.Lock()
+        self._fits_the_run = False  # whether the tensors of any offer have matched the model
         self._engine: Engine
         self._responder: Responder
-        self._paused = self.histogram("pause_seconds", "Time without sampling, for each push")
+        self._pause_seconds = self.histogram("pause_seconds", "Time without sampling, for each push")
 
     async def start(self) -> None:
+        """Loads the model."""
         self._engine = await asyncio.to_thread(self._load)
         self._vocabulary = await asyncio.to_thread(vocabulary_digest, self._engine.tokenizer)
         if self._job in ("eval", "frozen"):
@@ -46,85 +66,108 @@ class EngineService(Actor):
         else:
             await self._engine.prepare_for_pushes()
         self._responder = Responder(self, self._generate, coalesce=True)
-        self.registry.register(self)
+        self.registry.register(self)  # Prometheus calls `collect`
         self.spawn(self._watch_progress())
 
-    async def _watch_progress(self) -> None:
-        """A hung GPU leaves the heartbeats going. So we end ourselves, and the requests go on elsewhere."""
-        progress, stalled = 0, 0
-        while stalled < self._settings.stall_timeout:
-            await asyncio.sleep(1)
-            due = self._responder.busy and self._engine.version is not None
-            stalled = stalled + 1 if due and progress == self._engine.stats.computed_tokens else 0
-            progress = self._engine.stats.computed_tokens
-        raise RuntimeError(f"no token was computed in engine.stall_timeout={self._settings.stall_timeout:g} seconds")
+    # Sampling
 
     def receive(self, message: Message) -> None:
+        """Takes requests for tokens, and their cancellations."""
         self._responder.receive(message)
 
     async def _generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
-        running = checksum(request.token_ids)
+        """Yields the backend's chunks. The last gets a checksum of all ids, by which the trainer checks its own."""
+        running_checksum = checksum(request.token_ids)
         async with contextlib.aclosing(self._engine.generate(request)) as chunks:
             async for chunk in chunks:
-                running = checksum(chunk.token_ids, running)
-                chunk.checksum = running if chunk.finish else None
+                running_checksum = checksum(chunk.token_ids, running_checksum)
+                chunk.checksum = running_checksum if chunk.finish else None
                 yield chunk
 
-    async def answer(self, request: Message) -> Message:
-        if isinstance(request, messages.PrepareWeights):
-            async with self._loading:  # so an engine that is stuck in one push is left out of the next
-                self._check_weights(request.tensors)
-        elif isinstance(request, messages.LoadWeights):
-            # A load cannot be cancelled, so one that hangs must end the process.
-            hung = RuntimeError(f"the push of version {request.plan.offer.version} hangs")
-            alarm = asyncio.get_running_loop().call_later(request.plan.offer.load_seconds + 5, self.fail, hung)
-            try:
-                async with self._loading:
-                    await self._load_weights(request.plan)
-            except (RuntimeError, MemoryError) as error:
-                from instar.weights.memory import describe_push_failure  # needs torch, which has loaded by now
+    async def _watch_progress(self) -> None:
+        """Ends the service when the model stalls, so that requests go on elsewhere. A hung GPU stops no heartbeat."""
+        computed_tokens = 0
+        stalled_seconds = 0
+        while stalled_seconds < self._settings.stall_timeout:
+            await asyncio.sleep(_PROGRESS_CHECK_SECONDS)
+            should_progress = self._responder.busy and self._engine.version is not None
+            if should_progress and self._engine.stats.computed_tokens == computed_tokens:
+                stalled_seconds += _PROGRESS_CHECK_SECONDS
+            else:
+                stalled_seconds = 0
+            computed_tokens = self._engine.stats.computed_tokens
+        raise RuntimeError(f"no token was computed in engine.stall_timeout={self._settings.stall_timeout:g} seconds")
 
-                raise InstarError(describe_push_failure(error)) from error
-            finally:
-                alarm.cancel()
-                await self.beat()
-        else:
-            return await super().answer(request)
-        return Done()
+    # Pushes
+
+    async def answer(self, request: Message) -> Message:
+        """Answers the broadcaster's two requests of a push."""
+        if isinstance(request, PrepareWeights):
+            async with self._push_lock:  # so an engine that is stuck in one push is left out of the next
+                self._check_weights(request.tensors)
+            return Done()
+        if isinstance(request, LoadWeights):
+            await self._take_push(request.plan)
+            return Done()
+        return await super().answer(request)
 
     def _check_weights(self, tensors: list[TensorSpec]) -> None:
         try:
             self._engine.check_weights(tensors)
-            self._fits_the_run = True
         except InstarError as error:
-            if not self._fits_the_run:  # it has another model than the run, and can never serve
-                asyncio.get_running_loop().call_later(1, self.fail, error)  # once the answer has left
+            if not self._fits_the_run:  # this engine has another model than the run, and can never serve
+                asyncio.get_running_loop().call_later(_ANSWER_SECONDS, self.fail, error)
             raise
+        self._fits_the_run = True
 
-    async def _load_weights(self, plan: PushPlan) -> None:
-        rank, self._base = plan.first_ranks[self.id], None
-        staged = await self._engine.stage_weights(plan, rank, self._settings.staging)
-        await self._engine.pause()
-        started = time.monotonic()
+    async def _take_push(self, plan: PushPlan) -> None:
+        # A load cannot be cancelled, so a load that hangs must end the process.
+        hung = RuntimeError(f"the push of version {plan.offer.version} hangs")
+        seconds = plan.offer.load_seconds + _HUNG_PUSH_MARGIN_SECONDS
+        alarm = asyncio.get_running_loop().call_later(seconds, self.fail, hung)
         try:
-            await self._engine.load_weights(plan, rank)
-            self._base = plan.offer.version if staged else None
+            async with self._push_lock:
+                await self._swap_weights(plan)
+        except (RuntimeError, MemoryError) as error:
+            from instar.weights.memory import describe_push_failure  # needs torch, which has loaded by now
+
+            raise InstarError(describe_push_failure(error)) from error
+        finally:
+            alarm.cancel()
+            await self.beat()  # routers learn the new version at once
+
+    async def _swap_weights(self, plan: PushPlan) -> None:
+        """Receives the weights, before the pause if there is room to stage them, and swaps them in."""
+        first_rank = plan.first_ranks[self.id]
+        self._delta_base = None
+        staged = await self._engine.stage_weights(plan, first_rank, self._settings.staging)
+        await self._engine.pause()
+        paused_at = time.monotonic()
+        try:
+            await self._engine.load_weights(plan, first_rank)
+            self._delta_base = plan.offer.version if staged else None  # a delta is applied to the staged copy
         finally:
             await self._engine.resume()
-            self._paused.observe(time.monotonic() - started)
+            self._pause_seconds.observe(time.monotonic() - paused_at)
+
+    # Stopping and reporting
 
     async def drain(self) -> None:
+        """Finishes the open requests and a push that has begun, and lets no other push begin."""
         await self._responder.drain()
-        await self._loading.acquire()
+        await self._push_lock.acquire()
 
     async def close(self) -> None:
+        """Frees the model, if it was loaded."""
         if self.state != "starting":
             await self._engine.close()
 
     def ready(self) -> bool:
+        """Returns whether the engine is up and has weights."""
         return super().ready() and self._engine.version is not None
 
     def engine_state(self) -> EngineState | None:
+        """Returns what routers, the broadcaster and the trainer must know, or None while the model loads."""
         if self.state == "starting":
             return None
         engine = self._engine
@@ -135,59 +178,26 @@ class EngineService(Actor):
             has_experts=engine.has_experts,
             frozen=self._job == "frozen",
             vocabulary=self._vocabulary,
-            base=self._base,
+            base=self._delta_base,
             max_length=engine.max_length,
             takes_images=engine.takes_images,
         )
 
     def collect(self) -> Iterator[Metric]:
-        """The engine's own totals, for Prometheus."""
-        stats, held = self._engine.stats, self._engine.version
-        version = messages.NO_VERSION if held is None else held
+        """Yields the backend's own totals, for Prometheus."""
+        stats = self._engine.stats
+        version = self._engine.version
+        if version is None:
+            version = NO_VERSION
         yield CounterMetricFamily("instar_computed_tokens", "Tokens run through the model", stats.computed_tokens)
         yield CounterMetricFamily("instar_reused_tokens", "Tokens served by shared work", stats.reused_tokens)
         yield CounterMetricFamily("instar_busy_seconds", "Time spent in the model", stats.busy_seconds)
         yield GaugeMetricFamily("instar_policy_version", "The version held", version)
 
 
-def load_engine(config: Config, host: str) -> Engine:
-    # Imported here, so that probes are answered during the seconds that it takes.
-    importlib.import_module("instar_services.preload")
-    from instar.engines.builtin.engine import BuiltinEngine
-    from instar.models.loading import choose_device, choose_dtype, load_model, load_processor
-
-    name, settings, device = config.model.name, config.engine, choose_device(config.model.device)
-    dtype = choose_dtype(config.model.dtype, device)
-    if engine_backend(config, on_gpu=device.type == "cuda") == "builtin":
-        return BuiltinEngine(
-            load_model(name, dtype, device),
-            load_processor(name, config.model.processor_args),
-            host=host,
-            max_batch=settings.max_batch,
-            cache_tokens=settings.cache_tokens,
-            keeps_kv=settings.keep_kv,
-        )
-
-    from instar.engines.vllm.engine import VllmEngine
-
-    return VllmEngine(
-        name,
-        dtype=str(dtype).removeprefix("torch."),
-        max_length=config.rollout.max_length,
-        host=host,
-        keeps_kv=settings.keep_kv,
-        experts=config.train.routing_replay is not False,
-        arguments={
-            "max_num_seqs": settings.max_batch,
-            "tensor_parallel_size": settings.tensor_parallel,
-            "data_parallel_size": settings.data_parallel,
-            "enable_expert_parallel": settings.expert_parallel > 1,
-            "mm_processor_kwargs": config.model.processor_args or None,
-            **settings.vllm,
-        },
-    )
-
-
 def build(placement: Placement, config: Config, job: str = "train") -> EngineService:
-    config = config.for_frozen() if job == "frozen" else config
-    return EngineService(placement, lambda: load_engine(config, placement.host), job, config.engine)
+    """Returns the engine for `instar serve`. `job` is "train", "eval" or "frozen"."""
+    if job == "frozen":
+        config = config.for_frozen()
+    load = functools.partial(load_engine, config, placement.host)
+    return EngineService(placement, load, job, config.engine)

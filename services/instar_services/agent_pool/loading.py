@@ -1,0 +1,100 @@
+"""Loads what a worker needs to play episodes: the user's agent files and the chat formats."""
+
+import multiprocessing
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from instar.agents import Env, Result, StepEnvRunner
+from instar.agents.runner import Runner, load_runner
+from instar.tokens.chat import ChatFormat
+from instar_protocol.errors import InstarError
+from instar_services.config import Config
+
+LOAD_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class Kit:
+    """What a worker loads once, and uses for every episode.
+
+    Attributes:
+        runner: Plays the episodes of any prompt whose source is not in `runners`.
+        chat: The policy's tokenizer and chat template.
+        frozen_chat: The frozen model's, if the run has a frozen model.
+        max_turns: The setting `agent.max_turns`.
+        raw_replies: The setting `agent.raw_replies`.
+        image_sources: The setting `agent.image_sources`.
+        threads: How many of the agents' plain `def` methods can run at once.
+        runners: For each data source that has an agent of its own, the source's name and its runner.
+    """
+
+    runner: Runner
+    chat: ChatFormat
+    frozen_chat: ChatFormat | None
+    max_turns: int
+    raw_replies: bool
+    image_sources: list[str]
+    threads: int
+    runners: dict[str, Runner] = field(default_factory=dict)
+
+
+class _OneReply(Env):
+    """Ends an episode after its first reply, with no reward. It serves distillation, which needs no agent."""
+
+    async def step(self, state: object) -> Result:
+        return Result()
+
+
+def load_kit(config: Config) -> Kit:
+    """Imports the agent files into this process, and loads the tokenizers."""
+    agent = config.agent
+    runners_by_path = _load_runners(config)
+    return Kit(
+        runner=runners_by_path[agent.path] if agent.path else StepEnvRunner(_OneReply),
+        chat=ChatFormat.load(**config.model.chat_settings),
+        frozen_chat=ChatFormat.load(**config.for_frozen().model.chat_settings) if config.frozen.model else None,
+        max_turns=agent.max_turns,
+        raw_replies=agent.raw_replies,
+        image_sources=agent.image_sources,
+        threads=agent.concurrency,
+        runners={source: runners_by_path[path] for source, path in config.data.agents().items()},
+    )
+
+
+def check_agent_files(config: Config) -> None:
+    """Raises InstarError if an agent file is broken, so that the user hears of it before any model loads.
+
+    The files are imported in a child process, which keeps the user's code out of this process.
+    """
+    context = multiprocessing.get_context("spawn")
+    our_end, child_end = context.Pipe()
+    process = context.Process(target=_report_load_error, args=(config, child_end))
+    paths = " and ".join(config.agent_paths)
+    process.start()
+    child_end.close()
+    try:
+        answered = our_end.poll(LOAD_SECONDS)
+        problem = our_end.recv() if answered else f"importing {paths} took over {LOAD_SECONDS:g} seconds"
+    except EOFError:
+        problem = f"importing {paths} crashed its process"
+    process.kill()
+    if problem:
+        raise InstarError(problem)
+
+
+def _report_load_error(config: Config, pipe: Connection) -> None:
+    try:
+        _load_runners(config)
+        pipe.send(None)
+    except InstarError as error:
+        pipe.send(str(error))
+
+
+def _load_runners(config: Config) -> dict[str, Runner]:
+    """Returns each agent file's runner, by the file's path."""
+    runners = {}
+    for index, path in enumerate(config.agent_paths):
+        module_name = "instar_agent" if index == 0 else f"instar_agent{index}"
+        runners[path] = load_runner(Path(path), module_name)
+    return runners

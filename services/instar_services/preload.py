@@ -3,8 +3,10 @@
 import gc
 import importlib
 
+_SLOW_MODULES = ("instar.models.loading", "transformers.modeling_utils")
+
 gc.disable()
-for name in ("instar.models.loading", "transformers.modeling_utils"):
+for name in _SLOW_MODULES:
     importlib.import_module(name)
-gc.freeze()
+gc.freeze()  # later collections skip all that the imports made
 gc.enable()

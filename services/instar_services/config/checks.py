@@ -1,22 +1,22 @@
-"""Settings that cannot work together, or cannot change when a run resumes."""
-
-import operator
-from typing import Any
+"""Refuses settings that cannot work together, or that cannot change when a run resumes."""
 
 from instar_protocol.errors import InstarError
 from instar_protocol.subjects import check_name
-from instar_services.config.schema import Config, EngineConfig, TrainConfig
+from instar_services.config.keys import FUNCTION_KEYS, GROUP_ESTIMATORS, get_value
+from instar_services.config.schema import Config, DataConfig, EngineConfig, TrainConfig
 
-_COMPARING = ("grpo", "dr_grpo", "rloo", "reinforce_baseline")  # estimators that need a group
-# Keys that name one of these, or a user's function as "file.py:name".
-FUNCTIONS = {
-    "train.estimator": (*_COMPARING, "reinforce", "gae", "on_policy_distill"),
-    "train.loss": ("ppo_clip", "gspo", "cispo"),
-    "rollout.filter": ("none", "varied_scores"),
-}
-_FIXED_ON_RESUME = ("run.seed", "model.name", "data.prompt_key", "sft.data", "lora.rank", "lora.alpha", "lora.targets")
-# vLLM's arguments that Instar sets itself, or that would break an invariant.
-_NOT_PASSED_ON = {
+_FIXED_ON_RESUME = (
+    "run.seed",
+    "model.name",
+    "data.prompt_key",
+    "sft.data",
+    "lora.rank",
+    "lora.alpha",
+    "lora.targets",
+    "data.shuffle",
+)
+# vLLM's arguments that Instar sets itself, or that would break an invariant, each with the reason or the remedy.
+_REFUSED_VLLM_ARGUMENTS = {
     "model": "set model.name",
     "dtype": "set model.dtype",
     "tensor_parallel_size": "set engine.tensor_parallel",
@@ -34,39 +34,160 @@ _NOT_PASSED_ON = {
 }
 
 
+def missing_keys(config: Config, trains: bool) -> list[str]:
+    """Returns the keys that the config leaves unset, although its other settings need them."""
+    train = config.train
+    sources = config.data.all_sources()
+    agents = config.data.agents()
+    each_source_has_agent = bool(sources) and all(source.name in agents for source in sources)
+    needs_agent = config.needs_engines and not train.distills and not each_source_has_agent
+    needs_prompts = trains and train.steps > 0 and not train.loop
+
+    missing = []
+    if needs_agent and config.agent.path is None:
+        missing.append("agent.path")
+    if needs_prompts and config.data.train is None:
+        missing.append("data.train")
+    return missing
+
+
 def check_together(config: Config) -> None:
-    rollout, train = config.rollout, config.train
+    """Raises InstarError for the first setting that does not go with the others."""
     check_name(config.run.name, "run.name")
-    rollout.sampling().checked()
-    _check_algorithm(config)
+    config.rollout.sampling().checked()
+    _check_function_names(config)
+    _check_bands(config)
+    _check_estimator(config)
+    _check_training(config)
     _check_idle_keys(config)
-    _check_sources(config)
-    if train.max_lag < rollout.ahead:
-        raise InstarError(f"train.max_lag={train.max_lag} would mask most tokens of rollout.ahead={rollout.ahead}")
-    if rollout.max_length > config.engine.cache_tokens and config.engine.backend != "vllm":
-        raise InstarError(f"rollout.max_length does not fit engine.cache_tokens={config.engine.cache_tokens}")
-    _check_parallel_sizes(config.engine, train)
+    _check_sources(config.data)
+    _check_limits(config)
+    _check_parallel_sizes(config.engine, config.train)
     if config.frozen.model:
-        _check_parallel_sizes(config.for_frozen().engine, train)
-    for section in ("engine", "frozen"):
-        for argument in getattr(config, section).vllm.keys() & _NOT_PASSED_ON:
-            raise InstarError(f"{section}.vllm.{argument} cannot be set: {_NOT_PASSED_ON[argument]}")
+        _check_parallel_sizes(config.for_frozen().engine, config.train)
+    _check_vllm_arguments(config)
     if config.eval.every and not config.data.eval:
         raise InstarError("eval.every needs data.eval")
     if config.bus.url and "@" in config.bus.url:
         raise InstarError("bus.url is saved with the run, so it must hold no secret: set INSTAR_BUS_TOKEN")
 
 
-def _check_sources(config: Config) -> None:
-    data, agents = config.data, config.data.agents()
-    for key, sources in {"data.train": data.sources("train"), "data.eval": data.sources("eval")}.items():
+def check_resume(config: Config, earlier: Config, step: int) -> None:
+    """Raises InstarError unless `config` can go on from the checkpoint that `earlier` wrote at `step`."""
+    if config.train.steps < step and not config.train.loop:
+        raise InstarError(f"{config.run.dir} has had {step} steps, which is more than train.steps")
+    now = _fixed_settings(config)
+    for key, value in _fixed_settings(earlier).items():
+        if value != now.get(key):
+            raise InstarError(
+                f"{config.run.dir} cannot resume: it ran with {key}={value!r}. Set that, or another run.dir"
+            )
+
+
+def _fixed_settings(config: Config) -> dict[str, object]:
+    fixed = {key: get_value(config, key) for key in _FIXED_ON_RESUME}
+    weights = [source.weight for source in config.data.sources("train")]
+    if len(weights) > 1:
+        fixed["data.train's weights"] = weights
+        fixed["data.epochs"] = config.data.epochs  # the end of one source changes whose turn it is
+    return fixed
+
+
+def _check_function_names(config: Config) -> None:
+    for key, built_in in FUNCTION_KEYS.items():
+        name = get_value(config, key)
+        if name not in built_in and ":" not in name:
+            raise InstarError(f"{key} cannot be {name!r}: expected {', '.join(built_in)} or file.py:function")
+
+
+def _check_bands(config: Config) -> None:
+    for key in ("train.gate", "train.ratio_bounds"):
+        low, high = get_value(config, key)
+        if not low <= 1 <= high or low == high:
+            raise InstarError(f"{key} must be a band around 1, not {[low, high]}")
+
+
+def _check_estimator(config: Config) -> None:
+    train = config.train
+    has_groups = config.rollout.samples_per_prompt > 1
+    if train.estimator in GROUP_ESTIMATORS and not has_groups and not train.loop:
+        raise InstarError(
+            f"rollout.samples_per_prompt must be 2 or more: {train.estimator} compares the samples of a prompt"
+        )
+    if config.rollout.filter == "varied_scores" and not (has_groups and config.agent.path):
+        raise InstarError("rollout.filter=varied_scores needs rewards, and two samples of each prompt")
+    if train.distills and not config.frozen.model:
+        raise InstarError("on_policy_distill needs a teacher in frozen.model")
+    if train.per_turn and train.estimator in ("gae", "on_policy_distill"):  # these give each token an advantage
+        raise InstarError(f"train.per_turn has no effect on {train.estimator}")
+    if train.gamma != 1 and not train.per_turn and train.estimator != "gae":
+        raise InstarError("train.gamma needs train.per_turn or the estimator gae")
+
+
+def _check_training(config: Config) -> None:
+    train = config.train
+    if train.dual_clip and train.loss in ("gspo", "cispo"):
+        raise InstarError("train.dual_clip needs train.loss=ppo_clip")
+    if train.minibatches > config.rollout.groups_per_step:
+        raise InstarError("train.minibatches must not pass rollout.groups_per_step")
+    if config.sft.data and train.kl_coef:
+        raise InstarError(
+            "the reference of train.kl_coef would be the model before sft.data: warm-start in a run of its own"
+        )
+    if config.sft.data and train.loop:
+        raise InstarError("sft.data is for the stock loop; in train.loop, use instar.supervised_batches")
+    if train.needs_automodel and (config.lora.rank or train.estimator == "gae"):
+        raise InstarError("LoRA and gae need train.loader=transformers, with parallel sizes of 1")
+    if not train.steps and not config.sft.data:
+        raise InstarError("train.steps=0 needs sft.data, or there is nothing to train")
+
+
+def _check_idle_keys(config: Config) -> None:
+    """A key that has no effect is most likely half of a change."""
+    train = config.train
+    if train.loop:  # a user's loop may read any key
+        return
+    if not config.lora.rank:
+        _require_defaults(config, ["lora.alpha", "lora.targets"], without="lora.rank")
+    if not config.frozen.model:
+        _require_defaults(config, ["frozen.replicas", "frozen.tensor_parallel", "frozen.vllm"], without="frozen.model")
+    if train.estimator != "gae":
+        gae_keys = ["train.gae_lambda", "train.value_coef", "train.value_lr"]
+        _require_defaults(config, gae_keys, without="train.estimator=gae")
+    if not train.kl_coef:
+        _require_defaults(config, ["train.kl_estimator"], without="train.kl_coef")
+    if train.lr_decay == "constant":
+        _require_defaults(config, ["train.lr_floor"], without="train.lr_decay")
+
+
+def _require_defaults(config: Config, keys: list[str], without: str) -> None:
+    defaults = Config(model=config.model)
+    for key in keys:
+        if get_value(config, key) != get_value(defaults, key):
+            raise InstarError(f"{key} has no effect without {without}")
+
+
+def _check_sources(data: DataConfig) -> None:
+    agents = data.agents()
+    for purpose in ("train", "eval"):
+        sources = data.sources(purpose)
+        names = [source.name for source in sources]
         for source in sources:
-            if [other.name for other in sources].count(source.name) > 1:
-                raise InstarError(f"two sources in {key} are called {source.name!r}: give each a name")
+            if names.count(source.name) > 1:
+                raise InstarError(f"two sources in data.{purpose} are called {source.name!r}: give each a name")
             if source.agent and source.agent != agents[source.name]:
                 raise InstarError(f"the sources called {source.name!r} name different agents")
-            if key == "data.eval" and source.weight != 1:
+            if purpose == "eval" and source.weight != 1:
                 raise InstarError("a source in data.eval takes no weight: each of its prompts is scored once")
+
+
+def _check_limits(config: Config) -> None:
+    rollout = config.rollout
+    max_lag = config.train.max_lag
+    if max_lag < rollout.ahead:
+        raise InstarError(f"train.max_lag={max_lag} would mask most tokens of rollout.ahead={rollout.ahead}")
+    if rollout.max_length > config.engine.cache_tokens and config.engine.backend != "vllm":
+        raise InstarError(f"rollout.max_length does not fit engine.cache_tokens={config.engine.cache_tokens}")
 
 
 def _check_parallel_sizes(engine: EngineConfig, train: TrainConfig) -> None:
@@ -88,73 +209,8 @@ def _check_parallel_sizes(engine: EngineConfig, train: TrainConfig) -> None:
         raise InstarError("vLLM reports experts only with prefix caching, and train.routing_replay needs them")
 
 
-def _check_algorithm(config: Config) -> None:
-    rollout, train = config.rollout, config.train
-    for key, names in FUNCTIONS.items():
-        if (value := operator.attrgetter(key)(config)) not in names and ":" not in value:
-            raise InstarError(f"{key} cannot be {value!r}: expected {', '.join(names)} or file.py:function")
-    for key in ("gate", "ratio_bounds"):
-        if not (band := getattr(train, key))[0] <= 1 <= band[1] or band[0] == band[1]:
-            raise InstarError(f"train.{key} must be a band around 1, not {list(band)}")
-    by_token = train.estimator in ("gae", "on_policy_distill")
-    clashes = {
-        f"rollout.samples_per_prompt must be 2 or more: {train.estimator} compares the samples of a prompt": (
-            rollout.samples_per_prompt < 2 and train.estimator in _COMPARING and not train.loop
-        ),
-        "rollout.filter=varied_scores needs rewards, and two samples of each prompt": (
-            rollout.filter == "varied_scores" and (rollout.samples_per_prompt < 2 or not config.agent.path)
-        ),
-        "on_policy_distill needs a teacher in frozen.model": train.distills and not config.frozen.model,
-        f"train.per_turn has no effect on {train.estimator}": train.per_turn and by_token,
-        "train.gamma needs train.per_turn or the estimator gae": (
-            train.gamma != 1 and not train.per_turn and train.estimator != "gae"
-        ),
-        "train.dual_clip needs train.loss=ppo_clip": train.dual_clip and train.loss in ("gspo", "cispo"),
-        "train.minibatches must not pass rollout.groups_per_step": train.minibatches > rollout.groups_per_step,
-        "the reference of train.kl_coef would be the model before sft.data: warm-start in a run of its own": (
-            train.kl_coef and config.sft.data
-        ),
-        "sft.data is for the stock loop; in train.loop, use instar.supervised_batches": config.sft.data and train.loop,
-        "LoRA and gae need train.loader=transformers, with parallel sizes of 1": (
-            (config.lora.rank or train.estimator == "gae") and train.needs_automodel
-        ),
-        "train.steps=0 needs sft.data, or there is nothing to train": not (train.steps or config.sft.data),
-    }
-    for problem, holds in clashes.items():
-        if holds:
-            raise InstarError(problem)
-
-
-def _check_idle_keys(config: Config) -> None:
-    """A key that has no effect is most likely half of a change."""
-    train, defaults = config.train, Config(model=config.model)
-    needs: dict[str, tuple[Any, ...]] = {
-        "lora.rank": (config.lora.rank, "lora.alpha", "lora.targets"),
-        "frozen.model": (config.frozen.model, "frozen.replicas", "frozen.tensor_parallel", "frozen.vllm"),
-        "train.estimator=gae": (train.estimator == "gae", "train.gae_lambda", "train.value_coef", "train.value_lr"),
-        "train.kl_coef": (train.kl_coef, "train.kl_estimator"),
-        "train.lr_decay": (train.lr_decay != "constant", "train.lr_floor"),
-    }
-    for need, (is_met, *keys) in needs.items():
-        for key in keys:
-            if not (is_met or train.loop) and operator.attrgetter(key)(config) != operator.attrgetter(key)(defaults):
-                raise InstarError(f"{key} has no effect without {need}")
-
-
-def check_resume(config: Config, earlier: Config, step: int) -> None:
-    if config.train.steps < step and not config.train.loop:
-        raise InstarError(f"{config.run.dir} has had {step} steps, which is more than train.steps")
-    was, now = _fixed_settings(earlier), _fixed_settings(config)
-    for key in was:
-        if was[key] != now.get(key):
-            raise InstarError(
-                f"{config.run.dir} cannot resume: it ran with {key}={was[key]!r}. Set that, or another run.dir"
-            )
-
-
-def _fixed_settings(config: Config) -> dict[str, object]:
-    fixed = {key: operator.attrgetter(key)(config) for key in (*_FIXED_ON_RESUME, "data.shuffle")}
-    weights = [source.weight for source in config.data.sources("train")]
-    if len(weights) > 1:  # the end of one source changes whose turn it is
-        fixed |= {"data.train's weights": weights, "data.epochs": config.data.epochs}
-    return fixed
+def _check_vllm_arguments(config: Config) -> None:
+    for key in ("engine.vllm", "frozen.vllm"):
+        for argument in get_value(config, key):
+            if argument in _REFUSED_VLLM_ARGUMENTS:
+                raise InstarError(f"{key}.{argument} cannot be set: {_REFUSED_VLLM_ARGUMENTS[argument]}")

@@ -9,7 +9,7 @@ import pytest
 import instar
 from instar import InstarError, read_prompts
 from instar_services.config import dump_config, load_config
-from instar_services.config import files as config_module
+from instar_services.config.keys import FIELDS
 from instar_services.launch.plan import Node, plan_services
 
 ROOT = Path(__file__).parents[3]
@@ -95,7 +95,7 @@ def test_every_shipped_config_loads_and_every_key_is_documented():
             ]
             assert config.train.ranks == 8 and sorted(seats) == [(1, gpu) for gpu in range(8)]
     documented = re.findall(r"^\| `(\w+\.\w+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
-    assert documented == list(config_module._FIELDS)
+    assert documented == list(FIELDS)
 
 
 def test_the_addition_example_never_trains_on_an_evaluation_sum():

@@ -1,0 +1,105 @@
+"""The paths in a config: makes them absolute, and points them elsewhere."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from instar_protocol.errors import InstarError
+from instar_services.config.keys import FUNCTION_KEYS, SOURCE_KEYS, get_value, set_value
+from instar_services.config.schema import Config
+
+_FILE_KEYS = ("agent.path", "bus.server", "model.response_template", "train.loop")
+_MODEL_KEYS = ("model.name", "frozen.model")  # folders, or else hub ids
+_INPUT_KEYS = (*_FILE_KEYS, *SOURCE_KEYS, *_MODEL_KEYS, *FUNCTION_KEYS)  # all that may name something to read
+_SOURCE_PATHS = ("path", "agent")  # the fields of a `SourceConfig`
+_DATA_SET = re.compile(r"hf:(?P<path>[^?]*)(?P<query>.*)")
+_FUNCTION = re.compile(r"(?P<path>.*\.py)(?P<name>:\w*)")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
+
+
+@dataclass(frozen=True)
+class _Location:
+    """A value such as `hf:PATH?split=test` or `PATH.py:function`, cut around its path."""
+
+    path: str
+    prefix: str = ""
+    suffix: str = ""
+
+    @classmethod
+    def parse(cls, value: str) -> "_Location":
+        if match := _DATA_SET.fullmatch(value):
+            return cls(match["path"], prefix="hf:", suffix=match["query"])
+        if match := _FUNCTION.fullmatch(value):
+            return cls(match["path"], suffix=match["name"])
+        return cls(value)
+
+    def with_path(self, path: Path | str) -> str:
+        return f"{self.prefix}{path}{self.suffix}"
+
+
+def resolve_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:
+    """Returns the values, with each relative path taken from `base`. A value of a wrong type passes unchanged."""
+    resolved = dict(values)
+    for key, value in values.items():
+        if key in SOURCE_KEYS:
+            resolved[key] = _resolve_sources(key, value, base)
+        elif key == "run.dir" or key in _INPUT_KEYS:
+            resolved[key] = _resolve_path(key, value, base)
+        elif key == "agent.image_sources" and isinstance(value, list):
+            resolved[key] = [_resolve_image_source(source, base) for source in value]
+    return resolved
+
+
+def map_paths(config: Config, change: Callable[[str], str]) -> None:
+    """Replaces the path of each file or folder that the run reads with `change(path)`."""
+
+    def changed(value: Any) -> Any:
+        location = _Location.parse(value or "")
+        if not location.path.startswith("/"):  # nothing, a hub id, or a built-in function
+            return value
+        return location.with_path(change(location.path))
+
+    for key in _INPUT_KEYS:
+        value = get_value(config, key)
+        if isinstance(value, list):
+            value = [msgspec.structs.replace(s, path=changed(s.path), agent=changed(s.agent)) for s in value]
+        else:
+            value = changed(value)
+        set_value(config, key, value)
+
+
+def _resolve_sources(key: str, value: Any, base: Path) -> Any:
+    if isinstance(value, list):
+        return [_resolve_sources(key, source, base) for source in value]
+    if isinstance(value, dict):
+        paths = {name: _resolve_sources(key, value[name], base) for name in _SOURCE_PATHS if name in value}
+        return value | paths
+    return _resolve_path(key, value, base)
+
+
+def _resolve_path(key: str, value: Any, base: Path) -> Any:
+    if not isinstance(value, str) or not value:
+        return value
+    if key in FUNCTION_KEYS and ":" not in value:  # a built-in function
+        return value
+    if _CONTROL_CHARACTER.search(value):
+        raise InstarError(f"{key} is {value!r}: in double quotes, a backslash starts an escape. Write a path with /")
+
+    location = _Location.parse(value)
+    path = base / Path(location.path).expanduser()
+    # An input's links stay, since they may lead elsewhere next time, as the links of a Kubernetes ConfigMap do.
+    follows_links = key == "run.dir" or ".." in path.parts
+    path = path.resolve() if follows_links else path.absolute()
+    may_be_hub_id = bool(location.prefix) or key in _MODEL_KEYS
+    if may_be_hub_id and not path.is_dir():
+        return value
+    return location.with_path(path)
+
+
+def _resolve_image_source(source: Any, base: Path) -> Any:
+    is_url = "://" in str(source)
+    return source if is_url else str((base / str(source)).resolve())

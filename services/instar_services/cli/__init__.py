@@ -1,4 +1,4 @@
-"""The `instar` command."""
+"""The `instar` command. Its modules only parse arguments and call the code that does the work."""
 
 from instar_services.cli.app import app, main
 

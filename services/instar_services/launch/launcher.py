@@ -1,145 +1,131 @@
-"""Checks a run, starts its bus, hands its services to the supervisor, and ends them all."""
+"""The way from a checked config to a live run: plan it, start the bus, supervise the services, and end them all."""
 
 import asyncio
-import contextlib
-import copy
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+import signal
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-from instar.records import run_files
 from instar_protocol.access import BusAddress, Credentials
-from instar_protocol.errors import InstarError
-from instar_services.config import Config, check_resume, dump_config, load_config
+from instar_services.config import Config
 from instar_services.config.backends import engine_backend
-from instar_services.launch import preflight, status
+from instar_services.launch import exit_codes, preflight, status
 from instar_services.launch.display import Display
 from instar_services.launch.machine import Machine
 from instar_services.launch.nats_server import find_server, start_server
-from instar_services.launch.plan import Service, plan_services, vllm_memory_share
+from instar_services.launch.plan import is_trainer, usable_nodes, vllm_memory_share
 from instar_services.launch.processes import Children
+from instar_services.launch.run_folder import claim
+from instar_services.launch.scaling import Layout
 from instar_services.launch.sizes import Sizes, check_disk, served_configs, size_plan
-from instar_services.launch.supervisor import Outside, Supervisor
+from instar_services.launch.supervisor import BUS, OutsideTrainer, Supervisor
 from instar_services.launch.trackers import check_trackers, tracking
 
-_GRACE_SECONDS = 3.0
-_SAVE_SECONDS = 600.0
+_GRACE_SECONDS = 3.0  # between SIGTERM and SIGKILL
+_SAVE_SECONDS = 600.0  # the same, for a trainer that has a checkpoint to write
+_VERBS = {"train": "Training", "check": "Checking", "eval": "Evaluating"}
 
 
-def launch(config: Config, job: str, target: Machine, outside: Outside | None = None) -> None:
-    """Returns only if the trainer finished its job: "train", "check" or "eval"."""
-    folder, display = Path(config.run.dir), Display(config.train.steps, plain=outside is not None)
-    backend, sizes = prepare(config, job, target, own_loop=outside is not None)
-    if sizes:
-        sizes.refuse_problems()
-        for warning in dict.fromkeys(sizes.warnings):
-            display.say(f"warning: {warning}", "yellow")
+@dataclass(frozen=True)
+class RunPlan:
+    """All that is decided about a run before any process starts."""
+
+    layout: Layout  # its services, with the node and GPUs of each
+    backend: str  # of the policy's engines
+    sizes: Sizes  # its memory and disk; empty if they were not estimated
+
+
+def launch(config: Config, job: str, target: Machine, outside: OutsideTrainer | None = None) -> None:
+    """Runs a job ("train", "check" or "eval") on the target. Returns only if the trainer finished it."""
+    plan = plan_run(config, job, target, own_loop=outside is not None)
+    plan.sizes.refuse_problems()
+    display = Display(config.train.steps, plain=outside is not None)
+    for warning in dict.fromkeys(plan.sizes.warnings):
+        display.say(f"warning: {warning}", "yellow")
+
+    folder = Path(config.run.dir)
     server = None if config.bus.url else find_server(config.bus.server, display.say)
-
     with claim(config), Children(folder / "logs") as children, target.opened(config, children):
         if server:
             address = start_server(server, folder / "bus", config.run.name, children, target.host)
         else:
             address = BusAddress(config.bus.url or "", config.run.name, Credentials.from_environment())
-        verb = {"train": "Training", "check": "Checking", "eval": "Evaluating"}[job]
-        display.say(f"{verb} {config.model.name} with the {backend} engine in {folder}")
-        plan = _planner(config, job, target, fixed_memory=backend == "vllm")
+        display.say(f"{_VERBS[job]} {config.model.name} with the {plan.backend} engine in {folder}")
         supervisor = Supervisor(
-            folder, address, children, target, display, plan, config.run.hang_timeout, job == "train", outside
+            folder=folder,
+            address=address,
+            children=children,
+            target=target,
+            display=display,
+            layout=plan.layout,
+            fixed_memory=plan.backend == "vllm",
+            hang_seconds=config.run.hang_timeout,
+            may_restart=job == "train",
+            outside=outside,
         )
         with status.advertise(folder, address, private=server is not None), display, tracking(config, display.say):
-            grace = _GRACE_SECONDS
-            try:
-                asyncio.run(supervisor.run())
-            except SystemExit:  # by a signal; Ctrl-C cuts the wait short
-                grace = _SAVE_SECONDS
-                raise
-            finally:
-                children.stop([name for name in children.running if name.startswith("trainer")], grace)
-                children.stop([name for name in children.running if name != "bus"], _GRACE_SECONDS)
-                children.stop(children.running, _GRACE_SECONDS)
+            _supervise(supervisor, children)
 
 
-def plan_for(config: Config, job: str, target: Machine, running: Iterable[Service] = ()) -> list[Service]:
-    """The config's services on the target's nodes."""
-    nodes = [replace(node, gpus=0) for node in target.nodes] if config.model.device == "cpu" else target.nodes
-    services = plan_services(config, nodes, job, running)
-    target.check(services)
-    return services
+def plan_run(config: Config, job: str, target: Machine, own_loop: bool = False, always_size: bool = False) -> RunPlan:
+    """Places the services, checks what they need, and sizes them. Raises InstarError for a mistake.
 
-
-def prepare(
-    config: Config, job: str, target: Machine, own_loop: bool = False, always_size: bool = False
-) -> tuple[str, Sizes | None]:
-    """Finds what mistakes it can, and fits the config to the target. Returns the engines' backend, and the sizes.
-
+    This is the last step that changes the config: it sets what depends on the target, such as shares of a GPU.
     Sizing takes seconds, so on CPUs it needs `always_size`. With `own_loop`, a script of the user's is the trainer.
     """
-    on_gpu = config.model.device != "cpu" and any(node.gpus for node in target.nodes)
     target.adapt(config)
-    services = plan_for(config, job, target)
+    layout = Layout(config, job, target)
+
+    on_gpu = any(node.gpus for node in usable_nodes(config, target.nodes))
     has_images = preflight.check_files(config)
     preflight.check_trainer(config, on_gpu)
     check_trackers(config)
     served = served_configs(config)
-    for key, each in served.items():
-        preflight.check_model(each.model.name, key)
-    backends = {key: engine_backend(each, on_gpu) for key, each in served.items()}
+    for key, model_config in served.items():
+        preflight.check_model(model_config.model.name, key)
+    backends = {key: engine_backend(model_config, on_gpu) for key, model_config in served.items()}
 
-    sizes = None
+    sizes = Sizes()
     if config.run.check_sizes and (on_gpu or always_size):
-        sizes = size_plan(config, backends, services, target.nodes, has_images, own_loop)
+        sizes = size_plan(config, backends, layout.services, target.nodes, has_images, own_loop)
         if job == "train":
             check_disk(config, sizes)
-    if share := vllm_memory_share(services):
-        for key, each in served.items():
-            if backends[key] == "vllm":
-                each.engine.vllm.setdefault("gpu_memory_utilization", share)
-    return backends["model.name"], sizes
+    share = vllm_memory_share(layout.services)
+    for key, model_config in served.items():
+        if share and backends[key] == "vllm":  # for a shared GPU that sizing has not split
+            model_config.engine.vllm.setdefault("gpu_memory_utilization", share)
+    return RunPlan(layout, backends["model.name"], sizes)
 
 
-def _planner(
-    config: Config, job: str, target: Machine, fixed_memory: bool
-) -> Callable[[dict[str, int]], list[Service]]:
-    running = plan_for(config, job, target)
-    first_share = vllm_memory_share(running) or 1
-
-    def plan(counts: dict[str, int]) -> list[Service]:
-        nonlocal config, running
-        changed = copy.deepcopy(config)
-        for role, count in counts.items():
-            getattr(changed, status.SCALABLE[role]).replicas = count
-        services = plan_for(changed, job, target, running)
-        if fixed_memory and (vllm_memory_share(services) or 1) < first_share:
-            raise InstarError("no GPU is free for another engine; start one elsewhere with `instar serve engine`")
-        config = changed
-        running = services
-        return services
-
-    return plan
+def stop_on_signals() -> None:
+    """Turns SIGINT, SIGTERM and SIGHUP into a SystemExit, on which `launch` lets the trainer save."""
+    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run must outlive its terminal
+        signal.signal(signal.SIGHUP, _interrupt)
 
 
-@contextlib.contextmanager
-def stand_in(config: Config, address: BusAddress) -> Iterator[None]:
-    """For a trainer with no launcher above it: what that would do for the run's folder."""
-    preflight.check_files(config)
-    check_trackers(config)
-    folder = Path(config.run.dir)
-    with claim(config), status.advertise(folder, address, private=False), tracking(config, print, show_progress=True):
-        yield
+def _interrupt(number: int, _: object) -> None:
+    for repeated in (signal.SIGTERM, signal.SIGHUP):  # a container's wrapper passes on the signal that it got too
+        signal.signal(repeated, _do_nothing)
+    name = signal.Signals(number).name
+    print(f"\ninstar: stopping on {name}, once the trainer has saved; Ctrl-C stops at once", file=sys.stderr)
+    sys.exit(exit_codes.for_signal(number))
 
 
-@contextlib.contextmanager
-def claim(config: Config) -> Iterator[None]:
-    """Takes the folder for this run, unless that would overwrite another's work."""
-    folder = Path(config.run.dir)
-    if folder.is_dir() and any(folder.iterdir()) and not (folder / "run.lock").exists():
-        raise InstarError(f"{folder} holds files that are not a run's; choose another run.dir")
-    folder.mkdir(parents=True, exist_ok=True)
-    with run_files.lock(folder / "run.lock", f"a run is live in {folder}"):
-        if saved := run_files.checkpoints(folder):
-            check_resume(config, load_config(folder / run_files.CONFIG), int(saved[-1].name.removeprefix("step-")))
-        elif (folder / "final").exists():
-            raise InstarError(f"{folder} holds a finished run with no checkpoint; choose another run.dir")
-        run_files.replace_file(folder / run_files.CONFIG, dump_config(config))
-        yield
+def _do_nothing(*_: object) -> None:
+    """A signal handler that, unlike SIG_IGN, child processes do not inherit."""
+
+
+def _supervise(supervisor: Supervisor, children: Children) -> None:
+    """However the run ends, the trainer stops first, so that it can save, and the bus stops last."""
+    trainer_grace = _GRACE_SECONDS
+    try:
+        asyncio.run(supervisor.run())
+    except SystemExit:  # by a signal; a Ctrl-C cuts the wait short
+        trainer_grace = _SAVE_SECONDS
+        raise
+    finally:
+        children.stop([name for name in children.running if is_trainer(name)], trainer_grace)
+        children.stop([name for name in children.running if name != BUS], _GRACE_SECONDS)
+        children.stop(children.running, _GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""The form of a service's log, which the launcher reads back for warnings and for the cause of a stop."""
+"""The form of a service's log, from which the launcher shows warnings and the cause of a stop."""
 
 import logging
 import re
@@ -6,9 +6,11 @@ from pathlib import Path
 
 FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 ERROR_PREFIX = "instar: error: "
-NEW_LIFE = "--- a new process starts ---\n"
-_CONTINUED = "  | "
+NEW_LIFE = "--- a new process starts ---\n"  # a restarted service appends to the same log
+_CONTINUED = "  | "  # starts each further line of a message
 _WARNING = re.compile(r"\S+ \S+ WARNING instar\S*: (.*)")
+_TAIL_BYTES = 32768
+_SHOWN_LINES = 15
 
 
 class _Formatter(logging.Formatter):
@@ -17,6 +19,7 @@ class _Formatter(logging.Formatter):
 
 
 def configure() -> None:
+    """Sends this process's log to stderr, in the form that `warnings` reads."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(FORMAT))
     logging.getLogger().addHandler(handler)
@@ -24,26 +27,30 @@ def configure() -> None:
 
 
 def warnings(lines: list[str]) -> list[str]:
-    entries = "\0".join(lines).replace("\0" + _CONTINUED, "\n").split("\0")
+    """Returns the whole text of each of Instar's own warnings in these lines of a log."""
+    entries: list[str] = []
+    for line in lines:
+        if entries and line.startswith(_CONTINUED):
+            entries[-1] += "\n" + line.removeprefix(_CONTINUED)
+        else:
+            entries.append(line)
     return [entry[match.start(1) :] for entry in entries if (match := _WARNING.match(entry))]
 
 
-def has_error(path: Path) -> bool:
-    return ERROR_PREFIX in _tail(path)
-
-
 def cause(path: Path) -> str:
-    """A service's own last words, or else the end of its log."""
+    """Returns the error that a service printed, or else the end of its log, to append to "NAME stopped"."""
     text = _tail(path)
     if ERROR_PREFIX in text:
         return ": " + text.rpartition(ERROR_PREFIX)[2]
-    return ":\n" + "\n".join(text.splitlines()[-15:])
+    return ":\n" + "\n".join(text.splitlines()[-_SHOWN_LINES:])
 
 
 def _tail(path: Path) -> str:
+    """Returns the end of what the service's latest process wrote."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 32768))
-            return file.read().decode(errors="replace").rpartition(NEW_LIFE)[2].rstrip()
+            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+            text = file.read().decode(errors="replace")
     except OSError:
         return ""
+    return text.rpartition(NEW_LIFE)[2].rstrip()

@@ -1,13 +1,12 @@
-"""How other commands find a live run from its folder, and who is in it."""
+"""How other commands find a live run from its folder, and which services are in it."""
 
 import asyncio
 import contextlib
 import json
 import socket
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from instar.records.run_files import replace_file
@@ -17,75 +16,57 @@ from instar_protocol.errors import InstarError
 from instar_protocol.messages import Heartbeat, Message
 from instar_protocol.roster import HEARTBEAT_SECONDS
 
-SCALABLE = {"engine": "engine", "frozen": "frozen", "agent-pool": "agent", "router": "router"}  # to their sections
-_BUS_FILE, _SCALE_FILE, _TARGETS_FILE = "bus.json", "scale.json", "targets.json"
-_SCALE_SECONDS = 60.0
+_BUS_FILE = "bus.json"
+_TARGETS_FILE = "targets.json"
+_LISTEN_SECONDS = 2.2 * HEARTBEAT_SECONDS  # so that one late heartbeat hides no service
+_CONNECT_SECONDS = 3
+_COLUMNS = ("role", "id", "host", "pid", "metrics_url", "state")
+
+
+class LiveBus(NamedTuple):
+    """The bus of a live run."""
+
+    address: BusAddress
+    private_host: str | None  # the machine on which the launcher started it; None for a bus of the user's
 
 
 @contextlib.contextmanager
 def advertise(folder: Path, address: BusAddress, private: bool) -> Iterator[None]:
-    """Only a private bus's token is written down, and only its owner can read it."""
-    own = {"token": address.credentials.token, "host": socket.gethostname()} if private else {}
-    (folder / _SCALE_FILE).unlink(missing_ok=True)
-    replace_file(folder / _BUS_FILE, json.dumps({"url": address.url, "run": address.run, **own}), mode=0o600)
+    """Keeps the bus's address in the run's folder, readable by its owner alone. Only a private bus's token is added."""
+    entry: dict[str, Any] = {"url": address.url, "run": address.run}
+    if private:
+        entry["token"] = address.credentials.token
+        entry["host"] = socket.gethostname()
+    replace_file(folder / _BUS_FILE, json.dumps(entry), mode=0o600)
     try:
         yield
     finally:
         (folder / _BUS_FILE).unlink(missing_ok=True)
 
 
-def find_bus(folder: Path, credentials: Credentials) -> tuple[BusAddress, dict[str, Any]]:
+def find_bus(folder: Path, credentials: Credentials) -> LiveBus:
+    """Reads what `advertise` wrote, or raises InstarError. `credentials` are for a bus of the user's."""
     try:
         entry = json.loads((folder / _BUS_FILE).read_text())
     except (FileNotFoundError, NotADirectoryError):
         raise InstarError(f"no run is live in {folder}") from None
-    return BusAddress(
-        entry["url"], entry["run"], Credentials(entry["token"]) if "token" in entry else credentials
-    ), entry
+    if "token" in entry:
+        credentials = Credentials(entry["token"])
+    return LiveBus(BusAddress(entry["url"], entry["run"], credentials), entry.get("host"))
 
 
 def write_targets(folder: Path, run: str, beats: list[Heartbeat]) -> None:
-    """For Prometheus's file-based discovery."""
-    targets = [
-        {"targets": [urlsplit(beat.metrics_url).netloc], "labels": {"run": run, "role": beat.role, "instance": beat.id}}
-        for beat in sorted(beats, key=lambda beat: beat.id)
-    ]
+    """Lists the services' metrics endpoints for Prometheus's file-based discovery."""
+    targets = []
+    for beat in sorted(beats, key=lambda beat: beat.id):
+        labels = {"run": run, "role": beat.role, "instance": beat.id}
+        targets.append({"targets": [urlsplit(beat.metrics_url).netloc], "labels": labels})
     with contextlib.suppress(OSError):  # a full disk is for the trainer to report
         replace_file(folder / _TARGETS_FILE, json.dumps(targets))
 
 
-def scale(folder: Path, counts: dict[str, int]) -> None:
-    """Leaves a request in the run's folder, and waits for the launcher's answer in its place."""
-    find_bus(folder, Credentials())
-    path, deadline = folder / _SCALE_FILE, time.monotonic() + _SCALE_SECONDS
-    replace_file(path, json.dumps({"counts": counts}))
-    try:
-        while "error" not in (answer := json.loads(path.read_text())):
-            if time.monotonic() > deadline:
-                raise InstarError(f"the launcher of {folder} did not answer in {_SCALE_SECONDS:g} seconds")
-            time.sleep(0.1)
-    finally:
-        path.unlink(missing_ok=True)
-    if answer["error"]:
-        raise InstarError(answer["error"])
-
-
-@contextlib.contextmanager
-def scale_request(folder: Path) -> Iterator[dict[str, int] | None]:
-    """The launcher's end. An error in the block is the answer."""
-    try:
-        counts, problem = json.loads((folder / _SCALE_FILE).read_text()).get("counts"), None
-    except OSError:
-        counts = problem = None
-    try:
-        yield counts
-    except InstarError as error:
-        problem = str(error)
-    if counts is not None:
-        replace_file(folder / _SCALE_FILE, json.dumps({"error": problem}))
-
-
-async def listen(address: BusAddress, seconds: float = 2.2 * HEARTBEAT_SECONDS) -> list[Heartbeat]:
+async def listen(address: BusAddress, seconds: float = _LISTEN_SECONDS) -> list[Heartbeat]:
+    """Returns the latest heartbeat of each service that is heard in so many seconds, sorted by id."""
     beats: dict[str, Heartbeat] = {}
 
     async def hear(message: Message, _: str) -> None:
@@ -94,21 +75,29 @@ async def listen(address: BusAddress, seconds: float = 2.2 * HEARTBEAT_SECONDS) 
 
     bus = Bus(address)
     try:
-        await bus.connect(timeout=3)
+        await bus.connect(timeout=_CONNECT_SECONDS)
         await bus.subscribe(bus.subjects.heartbeats("*"), hear)
         await asyncio.sleep(seconds)
     finally:
         await bus.close()
-    return [beat for _, beat in sorted(beats.items())]
+    return [beats[service_id] for service_id in sorted(beats)]
 
 
 def services(folder: Path) -> list[dict[str, Any]]:
-    address, entry = find_bus(folder, Credentials.from_environment())
+    """Returns the rows of `instar status`: the bus, and then each service."""
+    bus = find_bus(folder, Credentials.from_environment())
     try:
-        beats = asyncio.run(listen(address))
+        beats = asyncio.run(listen(bus.address))
     except InstarError as error:
         raise InstarError(f"no run is live in {folder}: {error}") from None
-    pid = int((folder / "bus" / "pid").read_text()) if "token" in entry else None
-    bus = {"role": "bus", "id": "bus", "host": entry.get("host", address.url), "pid": pid}
-    keys = ("role", "id", "host", "pid", "metrics_url", "state")
-    return [{**bus, "metrics_url": None, "state": "up"}, *({key: getattr(b, key) for key in keys} for b in beats)]
+    rows = [_bus_row(folder, bus)]
+    for beat in beats:
+        rows.append({column: getattr(beat, column) for column in _COLUMNS})
+    return rows
+
+
+def _bus_row(folder: Path, bus: LiveBus) -> dict[str, Any]:
+    row = {"role": "bus", "id": "bus", "host": bus.address.url, "pid": None, "metrics_url": None, "state": "up"}
+    if bus.private_host is None:
+        return row
+    return row | {"host": bus.private_host, "pid": int((folder / "bus" / "pid").read_text())}

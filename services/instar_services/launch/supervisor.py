@@ -1,108 +1,150 @@
-"""Keeps a run's processes alive: restarts those that die or hang, scales them, and gives up on a crash loop."""
+"""Keeps a run's processes alive: restarts any that dies or hangs, scales them, and gives up on a crash loop."""
 
 import asyncio
-import json
 import secrets
 import shutil
 import signal
-import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
-from instar.records import run_files
 from instar_protocol.access import BusAddress
 from instar_protocol.actor import DRAIN_SECONDS
 from instar_protocol.bus import Bus
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Heartbeat, Message
-from instar_services.launch import logs, status
-from instar_services.launch.display import Display, Follower
+from instar_services.launch import exit_codes, logs, restarts, scaling, status
+from instar_services.launch.display import Display
 from instar_services.launch.machine import Machine
-from instar_services.launch.plan import Service
+from instar_services.launch.news import News
+from instar_services.launch.plan import Service, is_trainer
 from instar_services.launch.processes import Children
 
-MAX_RESTARTS = 5  # in a row that bring the run no further
-_START_SECONDS = 900.0
-_TICK = 0.2
+BUS = "bus"  # the name of a private bus's process
+_TICK_SECONDS = 0.2
+_FIRST_BEAT_SECONDS = 900.0  # from a service's start
+_QUIET_SECONDS = 3  # a silence this long is more than the usual gap between heartbeats
+_LEAVE_SECONDS = DRAIN_SECONDS + 5
+_RANKS_FOLLOW_SECONDS = 0.5  # in which the death of one rank brings on the others'
 _ANNOUNCE_SECONDS = 3.0
+_FULL_DISK_BYTES = 2**20
 
 
-@dataclass(frozen=True)
-class Outside:
-    """A trainer that is not ours to start."""
+class OutsideTrainer(Protocol):
+    """A trainer that is no child of the launcher's, such as a script that called `instar.launch`."""
 
-    ready: Callable[[BusAddress, Service], None]
-    ended: threading.Event
+    def start(self, address: BusAddress, service: Service) -> None:
+        """Tells the trainer that the other services are starting, and what the plan has set aside for it."""
 
-
-@dataclass
-class _Life:
-    """Of one process, and of those that it replaced."""
-
-    deaths: int = 0
-    restart_at: float | None = None
-    leave_by: float | None = None
-    silence: float | None = None  # counted in our own ticks, from its first heartbeat on
-    up_at_step: int | None = None
-    first_beat_by: float = field(default_factory=lambda: time.monotonic() + _START_SECONDS)
+    def has_ended(self) -> bool:
+        """Whether the run is over."""
 
 
 @dataclass
+class _Health:
+    """What the supervisor knows of one process. Points in time are `time.monotonic()`'s."""
+
+    deaths: int = 0  # of its predecessors, in a row
+    restart_at: float | None = None  # set while it is dead
+    leave_by: float | None = None  # set once it has been told to leave
+    silence: float | None = None  # seconds since its last heartbeat, counted in our own ticks; None before its first
+    up_at_step: int | None = None  # the run's furthest step when it came up
+    first_beat_by: float = field(default_factory=lambda: time.monotonic() + _FIRST_BEAT_SECONDS)
+
+
+@dataclass(kw_only=True)
 class Supervisor:
+    """Starts the layout's services on the target, and looks at each process five times a second."""
+
     folder: Path
     address: BusAddress
     children: Children
     target: Machine
     display: Display
-    plan: Callable[[dict[str, int]], list[Service]]  # for these changes to the replicas
-    hang_seconds: float
-    restarts: bool
-    outside: Outside | None
+    layout: scaling.Layout
+    fixed_memory: bool  # see `Layout.scale`
+    hang_seconds: float  # without a heartbeat, after which a process is killed
+    may_restart: bool  # or else any death ends the run
+    outside: OutsideTrainer | None
 
     def __post_init__(self) -> None:
-        self._lives = {name: _Life() for name in self.children.running}
-        self._metrics = Follower(self.folder / run_files.METRICS)
+        self._health = {name: _Health() for name in self.children.running}  # so far the private bus, if any
         self._services: dict[str, Service] = {}
-        self._guests: set[str] = set()
-        self._logs: dict[str, Follower] = {}
-        self._beats: dict[str, Heartbeat] = {}
+        self._guests: set[str] = set()  # engines on nodes that are lent to the run
+        self._news = News(self.folder, self.display)
+        self._recent_beats: dict[str, Heartbeat] = {}
         self._announce_at = 0.0
-        self._furthest_step = 0
-        self._deafness: float | None = None  # since any heartbeat at all
+        self._bus_silence: float | None = None  # seconds since any heartbeat of our processes
 
     async def run(self) -> None:
-        """Returns once the trainer has finished."""
+        """Returns once the trainer has finished. Raises InstarError if the run cannot go on."""
         bus = Bus(self.address)
         try:
             await bus.connect()
             await bus.subscribe(bus.subjects.heartbeats("*"), self._hear)
-            self._new_meeting()
-            for service in self.plan({}):
+            self._new_rendezvous()
+            for service in self.layout.services:
                 self._start(service)
-                # A pool tries the agent file before its first heartbeat, so a broken one fails before models load.
-                while service.id == "agent-pool-0" and self._lives[service.id].silence is None:
+                # A pool tries the agent file before its first heartbeat, so a broken file fails before models load.
+                while service.id == "agent-pool-0" and self._health[service.id].silence is None:
                     await self._tick(bus)
             while not await self._tick(bus):
-                self._scale()
+                self._answer_scale_request()
                 self._follow_guests()
         finally:
             status.write_targets(self.folder, self.address.run, [])
             await bus.close()
 
+    async def _tick(self, bus: Bus) -> bool:
+        """Waits a moment, and attends to each process. Returns whether the trainer has finished."""
+        await asyncio.sleep(_TICK_SECONDS)
+        codes = {name: process.poll() for name, process in self.children.running.items()}
+        self._news.show()
+        self._announce_targets()
+        ranks = [name for name in codes if is_trainer(name)]
+        if ranks and all(codes[name] == exit_codes.FINISHED for name in ranks):
+            return True
+        if self.outside and self.outside.has_ended():
+            return True
+
+        self._kill_bus_if_hung()
+        bus_works = bus.connected and self._bus_silence is not None and self._bus_silence < _QUIET_SECONDS
+        for name, health in list(self._health.items()):
+            if health.leave_by:
+                self._see_off(name, health.leave_by)
+            elif health.restart_at:
+                if time.monotonic() > health.restart_at:
+                    self._restart(name, health.deaths)
+            elif name in ranks and codes[name] not in (None, exit_codes.FINISHED):
+                await asyncio.sleep(_RANKS_FOLLOW_SECONDS)  # the rank that died first may not be the first seen
+                self._on_death(ranks)
+                break
+            elif name not in ranks and codes[name] is not None:
+                self._on_death([name])
+            else:
+                self._kill_if_hung(name, health, bus_works)
+        return False
+
+    # Starting
+
     def _start(self, service: Service, deaths: int = 0) -> None:
         if self.outside and service.role == "trainer":
-            self.outside.ready(self.address, service)
+            self.outside.start(self.address, service)
             return
-        self._logs.setdefault(service.id, Follower(self.children.log(service.id)))
-        bus = {"INSTAR_BUS_URL": self.address.url, **self.address.credentials.environment()}
-        self.children.running[service.id] = self.target.start(service, bus | {"INSTAR_RENDEZVOUS": self._meeting})
-        self._services[service.id], self._lives[service.id] = service, _Life(deaths)
+        self._news.follow(service.id, self.children.log(service.id))
+        environment = {
+            "INSTAR_BUS_URL": self.address.url,
+            **self.address.credentials.environment(),
+            "INSTAR_RENDEZVOUS": self._rendezvous,
+        }
+        self.children.running[service.id] = self.target.start(service, environment)
+        self._services[service.id] = service
+        self._health[service.id] = _Health(deaths)
 
     def _restart(self, name: str, deaths: int) -> None:
-        if name == "bus":
-            self._lives[name] = _Life(deaths, up_at_step=self._furthest_step)
+        if name == BUS:  # it sends no heartbeat, so it counts as up at once
+            self._health[name] = _Health(deaths, up_at_step=self._news.furthest_step)
             self.children.restart(name)
             return
         try:
@@ -110,150 +152,175 @@ class Supervisor:
         except InstarError as error:
             self._give_up(name, str(error))
 
-    def _new_meeting(self) -> None:
-        """Ranks meet in a file, since a store would listen publicly. A new name gets past NFS's caches."""
+    def _new_rendezvous(self) -> None:
+        """A trainer's ranks meet in a file, since a TCP store would listen publicly. A new name evades NFS's caches."""
         for old in self.folder.glob("ranks-*.store"):
             old.unlink(missing_ok=True)
-        self._meeting = f"file://{self.folder}/ranks-{secrets.token_hex(4)}.store"
+        self._rendezvous = f"file://{self.folder}/ranks-{secrets.token_hex(4)}.store"
+
+    # Heartbeats and hangs
 
     async def _hear(self, beat: Message, _: str) -> None:
         if not isinstance(beat, Heartbeat):
             return
-        self._beats[beat.id] = beat
-        if beat.id in self._lives and beat.pid == self.children.running[beat.id].pid:
-            life = self._lives[beat.id]
-            # A loop may work on for long after it has closed its run.
-            life.silence = None if (beat.role, beat.state) == ("trainer", "draining") else 0
-            self._deafness = 0.0
-            if life.up_at_step is None and beat.state == "up":
-                life.up_at_step = self._furthest_step
+        self._recent_beats[beat.id] = beat
+        is_ours = beat.id in self._health and beat.pid == self.children.running[beat.id].pid
+        if not is_ours:
+            return
+        self._bus_silence = 0.0
+        health = self._health[beat.id]
+        # A user's loop may work on for long after it has closed its run.
+        has_closed_run = beat.role == "trainer" and beat.state == "draining"
+        health.silence = None if has_closed_run else 0
+        if health.up_at_step is None and beat.state == "up":
+            health.up_at_step = self._news.furthest_step
 
-    async def _tick(self, bus: Bus) -> bool:
-        await asyncio.sleep(_TICK)
-        codes = {name: process.poll() for name, process in self.children.running.items()}
-        self._show_news()
-        self._announce_targets()
-        trainers = [name for name in codes if name.startswith("trainer")]
-        if (trainers and all(codes[name] == 0 for name in trainers)) or (self.outside and self.outside.ended.is_set()):
-            return True
-        hearing = self._watch_bus() and bus.connected
-        for name, life in list(self._lives.items()):
-            process = self.children.running[name]
-            if life.leave_by:
-                if process.poll() is not None:
-                    self._forget(name)
-                elif time.monotonic() > life.leave_by:
-                    process.kill()
-            elif life.restart_at:
-                if time.monotonic() > life.restart_at:
-                    self._restart(name, life.deaths)
-            elif codes[name] and name in trainers:
-                await asyncio.sleep(0.5)  # one rank's death brings on others', and may not be the first to be seen
-                self._on_death(trainers)
-                break
-            elif codes[name] is not None and name not in trainers:
-                self._on_death([name])
-            elif life.silence is not None and (hearing or life.silence < 3):
-                life.silence += _TICK
-                if life.silence > self.hang_seconds:
-                    self.display.say(f"{name} has hung for {self.hang_seconds:g} seconds", "yellow")
-                    process.kill()
-            elif life.silence is None and name not in ("bus", *trainers) and time.monotonic() > life.first_beat_by:
+    def _announce_targets(self) -> None:
+        """Every few seconds, lists the services that were heard in that time, also any that we did not start."""
+        if time.monotonic() <= self._announce_at:
+            return
+        if self._recent_beats:
+            status.write_targets(self.folder, self.address.run, list(self._recent_beats.values()))
+        self._recent_beats = {}
+        self._announce_at = time.monotonic() + _ANNOUNCE_SECONDS
+
+    def _kill_bus_if_hung(self) -> None:
+        """If several services fall silent and no other is heard, the fault is the bus's."""
+        expected = sum(health.silence is not None for health in self._health.values())
+        if self._bus_silence is None or expected <= 1:
+            return
+        self._bus_silence += _TICK_SECONDS
+        if self._bus_silence > self.hang_seconds and BUS in self.children.running:
+            self._bus_silence = None
+            self.children.running[BUS].kill()
+
+    def _kill_if_hung(self, name: str, health: _Health, bus_works: bool) -> None:
+        process = self.children.running[name]
+        if health.silence is None:
+            # The bus never beats, nor does a rank above 0, and a user's loop may take any time to connect.
+            must_beat = name != BUS and not is_trainer(name)
+            if must_beat and time.monotonic() > health.first_beat_by:
                 process.kill()
-        return False
+        elif bus_works or health.silence < _QUIET_SECONDS:  # a longer silence counts only while others are heard
+            health.silence += _TICK_SECONDS
+            if health.silence > self.hang_seconds:
+                self.display.say(f"{name} has hung for {self.hang_seconds:g} seconds", "yellow")
+                process.kill()
 
-    def _watch_bus(self) -> bool:
-        """Returns whether anyone is heard. If nobody is, it is the bus that is away."""
-        beating = sum(life.silence is not None for life in self._lives.values())
-        if self._deafness is not None and beating > 1:
-            self._deafness += _TICK
-            if self._deafness > self.hang_seconds and "bus" in self.children.running:
-                self._deafness = None
-                self.children.running["bus"].kill()
-        return self._deafness is not None and self._deafness < 3
+    # Deaths
 
     def _on_death(self, names: list[str]) -> None:
-        """Several names are a trainer's ranks, which live and die together."""
-        ended = {name: code for name in names if (code := self.children.running[name].poll()) is not None}
-        name = min(ended, key=lambda n: (ended[n] >= 0, not logs.has_error(self.children.log(n)), ended[n] == 0))
-        code, log, life = ended[name], self.children.log(name), self._lives[names[0]]
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "stopped"
-        deaths = 1 if life.up_at_step is not None and self._furthest_step > life.up_at_step else life.deaths + 1
-        full = shutil.disk_usage(self.folder).free < 2**20
-        # An error that it could put into words would only come again, as would a bug before the first step.
-        hopeless = code == 1 and (logs.has_error(log) or (name.startswith("trainer") and not self._furthest_step))
-        if full or hopeless or not self.restarts or deaths > MAX_RESTARTS:
-            times = f" {deaths} times in a row" if deaths > MAX_RESTARTS else ""
-            disk = f"\nThe disk of {self.folder} is full." if full else ""
-            problem = f"{name} {how}{times}{logs.cause(log) if code > 0 else ''}{disk}\nIts log is {log}"
-            if full:
-                raise InstarError(problem)
-            self._give_up(name, problem)
+        """Schedules a restart, or gives up. Several names are a trainer's ranks, which live and die together."""
+        codes = {name: code for name in names if (code := self.children.running[name].poll()) is not None}
+        name = restarts.likeliest_cause(codes)
+        code = codes[name]
+        deaths = self._deaths_in_a_row(self._health[names[0]])
+
+        if shutil.disk_usage(self.folder).free < _FULL_DISK_BYTES:
+            raise InstarError(self._describe_death(name, code, deaths, disk_is_full=True))
+        is_hopeless = restarts.would_fail_again(code, is_trainer(name), has_made_a_step=self._news.furthest_step > 0)
+        if is_hopeless or not self.may_restart or deaths > restarts.MAX_RESTARTS:
+            self._give_up(name, self._describe_death(name, code, deaths))
             return
-        pause = 0.25 * 2 ** (deaths - 1)
-        self.display.say(f"{name} {how}, and starts again in {pause:g} s. Its log is {log}", "yellow")
+
+        pause = restarts.pause_seconds(deaths)
+        log = self.children.log(name)
+        self.display.say(f"{name} {_how_it_ended(code)}, and starts again in {pause:g} s. Its log is {log}", "yellow")
         self.children.stop(names, grace=0)
-        if name.startswith("trainer"):
-            self._new_meeting()
+        if is_trainer(name):
+            self._new_rendezvous()
         for each in names:
-            self._lives[each] = _Life(deaths, restart_at=time.monotonic() + pause)
+            self._health[each] = _Health(deaths, restart_at=time.monotonic() + pause)
+
+    def _deaths_in_a_row(self, health: _Health) -> int:
+        """The count starts anew if the run made a step while the process was up."""
+        was_useful = health.up_at_step is not None and self._news.furthest_step > health.up_at_step
+        return 1 if was_useful else health.deaths + 1
+
+    def _describe_death(self, name: str, code: int, deaths: int, disk_is_full: bool = False) -> str:
+        log = self.children.log(name)
+        text = f"{name} {_how_it_ended(code)}"
+        if deaths > restarts.MAX_RESTARTS:
+            text += f" {deaths} times in a row"
+        if code > 0:
+            text += logs.cause(log)
+        if disk_is_full:
+            text += f"\nThe disk of {self.folder} is full."
+        return f"{text}\nIts log is {log}"
 
     def _give_up(self, name: str, problem: str) -> None:
-        """The run ends, unless another replica does the same job."""
-        kinds = {other: (service.role, service.job) for other, service in self._services.items()}
-        siblings = [self._lives[other] for other in kinds if other != name and kinds[other] == kinds.get(name)]
-        covered = any(life.up_at_step is not None and not life.leave_by for life in siblings)
-        if name.startswith("trainer") or not self.restarts or not (covered or name in self._guests):
+        """Ends the run with the problem, unless the run can do without this process."""
+        is_dispensable = not is_trainer(name) and (name in self._guests or self._has_working_replica(name))
+        if not (self.may_restart and is_dispensable):
             raise InstarError(problem)
         self.display.say(f"{problem}\nThe run goes on without it.", "yellow")
         self._forget(name)
 
+    def _has_working_replica(self, name: str) -> bool:
+        """Whether another service with the same role and job is up, and stays."""
+        if name == BUS:
+            return False
+        service = self._services[name]
+        for other in self._services.values():
+            is_replica = other.id != name and other.role == service.role and other.job == service.job
+            health = self._health[other.id]
+            if is_replica and health.up_at_step is not None and not health.leave_by:
+                return True
+        return False
+
     def _forget(self, name: str) -> None:
         self.target.free(self._services.pop(name))
-        del self._lives[name], self.children.running[name], self._logs[name]
+        self._news.unfollow(name)
+        del self._health[name]
+        del self.children.running[name]
 
-    def _dismiss(self, name: str) -> None:
-        self._lives[name].leave_by = time.monotonic() + DRAIN_SECONDS + 5
-        self.children.running[name].terminate()
+    # Scaling
+
+    def _answer_scale_request(self) -> None:
+        if any(health.leave_by for health in self._health.values()):  # a newcomer could take a leaver's id or GPU
+            return
+        counts = scaling.read_request(self.folder)
+        if counts is None:
+            return
+        try:
+            self.layout.scale(counts, self.fixed_memory)
+            self._follow_layout()
+        except InstarError as error:
+            scaling.answer_request(self.folder, str(error))
+        else:
+            scaling.answer_request(self.folder, None)
+
+    def _follow_layout(self) -> None:
+        wanted = {service.id: service for service in self.layout.services if service.role != "trainer"}
+        for name in self._health.keys() - wanted.keys() - self._guests:
+            if name != BUS and not is_trainer(name):
+                self._dismiss(name)
+        for name in wanted.keys() - self._health.keys():
+            self._start(wanted[name])
 
     def _follow_guests(self) -> None:
         present = {service.id: service for service in self.target.guests()}
         for name in sorted(present.keys() - self._guests):
             self.display.say(f"{name} joins")
             self._start(present[name])
-        for name in sorted((self._guests - present.keys()) & self._lives.keys()):
-            self.display.say(f"{name} leaves")
-            self._dismiss(name)
+        for name in sorted(self._guests - present.keys()):
+            if name in self._health:  # or we have given up on it
+                self.display.say(f"{name} leaves")
+                self._dismiss(name)
         self._guests = set(present)
 
-    def _scale(self) -> None:
-        if any(life.leave_by for life in self._lives.values()):  # a new one could take a leaver's id or GPU
-            return
-        with status.scale_request(self.folder) as counts:
-            if counts is None:
-                return
-            wanted = {service.id: service for service in self.plan(counts) if service.role != "trainer"}
-            for name in self._lives.keys() - wanted.keys() - self._guests:
-                if name != "bus" and not name.startswith("trainer"):
-                    self._dismiss(name)
-            for name in wanted.keys() - self._lives.keys():
-                self._start(wanted[name])
+    def _dismiss(self, name: str) -> None:
+        """Tells a service to finish its work and end."""
+        self._health[name].leave_by = time.monotonic() + _LEAVE_SECONDS
+        self.children.running[name].terminate()
 
-    def _announce_targets(self) -> None:
-        """Every few seconds, for those that were heard in them: also services that we did not start."""
-        if time.monotonic() > self._announce_at:
-            if self._beats:
-                status.write_targets(self.folder, self.address.run, list(self._beats.values()))
-            self._beats, self._announce_at = {}, time.monotonic() + _ANNOUNCE_SECONDS
+    def _see_off(self, name: str, leave_by: float) -> None:
+        process = self.children.running[name]
+        if process.poll() is not None:
+            self._forget(name)
+        elif time.monotonic() > leave_by:
+            process.kill()
 
-    def _show_news(self) -> None:
-        for text in self._metrics.read():
-            try:
-                line = json.loads(text)
-                self._furthest_step = max(self._furthest_step, line["step"])
-            except (ValueError, TypeError):  # read across the cut that a resuming trainer makes
-                continue
-            self.display.show_metrics(line)
-        for name, log in self._logs.items():
-            for warning in logs.warnings(log.read()):
-                self.display.say(f"warning from {name}: {warning}", "yellow")
+
+def _how_it_ended(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else "stopped"

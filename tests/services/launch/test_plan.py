@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from instar import InstarError
 from instar_services.config import load_config
 from instar_services.launch.helm import helm_values
-from instar_services.launch.launcher import _planner
 from instar_services.launch.machine import Machine, compute_environment
 from instar_services.launch.plan import Node, lent_engines, most_engines, plan_services, this_node, vllm_memory_share
+from instar_services.launch.scaling import Layout
 
 ROOT = Path(__file__).parents[3]
 
@@ -63,14 +63,16 @@ def test_scaling_gives_no_gpu_twice_and_moves_no_running_engine(counts, width):
     machine = Machine()
     machine.nodes = [Node(16, 8)]
     config = config_of("frozen.model=teacher", f"frozen.tensor_parallel={width}")
-    plan, seats = _planner(config, "train", machine, fixed_memory=True), {}
+    layout = Layout(config, "train", machine)
+    seats = {}
     for engines, frozen in [(2, 1), (2, 2), *counts]:
         if 1 + engines + width * frozen > 8:
             with pytest.raises(InstarError, match="does not fit"):
-                plan({"engine": engines, "frozen": frozen})
+                layout.scale({"engine": engines, "frozen": frozen}, fixed_memory=True)
             continue
+        layout.scale({"engine": engines, "frozen": frozen}, fixed_memory=True)
         # As the supervisor does, it starts only the services that are new.
-        seats = {s.id: seats.get(s.id, s.gpus) for s in plan({"engine": engines, "frozen": frozen})}
+        seats = {s.id: seats.get(s.id, s.gpus) for s in layout.services}
         gpus = [gpu for taken in seats.values() for gpu in taken]
         assert len(set(gpus)) == len(gpus) == 1 + engines + width * frozen
 

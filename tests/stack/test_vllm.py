@@ -14,7 +14,8 @@ from vllm.outputs import CompletionOutput, RequestOutput, WeightVersionSpan
 from engine_contract import PROMPT, EngineContract, complete, gaps, push, request, served_model
 from instar import InstarError
 from instar.engines.vllm import engine as vllm_engine
-from instar.engines.vllm.engine import VllmEngine, engine_arguments
+from instar.engines.vllm.arguments import engine_arguments
+from instar.engines.vllm.engine import VllmEngine
 from instar_protocol.messages import PushPlan, VersionReady
 from replay import plain_routes
 from tiny import picture, saved, tiny_model, tiny_tokenizer, tiny_vision_model

@@ -13,8 +13,8 @@ from vllm.distributed.parallel_state import destroy_distributed_environment, des
 from vllm.model_executor.model_loader import get_model
 from vllm.platforms import current_platform
 
-from instar.engines.vllm import engine as vllm_engine
-from instar.engines.vllm.engine import VllmEngine, engine_arguments
+from instar.engines.vllm.arguments import engine_arguments
+from instar.engines.vllm.engine import VllmEngine
 from instar.engines.vllm.reload import Reloader
 from instar.engines.vllm.worker import WorkerExtension
 from instar.models.loading import blank_model
@@ -44,7 +44,7 @@ class InspectableEngine(VllmEngine):
 @contextlib.contextmanager
 def inspectable_engine(folder, monkeypatch, worker=InspectableWorker, **settings):
     """A real engine in bfloat16, whose worker has this class."""
-    monkeypatch.setattr(vllm_engine, "WORKER", f"{worker.__module__}.{worker.__name__}")
+    monkeypatch.setattr("instar.engines.vllm.arguments.WORKER", f"{worker.__module__}.{worker.__name__}")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # the worker lives in the core's process, as on one GPU
     engine = InspectableEngine(folder, dtype="bfloat16", max_length=512, arguments=ARGUMENTS, **settings)

@@ -48,7 +48,7 @@ def loadable(model: Any, dtype: torch.dtype) -> Iterator[None]:
 
 
 def loaded_parameters(model: Any) -> set[str]:
-    """The names of those that a loader fills, and not those that vLLM derives from them afterwards."""
+    """Returns the names of the parameters that a loader fills, without those that vLLM derives afterwards."""
     return {
         f"{prefix}.{name}".lstrip(".")
         for prefix, module in model.named_modules()
@@ -63,7 +63,7 @@ def _as_built(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _loaders_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    """With the class and attributes that the loader expects. Most can share the memory of the one in use."""
+    """Returns parameters with the class and attributes that the loader expects. Most share the kernels' memory."""
     parameters = {}
     for name, blank in _as_built(module).items():
         if (in_use := module._parameters.get(name)) is None:
@@ -93,4 +93,5 @@ def _process(module: Any) -> None:
 def _packed_copies(model: Any) -> dict[str, Any]:
     """On a CPU, each linear layer is a function that hides a packed copy of its weight."""
     functions = {f"{name}.weight": getattr(module, "cpu_linear", None) for name, module in model.named_modules()}
-    return {name: f for name, f in functions.items() if f is not None and f is not torch.nn.functional.linear}
+    plain = (None, torch.nn.functional.linear)
+    return {name: function for name, function in functions.items() if function not in plain}

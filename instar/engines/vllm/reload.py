@@ -60,7 +60,7 @@ class Reloader:
 
     @torch.no_grad()
     def load(self, tensors: NamedTensors) -> None:
-        """Raises WrongWeights, with the tensor's name, unless the model then holds exactly these."""
+        """Loads a push. Raises WrongWeights, naming the tensor, unless the model then has exactly these values."""
         read_back = ReadBack()
         missing = set(self._copies)
         with loadable(self._model, self._config.model_config.dtype):
@@ -81,6 +81,7 @@ class Reloader:
             read_back.verify()
 
     def _trace_a_push(self, tensors: list[TensorSpec]) -> Counter[str]:
+        """Loads noise and records where it goes. Returns how many of each tensor's values this rank uses."""
         with loadable(self._model, self._config.model_config.dtype):
             targets = self._tensors()
             with LoadTrace(targets) as trace:
@@ -98,29 +99,37 @@ class Reloader:
         return used
 
     def _sort_writes(self, writes: list[Write], tensors: list[TensorSpec], targets: dict[str, torch.Tensor]) -> None:
-        """A copy counts as one only if its values are still there, since a loader may go on to convert them."""
+        """Sorts the writes into copies and computed values.
+
+        A write counts as a copy only if its values are still there, since a loader may go on to convert them.
+        """
         candidates = defaultdict(list)
         for write in writes:
             candidates[write.origin.name if write.origin else None].append(write)
         self._computed = candidates[None]
         for name, tensor in self._noise(tensors):
             for write in candidates[name]:
-                _expect(read_back := ReadBack(), [write], tensor, targets)
-                (self._copies[name] if all(read_back.matches()) else self._computed).append(write)
+                read_back = ReadBack()
+                _expect(read_back, [write], tensor, targets)
+                if all(read_back.matches()):
+                    self._copies[name].append(write)
+                else:
+                    self._computed.append(write)
         self._computed = [write for write in self._computed if targets[write.target].is_floating_point()]
 
     def _noise(self, tensors: list[TensorSpec]) -> NamedTensors:
-        """The same values at each call."""
+        """Yields these tensors with random values, the same at each call."""
         generator = torch.Generator(self._device).manual_seed(0)
         for spec in tensors:
             values = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=self._device)
-            yield (
-                spec.name,
-                values.uniform_(-1, 1, generator=generator) if values.is_floating_point() else values.zero_(),
-            )
+            if values.is_floating_point():
+                values.uniform_(-1, 1, generator=generator)
+            else:
+                values.zero_()
+            yield spec.name, values
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        """Tied ones appear under each of their names, so that a tie which breaks shows."""
+        """Returns all parameters and buffers. Tied tensors appear under each name, so that a broken tie shows."""
         named = (*self._model.named_parameters(remove_duplicate=False), *self._model.named_buffers())
         return {name: tensor.data for name, tensor in named if tensor.numel() and not tensor.is_meta}
 
@@ -129,10 +138,12 @@ class Reloader:
 
 
 def _expect(read_back: ReadBack, copies: list[Write], pushed: torch.Tensor, targets: dict[str, torch.Tensor]) -> None:
+    """Tells `read_back` what each place should hold that the loader copies a part of `pushed` to."""
     seen = set()
     for write in copies:
         assert write.origin is not None
         target = write.view.cut(targets[write.target])
-        if (place := (target.data_ptr(), write.view)) not in seen:  # tied tensors are read once
+        place = (target.data_ptr(), write.view)
+        if place not in seen:  # tied tensors are read once
             seen.add(place)
             read_back.expect(f"{write.origin.name} (in {write.target})", write.origin.cut(pushed), target)

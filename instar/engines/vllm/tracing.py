@@ -24,11 +24,11 @@ class View:
 
     @classmethod
     def of(cls, view: torch.Tensor, base_offset: int = 0) -> "View":
-        """`base_offset` is where that tensor starts in their storage."""
+        """Describes `view`. `base_offset` is where the tensor that it was cut from starts in their storage."""
         return cls(tuple(view.shape), view.stride(), int(view.storage_offset()) - base_offset)
 
     def cut(self, base: torch.Tensor) -> torch.Tensor:
-        """The same view of another tensor that is laid out like the first."""
+        """Returns the same view of another tensor that has the same layout."""
         return base.detach().as_strided(self.shape, self.strides, int(base.storage_offset()) + self.offset)
 
 
@@ -40,11 +40,11 @@ class Origin:
     views: tuple[View, ...] = ()
 
     def then(self, view: torch.Tensor) -> "Origin":
-        """The part of this part that `view` covers."""
+        """Returns the smaller part that `view` covers within this part."""
         return Origin(self.name, (*self.views, View.of(view)))
 
     def cut(self, pushed: torch.Tensor) -> torch.Tensor:
-        """This part of a tensor that has just been pushed."""
+        """Returns this part of a tensor that has just been pushed."""
         for view in self.views:
             pushed = view.cut(pushed.contiguous())
         return pushed
@@ -72,7 +72,7 @@ class LoadTrace(TorchDispatchMode):
             self._targets.setdefault(tensor.untyped_storage(), {})[name] = tensor
 
     def watch(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Passes them on. Each must be contiguous and have a storage to itself."""
+        """Yields the tensors, and follows them from now on. Each must be contiguous and have a storage to itself."""
         for name, tensor in tensors:
             self._origins[tensor.untyped_storage()] = Origin(name)
             yield name, tensor

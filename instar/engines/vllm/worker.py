@@ -26,44 +26,53 @@ _LAYER_WEIGHT = re.compile(r"(.*?\.\d+)\..*(weight|bias)")
 
 
 class WorkerExtension:
-    """Arguments come as msgpack. Errors go back as text, since vLLM's executor can lose step after an exception."""
+    """The methods that `VllmEngine` calls on each worker. `self` is vLLM's worker.
+
+    Arguments come as msgpack. Errors go back as text, since vLLM's executor can lose step after an exception.
+    """
 
     def instar_start(self: Any, host: str, encoded_tensors: bytes, required: list[str]) -> str | None:
-        """Rehearses a push of these tensors. Some rank must use each of the `required` ones."""
+        """Rehearses a push of these tensors, and returns any error. Some rank must use each `required` tensor."""
         self.instar_pushes = _Pushes(self, host)
         tensors = msgspec.msgpack.decode(encoded_tensors, type=list[TensorSpec])
-        return _problem(self, lambda: self.instar_pushes.rehearse(tensors, required))
+        return _error_of(self, self.instar_pushes.rehearse, tensors, required)
 
     def instar_stage(self: Any, encoded_plan: bytes, first_rank: int, staging: Staging) -> None:
         """Starts to receive a push beside the model."""
         self.instar_pushes.stage(msgspec.msgpack.decode(encoded_plan, type=PushPlan), first_rank, staging)
 
     def instar_staged(self: Any) -> bool | str | None:
-        """None until that has ended, and then whether there was room, or its error."""
+        """Returns None while staging goes on. Then it returns whether there was room, or the error as text."""
         staging: Any = self.instar_pushes.staging
         if not staging.done():
             return None
-        return describe_push_failure(error) if (error := staging.exception()) else staging.result()
+        if error := staging.exception():
+            return describe_push_failure(error)
+        return staging.result()
 
     def instar_load_weights(self: Any, encoded_plan: bytes, first_rank: int) -> str | None:
-        """Every rank receives every tensor, and vLLM's loaders keep that rank's share."""
+        """Loads a push and returns any error. Each rank receives all tensors, and vLLM's loaders keep its share."""
         plan = msgspec.msgpack.decode(encoded_plan, type=PushPlan)
-        return _problem(self, lambda: self.instar_pushes.load(plan, first_rank))
+        return _error_of(self, self.instar_pushes.load, plan, first_rank)
 
 
-def _problem(worker: Any, work: Callable[[], None]) -> str | None:
+def _error_of(worker: Any, work: Callable[..., None], *args: Any) -> str | None:
+    """Runs `work` under the worker's vLLM config, and returns its error as text if it fails."""
     try:
         with set_current_vllm_config(worker.vllm_config):
-            work()
+            work(*args)
     except Exception as error:
-        if worker.vllm_config.parallel_config.data_parallel_index:  # vLLM passes on only the first one's result
+        if worker.vllm_config.parallel_config.data_parallel_index:  # vLLM passes on only the first replica's result
             raise
         return describe_push_failure(error)
     return None
 
 
 def _in_used_layers(names: list[str], used: list[str]) -> list[str]:
-    """vLLM may leave out a whole layer of a vision tower, but no weight of a layer that it keeps."""
+    """Returns the weights and biases among `names` that share a numbered layer with a `used` tensor.
+
+    vLLM may leave out a whole layer of a vision tower, but no weight of a layer that it keeps.
+    """
     layer_of = {name: match[1] for name in names if (match := _LAYER_WEIGHT.fullmatch(name))}
     used_layers = {layer_of.get(name) for name in used}
     return [name for name, layer in layer_of.items() if layer in used_layers]
@@ -84,6 +93,7 @@ class _Pushes:
         self._thread = ThreadPoolExecutor(1, "staging")  # vLLM runs no step during a call
 
     def rehearse(self, tensors: list[TensorSpec], required: list[str]) -> None:
+        """Raises WrongWeights unless the ranks together use every value of each `required` tensor."""
         if self._config.model_config.quantization:
             return
         used = Counter[str]()
@@ -102,12 +112,15 @@ class _Pushes:
             raise WrongWeights(f"vLLM's loader would ignore all or part of {some_of(unused)}")
 
     def stage(self, plan: PushPlan, first_rank: int, staging: Staging) -> None:
+        """Starts to receive a push on a thread of its own. `self.staging` gets the outcome."""
         rank = first_rank + self._rank
         self.staging = self._thread.submit(self._receiver.stage, plan, rank, staging, self._spare_gpu_bytes())
 
     def load(self, plan: PushPlan, first_rank: int) -> None:
-        staging, self.staging = self.staging, None
-        if staging:  # it is still at work if another rank had no room
+        """Writes a push into the model, and leaves this rank's receipt."""
+        staging = self.staging
+        self.staging = None
+        if staging:  # this rank is still receiving if another rank had no room
             staging.result()
         write = self._load_quantized if self._config.model_config.quantization else self._load_proved
         self._receiver.load(plan, first_rank + self._rank, write)
@@ -116,14 +129,14 @@ class _Pushes:
         self._reloader.load(whole_tensors(pieces))
 
     def _load_quantized(self, pieces: Pieces) -> None:
-        """By vLLM's own reload, which quantizes each layer as it arrives. No pushed bits are left to read back."""
+        """Uses vLLM's own reload, which quantizes each layer as it arrives. No pushed bits are left to read back."""
         errors: list[RuntimeError] = []
 
         def tensors() -> Any:
             try:
                 yield from whole_tensors(pieces)
             except RuntimeError as error:
-                # vLLM must finish its reload, or its layers would count this one's tensors towards the next.
+                # vLLM must finish its reload, or its layers would count this push's tensors towards the next.
                 errors.append(error)
 
         reload_weights(self._config, self._model, tensors(), weights_path=None, is_checkpoint_format=True)
@@ -131,7 +144,7 @@ class _Pushes:
             raise errors[0]
 
     def _spare_gpu_bytes(self) -> int:
-        """Memory inside vLLM's share may be free now, and needed by its next large batch."""
+        """Returns the room for a staged copy. Free memory inside vLLM's share does not count: a batch may need it."""
         if self._device.type != "cuda":
             return 0
         total = torch.cuda.get_device_properties(self._device).total_memory

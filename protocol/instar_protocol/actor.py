@@ -73,6 +73,7 @@ class Actor:
         roster: The live services of the watched roles.
         registry: The Prometheus metrics that /metrics serves.
         state: "starting" until `start` returns, then "up", and "draining" after `stop`.
+        problem: Why the service cannot do its job at the moment, or "". Heartbeats carry it, and /readyz fails.
     """
 
     role: ClassVar[Role]
@@ -85,6 +86,7 @@ class Actor:
         self.roster = Roster()
         self.registry = CollectorRegistry()
         self.state: Literal["starting", "up", "draining"] = "starting"
+        self.problem = ""
         self._mailbox: asyncio.Queue[tuple[Message, str]] = asyncio.Queue(MAILBOX_SIZE)  # with each reply subject
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopping = asyncio.Event()
@@ -119,7 +121,7 @@ class Actor:
 
     def ready(self) -> bool:
         """Returns whether the service can take work, for /readyz."""
-        return self.state == "up" and self.bus.connected
+        return self.state == "up" and self.bus.connected and not self.problem
 
     def engine_state(self) -> EngineState | None:
         """Returns what an engine adds to its heartbeats."""
@@ -166,6 +168,7 @@ class Actor:
             metrics_url=self._metrics_url,
             state=self.state,
             engine=self.engine_state(),
+            problem=self.problem,
         )
         if self.bus.connected:
             await self.bus.publish(self.bus.subjects.heartbeats(self.role), heartbeat)

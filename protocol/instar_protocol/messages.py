@@ -35,7 +35,7 @@ Purpose = Literal["train", "eval"]
 Finish = Literal["stop_token", "stop_string", "length"]  # why a reply ended
 Staging = Literal["auto", "host", "none"]  # where an engine receives a push while it goes on sampling
 StopReason = Literal["done", "truncated", "max_turns", "max_length"]  # why an episode ended
-FailReason = Literal["agent_error", "engine_error", "timeout", "bad_reward", "prompt_too_long", "worker_lost"]
+FailReason = Literal["agent_error", "engine_error", "timeout", "bad_reward", "prompt_too_long", "worker_lost", "limit"]
 
 # These limits are checked when a message is decoded, not when it is made.
 Count = Annotated[int, Meta(ge=0)]
@@ -209,6 +209,7 @@ class Episode(Struct):
         segments: The episode's tokens.
         turns: The replies that train, in order of time.
         info: Whatever the agent put in `Result.info`.
+        scored: False if a limit ended the episode before its agent gave a reward. `agent.limit_reward` then gave it.
     """
 
     episode_id: str
@@ -218,6 +219,7 @@ class Episode(Struct):
     segments: list[Segment]
     turns: list[Turn]
     info: dict[str, Any] = {}
+    scored: bool = True
 
     def __post_init__(self) -> None:
         lengths = {index: len(segment.token_ids) for index, segment in enumerate(self.segments)}
@@ -536,6 +538,7 @@ class Heartbeat(Message):
         metrics_url: Where Prometheus can scrape it.
         state: Only a service that is "up" takes new work.
         engine: The state of an engine that has loaded its model. None from any other service.
+        problem: Why the service cannot do its job, if it knows that it cannot.
     """
 
     role: Role
@@ -546,6 +549,7 @@ class Heartbeat(Message):
     metrics_url: str
     state: Literal["starting", "up", "draining"]
     engine: EngineState | None = None
+    problem: str = ""
 
 
 # What any service may send

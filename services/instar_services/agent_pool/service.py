@@ -13,6 +13,7 @@ from instar_protocol.bus import ACK_WAIT, Delivery
 from instar_protocol.errors import MalformedMessage
 from instar_protocol.generation import Dispatcher
 from instar_protocol.messages import Episode, FailedEpisode, FailReason, Group, Message, StopReason, Task
+from instar_services.agent_pool.limits import apply_limit_reward
 from instar_services.agent_pool.loading import check_agent_files, load_kit
 from instar_services.agent_pool.worker import work_as_process
 from instar_services.agent_pool.workers import Process, StartWorker, Workers
@@ -33,6 +34,7 @@ class AgentPool(Actor):
     def __init__(self, placement: Placement, start_worker: StartWorker, settings: AgentConfig) -> None:
         super().__init__(placement)
         self._concurrency = settings.concurrency
+        self._limit_reward = settings.limit_reward
         self._routers = Dispatcher(self, "router")
         self._workers = Workers(
             self,
@@ -85,7 +87,7 @@ class AgentPool(Actor):
         renewal = self.spawn(self._keep_task(delivery))
         try:
             outcomes = await asyncio.gather(*(self._run_episode(task, index) for index in range(task.samples)))
-            await self._publish_group(task, outcomes)
+            await self._publish_group(task, apply_limit_reward(outcomes, self._limit_reward))
             await delivery.ack()
         except asyncio.CancelledError:
             await delivery.give_back()  # another pool can start on the task at once

@@ -58,6 +58,9 @@ class AgentConfig(Struct):
     path: Text | None = None  # the agent's Python file; distillation needs none
     timeout: AboveZero = 600.0  # seconds for an episode, with its waits in an engine's queue
     max_turns: Positive = 32  # the most replies in an episode
+    # The reward of a chat episode that a limit ends before the agent gives one. "lowest" is the lower of 0 and its
+    # group's lowest reward, and "drop" leaves the episode out.
+    limit_reward: float | Literal["lowest", "drop"] = "lowest"
     concurrency: Positive = 512  # a pool takes no new task while it has so many episodes
     replicas: Positive = 1  # agent pools
     workers: Positive = 1  # processes in each pool
@@ -258,6 +261,7 @@ class TrainConfig(Struct):
     reference_check: bool = True  # at the start, check engine and trainer against plain Transformers
     checkpoint_every: Count = 50  # steps between checkpoints, and the last step gets one too; 0 writes none
     keep_checkpoints: Positive = 2  # older checkpoints are deleted
+    stall_timeout: NotNegative = 1800.0  # seconds that the loop may stand still before the trainer restarts; 0 is never
 
     # Processes and memory.
     ranks: Positive = 1  # trainer processes, one for each GPU

@@ -1,52 +1,146 @@
 """Warnings about a run that goes on, but loses episodes or learns nothing."""
 
 import logging
-from collections import Counter
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 from instar.batch import Batch
-from instar_protocol.messages import Group
+from instar.records.terminal import printable
+from instar_protocol.messages import Episode, FailedEpisode, Group
 
 log = logging.getLogger("instar.run")
 
 MAX_GATED_FRACTION = 0.5  # of a step's sequences, before a warning
 _MAX_FLAT_STEPS = 3  # in a row with equal rewards in every group, before a warning
+_MAX_FAILED_FRACTION = 0.2  # of a step's or an evaluation's episodes, before a warning
+_MAX_ERRORS_SHOWN = 32
+_MAX_WORDINGS = 3  # shown of one type of error from one place, whose text may quote another reply each time
+# A source is named after so many of its groups in a row. On hard prompts a filter drops many, and that is no fault.
+_MAX_FAILED_GROUPS = 3
+_MAX_DROPPED_GROUPS = 64
+_BIAS_REMINDER_STEPS = 50
+
+_TRACEBACK_FRAME = re.compile(r'^ *File ".*", line \d+.*\n(?: {4}.*\n)*', re.MULTILINE)
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
+
+
+@dataclass
+class _Source:
+    """What became of the training groups of one named source of prompts."""
+
+    trained: int = 0
+    dropped_in_a_row: int = 0
+    failed_in_a_row: int = 0
+    was_named: bool = False  # by a warning, since its last group that trained
 
 
 class Alerts:
     """Logs the warnings, and remembers enough not to repeat itself."""
 
     def __init__(self) -> None:
-        self._failure_reasons_seen: set[str] = set()
+        self._wordings_by_place = defaultdict[str, set[str]](set)
+        self._errors_shown = 0
+        self._sources = defaultdict[str, _Source](_Source)
+        self._has_seen_unscored = False
+        self._next_bias_step = 0
         self._flat_steps = 0
 
-    def warn_of_failures(self, groups: list[Group]) -> None:
-        """Warns of failed episodes, once for each reason. The metrics count the rest."""
-        reasons = {failure.reason for group in groups for failure in group.failed}
-        if reasons - self._failure_reasons_seen:
-            log.warning("episodes failed and are left out: %s", describe_failures(groups))
-            self._failure_reasons_seen |= reasons
+    def note_group(self, group: Group) -> None:
+        """Shows each error that is new, as soon as its group arrives. The metrics count the repeats."""
+        for failure in group.failed:
+            if failure.reason != "limit" and self._is_new(failure):  # the user has asked to drop those at a limit
+                self._show(failure, group.prompt.source)
+        unscored = [episode for episode in group.episodes if not episode.scored]
+        if unscored and not self._has_seen_unscored:
+            self._has_seen_unscored = True
+            _warn_of_unscored(unscored[0])
+
+    def note_selection(self, group: Group, is_taken: bool) -> None:
+        """Names a source whose groups keep failing or being filtered out, since the others fill its place unseen."""
+        name = group.prompt.source
+        if not name:
+            return
+        source = self._sources[name]
+        if is_taken:
+            self._sources[name] = _Source(trained=source.trained + 1)
+            return
+        source.dropped_in_a_row += 1
+        source.failed_in_a_row = 0 if group.episodes else source.failed_in_a_row + 1
+        if source.was_named:
+            return
+        if source.failed_in_a_row >= _MAX_FAILED_GROUPS:
+            cause = f"every episode of its last {source.failed_in_a_row} groups failed: {describe_failures([group])}"
+        elif source.dropped_in_a_row >= _MAX_DROPPED_GROUPS:
+            cause = f"the filter has left none of its last {source.dropped_in_a_row} groups"
+        else:
+            return
+        source.was_named = True
+        _warn(f"the source {name!r} trains nothing: {cause}")
+
+    def warn_of_untrained_sources(self) -> None:
+        """At the end of a run, names each source that gave groups, none of which trained."""
+        for name, source in self._sources.items():
+            if not source.trained:
+                _warn(f"the source {name!r} has trained nothing: its {source.dropped_in_a_row} groups were left out")
+
+    def warn_of_biased_step(self, step: int, groups: list[Group]) -> None:
+        """Warns if so many of a step's episodes failed that its reward and gradient misrepresent the policy."""
+        share = _high_failed_share(groups)
+        if share and step >= self._next_bias_step:
+            self._next_bias_step = step + _BIAS_REMINDER_STEPS
+            _warn(
+                f"step {step}: {share}. The reward and the gradient come from the others alone, so both are biased "
+                "if failing depends on the reply. To train against such replies, catch the error and give a low reward."
+            )
+
+    def warn_of_biased_evaluation(self, step: int, groups: list[Group]) -> None:
+        """Warns if so many of an evaluation's episodes failed that its reward misrepresents the policy."""
+        if share := _high_failed_share(groups):
+            _warn(f"eval at step {step}: {share}. Its reward comes from the others alone, and may be biased.")
+        scored_sources = {group.prompt.source for group in groups if group.episodes}
+        for name in sorted({group.prompt.source for group in groups} - scored_sources):
+            _warn(f"eval at step {step}: the source {name!r} is missing, since all its episodes failed")
 
     def warn_of_lost_signal(self, batch: Batch, gated_fraction: float, scored_tokens: int) -> None:
         """Warns if a finished step's tokens were mostly gated, could not train, or had nothing to teach."""
         if gated_fraction > MAX_GATED_FRACTION:
-            log.warning(
+            _warn(
                 f"step {batch.step}: the gate rejected {gated_fraction:.0%} of the sequences. The policy "
                 "moves too far between sampling and training: lower the learning rate, or run less far ahead."
             )
 
         has_trainable_tokens = any(batch.trainable(segment).any() for _, segment in batch.segments())
         if batch.groups and not has_trainable_tokens:
-            log.warning("step %d: no token can train, since all are greedy or older than max_lag", batch.step)
+            _warn(f"step {batch.step}: no token can train, since all are greedy or older than max_lag")
 
         is_flat = not scored_tokens and all(_has_equal_rewards(group) for group in batch.groups)
         self._flat_steps = self._flat_steps + 1 if is_flat else 0
         if self._flat_steps == _MAX_FLAT_STEPS:
             has_labels = any(group.prompt.label is not None for group in batch.groups)
             hint = "" if has_labels else " The prompts have no labels."
-            log.warning(
+            _warn(
                 f"step {batch.step}: for {_MAX_FLAT_STEPS} steps all samples of a prompt got the same reward, so "
                 f"comparing them teaches nothing.{hint}"
             )
+
+    def _is_new(self, failure: FailedEpisode) -> bool:
+        """Remembers the failure, and returns whether it differs from all that were shown by more than its numbers."""
+        if self._errors_shown >= _MAX_ERRORS_SHOWN:
+            return False
+        wordings = self._wordings_by_place[_place_of(failure)]
+        wording = _NUMBER.sub("0", failure.error)
+        if wording in wordings or len(wordings) >= _MAX_WORDINGS:
+            return False
+        wordings.add(wording)
+        return True
+
+    def _show(self, failure: FailedEpisode, source: str) -> None:
+        of_source = f" of the source {source!r}" if source else ""
+        _warn(f"an episode{of_source} failed with {failure.reason}, and is left out:\n{failure.error}")
+        self._errors_shown += 1
+        if self._errors_shown == _MAX_ERRORS_SHOWN:
+            _warn(f"that makes {_MAX_ERRORS_SHOWN} different errors. Further ones are only in the agent pools' logs")
 
 
 def describe_failures(groups: list[Group]) -> str:
@@ -56,7 +150,36 @@ def describe_failures(groups: list[Group]) -> str:
     commonest, _ = counts[0]
     example = next(failure for failure in reversed(failures) if failure.reason == commonest)
     summary = ", ".join(f"{count} {reason}" for reason, count in counts)
-    return f"{summary}. For example:\n{example.error}"
+    return f"{summary}. For example:\n{printable(example.error)}"
+
+
+def _warn(text: str) -> None:
+    log.warning(printable(text))
+
+
+def _warn_of_unscored(episode: Episode) -> None:
+    error = episode.info.get("error")
+    _warn(
+        f"an episode ended at a limit ({episode.stop_reason}) before its agent gave a reward. Such episodes train with "
+        f"the reward from agent.limit_reward, here {episode.reward:g}." + (f"\n{error}" if error else "")
+    )
+
+
+def _place_of(failure: FailedEpisode) -> str:
+    """Returns the last frame of the failure's traceback and its exception's type, or else the start of its text."""
+    frames = list(_TRACEBACK_FRAME.finditer(failure.error))
+    if not frames:
+        first_word = failure.error.partition(" ")[0]
+        return f"{failure.reason} {first_word}"
+    exception_type = failure.error[frames[-1].end() :].partition(":")[0]
+    return frames[-1][0] + exception_type
+
+
+def _high_failed_share(groups: list[Group]) -> str:
+    """Returns "F of N episodes failed" if that share is high, and otherwise ""."""
+    failed = sum(failure.reason != "limit" for group in groups for failure in group.failed)
+    total = sum(len(group.episodes) + len(group.failed) for group in groups)
+    return f"{failed} of {total} episodes failed" if failed >= _MAX_FAILED_FRACTION * total else ""
 
 
 def _has_equal_rewards(group: Group) -> bool:

@@ -68,6 +68,7 @@ class BatchStream:
         self._step_started = time.monotonic()
 
         while last_step is None or steps.finished < last_step:
+            self._tasks.require_saved_prompts()
             batches_in_flight = 1 + ahead
             if last_step is not None:  # near the end, ask for no more than the remaining steps can use
                 batches_in_flight = min(batches_in_flight, last_step - steps.finished)
@@ -79,7 +80,7 @@ class BatchStream:
                 self._checkpoints.save()
                 return
 
-            self._alerts.warn_of_failures(selection.taken + selection.dropped)
+            self._alerts.warn_of_biased_step(steps.finished + 1, selection.taken + selection.dropped)
             check_token_identity(selection.taken)
             batch = self._open_step(selection, max_lag)
             yield batch

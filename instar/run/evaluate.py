@@ -47,7 +47,7 @@ class Evaluator:
             raise InstarError("there are no prompts to evaluate")
         if not any(group.episodes for group in groups):
             raise InstarError(f"every episode of the evaluation failed: {describe_failures(groups)}")
-        self._alerts.warn_of_failures(groups)
+        self._alerts.warn_of_biased_evaluation(step, groups)
 
         version = self._publisher.version
         metrics = eval_metrics(groups)

@@ -65,12 +65,13 @@ class Run:
         steps = Steps(self.dir)
         alerts = Alerts()
         publisher = Publisher(actor, coordinator, steps, settings)
-        tasks = Tasks(actor, publisher, settings.seed, settings.timeout)
+        tasks = Tasks(actor, publisher, alerts, settings.seed, settings.timeout)
         checkpoints = Checkpoints(actor, coordinator, steps, publisher, tasks)
 
         self._coordinator = coordinator
         self._actor = actor
         self._steps = steps
+        self._alerts = alerts
         self._publisher = publisher
         self._checkpoints = checkpoints
         self._batches = BatchStream(actor, coordinator, steps, publisher, tasks, checkpoints, alerts)
@@ -219,6 +220,7 @@ class Run:
         try:
             self._batches.finish_step()
             self._checkpoints.save_at_close()
+            self._alerts.warn_of_untrained_sources()
         finally:
             self._actor.shut_down()
 

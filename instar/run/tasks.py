@@ -16,7 +16,7 @@ import msgspec
 from instar.data.mix import Mix
 from instar.data.prompts import as_prompt
 from instar.run.actor import TrainerActor
-from instar.run.alerts import describe_failures
+from instar.run.alerts import Alerts, describe_failures
 from instar.run.publish import Publisher
 from instar.run.settings import RolloutSettings
 from instar_protocol.codec import decode, encode
@@ -61,11 +61,12 @@ class _SavedPlace:
 class Tasks:
     """Sends prompts to the agent pool and collects their groups, on rank 0."""
 
-    def __init__(self, actor: TrainerActor, publisher: Publisher, seed: int, timeout: float) -> None:
+    def __init__(self, actor: TrainerActor, publisher: Publisher, alerts: Alerts, seed: int, timeout: float) -> None:
         self.nonce = secrets.token_hex(3)  # keeps our ids apart from an earlier trainer's
         self.cursor = Cursor()
         self._actor = actor
         self._publisher = publisher
+        self._alerts = alerts
         self._seed = seed
         self._timeout = timeout
         self._task_numbers = itertools.count()
@@ -112,6 +113,11 @@ class Tasks:
             self._to_resend.extend(saved.outstanding)
             self._source = itertools.islice(self._source, saved.cursor.drawn, None)
 
+    def require_saved_prompts(self) -> None:
+        """Raises InstarError unless the loop has come to the prompts that a restored checkpoint was taken on."""
+        if self._saved_place:
+            raise InstarError("the run cannot resume: its checkpoint was taken on other prompts than these")
+
     def take(
         self, count: int, pool_size: int, rollout: RolloutSettings, while_waiting: Callable[[], None]
     ) -> Selection:
@@ -120,8 +126,6 @@ class Tasks:
         It tops up the tasks in flight, so that with the groups taken so far they number `pool_size`.
         `while_waiting` is called at least once a second, and may raise to end the wait.
         """
-        if self._saved_place:
-            raise InstarError("the run cannot resume: its checkpoint was taken on other prompts than these")
         selection = Selection()
         failed_in_a_row = 0
         filtered_in_a_row = 0  # a failed group does not end this streak
@@ -144,6 +148,7 @@ class Tasks:
                 self._in_open_step.append(task)
                 failed_in_a_row = 0
                 filtered_in_a_row = 0
+            self._alerts.note_selection(group, is_taken=failed_in_a_row == filtered_in_a_row == 0)
 
             if failed_in_a_row >= max(_FAILED_GROUPS_LIMIT, _FAILED_POOLS_LIMIT * pool_size):
                 raise InstarError(f"{failed_in_a_row} groups in a row failed: {describe_failures(selection.dropped)}")
@@ -213,6 +218,7 @@ class Tasks:
             while_waiting()
             self._publisher.catch_up()
             if group := self._actor.call(self._actor.next_group(purpose, timeout=_POLL_SECONDS)):
+                self._alerts.note_group(group)
                 return group
         missing = self._actor.call(self._actor.missing_roles())
         cause = f": no {' and no '.join(missing)} is up" if missing else ""

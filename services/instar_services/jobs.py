@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from instar.records import run_files
+from instar.records.terminal import printable
 from instar_protocol.errors import InstarError
 from instar_services.config import Config, load_config
-from instar_services.launch.display import printable
 from instar_services.launch.launcher import launch, stop_on_signals
 from instar_services.launch.machine import Machine
 

@@ -208,7 +208,7 @@ def test_failed_episodes_are_left_out_and_counted(cluster, policy, caplog):
     assert sorted(failure.reason for failure in batch.groups[0].failed) == ["bad_reward", "timeout"]
     (line,) = metrics_of(cluster)
     assert (line["reward"], line["failed_episodes"], line["dropped_groups"]) == (5, 10, 2)
-    assert "4 agent_error" in caplog.text and "4 prompt_too_long" in caplog.text
+    assert caplog.text.count("with agent_error") == caplog.text.count("with prompt_too_long") == 1
 
 
 def test_requests_that_always_fail_are_retried_a_bounded_number_of_times(cluster, policy):

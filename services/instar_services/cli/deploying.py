@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
+from instar.records.terminal import printable
 from instar_protocol.errors import InstarError
 from instar_services import serving
 from instar_services.cli.arguments import MAX_GPUS, ConfigFile, GpuMemory, Overrides, RunFolder
 from instar_services.config import load_config
 from instar_services.launch import exit_codes, helm, slurm_node
-from instar_services.launch.display import printable
 
 
 class ServiceRole(StrEnum):

@@ -1,7 +1,6 @@
 """What the user sees of a run: a live line on a terminal, and plain lines anywhere else."""
 
 import os
-import re
 import statistics
 import sys
 from collections import deque
@@ -13,20 +12,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
-# All control characters but tab and newline, and the marks that change the direction of text.
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from instar.records.terminal import printable
+
 _UNLISTED_METRICS = ("step", "version", "eval_reward", "eval_episodes", "eval_failed_episodes")
 _PIPED_TABLE_WIDTH = 200
 _TIMED_STEPS = 10  # the latest, from which the time left is estimated
-
-
-def printable(text: str) -> str:
-    """Escapes control characters. Errors quote users' and models' text, which must not steer the terminal."""
-    return _CONTROL_CHARACTER.sub(_escape, text)
-
-
-def _escape(match: re.Match[str]) -> str:
-    return match[0].encode("unicode_escape").decode()
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:
@@ -102,6 +92,8 @@ class Display:
         listed = {name: value for name, value in line.items() if name not in _UNLISTED_METRICS and value is not None}
         if "eval_reward" in line:
             reward = f"reward {line['eval_reward']:.3f} over {line['eval_episodes']} episodes"
+            if failed := line.get("eval_failed_episodes"):
+                reward += f" ({failed} more failed)"
             others = "".join(f", {name.removeprefix('eval_')} {value:.3f}" for name, value in listed.items())
             self.say(f"eval at step {line['step']}: {reward}{others}", "bold")
         else:
@@ -113,8 +105,10 @@ class Display:
         self._step_seconds.append(line["seconds"])
         steps_left = self._steps - line["step"]
         time_left = timedelta(seconds=round(statistics.median(self._step_seconds) * steps_left))
+        failed = line.get("failed_episodes")
+        failures = f"failed episodes {failed}  " if failed else ""  # which the reward leaves out
         summary = (
-            f"step {line['step']}/{self._steps}  reward {line['reward']:.3f}  "
+            f"step {line['step']}/{self._steps}  reward {line['reward']:.3f}  {failures}"
             f"{line['tokens_per_second']:,.0f} tokens/s  lag {line['lag']:.1f}  {time_left} left"
         )
         if self._is_live:

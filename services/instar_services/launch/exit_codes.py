@@ -4,8 +4,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from instar.records.terminal import printable
 from instar_protocol.errors import InstarError
-from instar_services.launch.display import printable
 from instar_services.launch.logs import ERROR_PREFIX
 
 FINISHED = 0

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from instar.records.decoding import Decoder, prompt_line
 from instar.records.subscription import Record, Subscription
+from instar.records.terminal import printable
 from instar_protocol.messages import Episode
-from instar_services.launch.display import printable
 
 
 def tail(folder: Path, last: int, follow: bool, width: int | None) -> None:

@@ -9,89 +9,12 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cluster import wait_until
+from command import THREE_TURNS, all_end, family_of, instar, lines
 from tiny import plain_logprobs
-
-INSTAR = [sys.executable, "-m", "instar_services"]
-
-THREE_TURNS = """
-import asyncio, subprocess
-from pathlib import Path
-from instar.agents import Env, Result, StepEnvRunner
-
-class Game(Env):
-    turn = 0
-
-    async def step(self, state):
-        while Path("hold").exists() and Path("run/metrics.jsonl").read_text().count("\\n") > 2:
-            await asyncio.sleep(0.05)
-        self.turn += 1
-        observation = " again " if self.turn == 1 else [{"role": "user", "content": "wrong"}]
-        return Result(len(state["action_text"]) % 3, observation, self.turn == 3, info={"turns": self.turn})
-
-class AgentRunner(StepEnvRunner):
-    def __init__(self):
-        super().__init__(Game)
-        self.helper = subprocess.Popen(["sleep", "600"])
-"""
-
-
-@pytest.fixture
-def project(tmp_path, model_folder, monkeypatch):
-    (tmp_path / "agent.py").write_text(THREE_TURNS)
-    (tmp_path / "data.jsonl").write_text("".join(f'{{"prompt": "what is {n}", "label": {n}}}\n' for n in range(6)))
-    (tmp_path / "run.toml").write_text(
-        f"run.dir = 'run'\nmodel = {{name = '{model_folder}', dtype = 'float32'}}\nagent.path = 'agent.py'\n"
-        "data = {train = 'data.jsonl', eval = 'data.jsonl'}\ntrain.steps = 6\n"
-        "rollout = {groups_per_step = 4, samples_per_prompt = 4, max_new_tokens = 6}\n"
-    )
-    (tmp_path / "hold").touch()  # episodes wait after the second step, until a test removes this
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
-@pytest.fixture
-def start(project):
-    launchers = []
-
-    def start(*overrides):
-        command = [*INSTAR, "run", "run.toml", *overrides]
-        launchers.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
-        return launchers[-1]
-
-    yield start
-    for launcher in launchers:
-        launcher.kill()
-        launcher.communicate(timeout=30)
-
-
-def instar(*arguments):
-    return subprocess.run([*INSTAR, *arguments], capture_output=True, text=True, timeout=200)
-
-
-def lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()] if Path(path).exists() else []
-
-
-def family_of(launcher, steps):
-    wait_until(lambda: launcher.poll() is not None or len(lines("run/metrics.jsonl")) > steps, 200)
-    assert launcher.poll() is None, launcher.stdout.read()
-    return [p for p in psutil.Process(launcher.pid).children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
-
-
-def all_end(processes):
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return wait_until(lambda: all(map(ended, processes)), 20)
 
 
 def scrape(url):

@@ -20,9 +20,7 @@ class Decoder:
     """Decodes token ids with the tokenizer that a run has left in its folder. Special tokens are kept."""
 
     def __init__(self, folder: Path) -> None:
-        if not (folder / TOKENIZER).exists():
-            raise InstarError(f"{folder} has no {TOKENIZER}, which a run writes when it first publishes weights")
-        self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+        self._tokenizer = load_tokenizer(folder)
 
     def text(self, token_ids: Sequence[int]) -> str:
         """Returns the text of all the tokens together."""
@@ -35,6 +33,17 @@ class Decoder:
             return [stream.step(self._tokenizer, token) or "" for token in token_ids]
         except Exception:  # a tokenizer that rewrites what it has decoded raises no narrower kind
             return [self.text([token]) for token in token_ids]
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """Returns the tokenizer in a run's folder. Raises InstarError if its file is missing or damaged."""
+    path = folder / TOKENIZER
+    if not path.exists():
+        raise InstarError(f"{folder} has no {TOKENIZER}, which a run writes when it first publishes weights")
+    try:
+        return Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises no narrower kind
+        raise InstarError(f"{path} is damaged ({error}). Copy the model's {TOKENIZER} in its place") from None
 
 
 def prompt_line(prompt: Prompt) -> str:

@@ -2,14 +2,16 @@
 
 import contextlib
 import fcntl
+import logging
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 from instar.records import run_files
 from instar.records.logs import Entry
-from instar_protocol.codec import decode
-from instar_protocol.errors import InstarError, MalformedMessage
+from instar_protocol.errors import InstarError
+
+log = logging.getLogger("instar.records")
 
 
 class FolderLog:
@@ -20,33 +22,31 @@ class FolderLog:
             raise InstarError(f"{folder} is not a run's folder: it has no {run_files.TRAJECTORIES}")
         self._folder = folder
         self._path = folder / run_files.TRAJECTORIES
+        self._has_warned_of_end = False
+        if not self._path.exists() and run_files.trained_steps(folder):
+            log.warning("%s has made steps, but has no %s", folder, run_files.TRAJECTORIES)
 
     def read(self, position: int) -> Entry | None:
-        """Returns None also for a record that is still being written, and raises MalformedMessage for a damaged one."""
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
-            if end := run_files.record_end(file, position):
-                try:
-                    return Entry(decode(file.read(end - file.tell())), end)
-                except MalformedMessage as error:
-                    raise MalformedMessage(f"{self._path}, byte {position}: {error}") from None
+        """Returns None also for a last record that is not whole. Raises MalformedMessage for a newer format."""
+        with contextlib.suppress(FileNotFoundError), run_files.open_trajectories(self._folder) as file:
+            if entry := file.read(position):
+                return entry
+            if position < file.size and not self._has_warned_of_end and self._is_final(file.size):
+                self._has_warned_of_end = True
+                log.warning(file.describe_damage(position, file.size))
         return None
 
     def last_positions(self, count: int) -> Sequence[int]:
-        """Walks through the whole file, but reads only the length of each record."""
-        positions = deque([0], maxlen=count + 1)
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb", buffering=0) as file:
-            while end := run_files.record_end(file, positions[-1]):
-                positions.append(end)
-        return list(positions)
+        """Walks through the whole file, but reads only the start of each record."""
+        try:
+            with run_files.open_trajectories(self._folder) as file:
+                return list(deque(file.positions(), maxlen=count + 1))
+        except FileNotFoundError:
+            return [0]
 
     def cuts(self) -> list[int]:
         """Returns the sizes that `run_files.cut_back` has noted."""
-        try:
-            text = (self._folder / run_files.CUTS).read_text()
-        except FileNotFoundError:
-            return []
-        whole_lines = text.split("\n")[:-1]
-        return [int(line) for line in whole_lines]
+        return run_files.cuts(self._folder)
 
     def is_live(self) -> bool:
         """Returns whether a launcher or a trainer has its lock in the folder."""
@@ -65,6 +65,10 @@ class FolderLog:
 
     def close(self) -> None:
         """Does nothing, since no file stays open."""
+
+    def _is_final(self, size: int) -> bool:
+        """Whether the run has ended with a file of this size, so that nobody is writing its last record."""
+        return not self.is_live() and self._path.stat().st_size == size
 
     def _cursor_path(self, name: str) -> Path:
         return self._folder / "subscribers" / f"{name}.json"

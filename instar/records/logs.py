@@ -13,6 +13,7 @@ class Entry:
 
     message: Message | None  # None if it is unreadable or evicted, and so to be skipped
     next_position: int
+    damage: str = ""  # for a skipped entry, a warning that says what is lost
 
 
 class Log(Protocol):

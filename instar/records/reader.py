@@ -1,5 +1,6 @@
 """Reads records from a log, and keeps a subscriber's place in it across restarts of either side."""
 
+import logging
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -9,6 +10,8 @@ from instar.records.join import Join, Record, named_tasks
 from instar.records.logs import Entry, Log
 from instar_protocol.errors import InstarError, MalformedMessage
 from instar_protocol.messages import Group, StepEvent
+
+log = logging.getLogger("instar.records")
 
 _MAX_LOOKBACK = 65536  # messages, in search of the first group that waits for its step
 
@@ -37,9 +40,11 @@ class Reader:
         self._join = Join()
         # Messages between the floor and the cursor's position are read again, only to refill the join.
         self._position = self._cursor.floor
+        self._next_step: int | None = None  # the number that the next step event should have, if that is known
 
     def poll(self, follow: bool, wanted: Callable[[Record], bool]) -> Iterator[Record | None]:
         """Yields the wanted records, and None whenever a run that it follows has nothing new."""
+        self._rewind_to_new_cuts()  # or a stored position could lie inside a record, which looks like damage
         is_over = not follow
         while True:
             entry = self._read()
@@ -80,6 +85,7 @@ class Reader:
             cursor.done = 0
         self._position = min(self._position, lowest)
         self._join.forget_from(self._position)
+        self._next_step = None
         return True
 
     def _deliver(self, entry: Entry, wanted: Callable[[Record], bool]) -> Iterator[Record]:
@@ -88,6 +94,7 @@ class Reader:
         floor = self._join.oldest_position(self._position)  # before the entry takes its groups out of the join
         records = self._join.add(entry.message, self._position)
         if self._position >= cursor.position:
+            self._warn_of_losses(entry)
             already_done = cursor.done if self._position == cursor.position else 0
             for index in range(already_done, len(records)):
                 if wanted(records[index]):
@@ -96,6 +103,19 @@ class Reader:
             cursor.position = entry.next_position
             cursor.done = 0
         self._position = entry.next_position
+
+    def _warn_of_losses(self, entry: Entry) -> None:
+        """Warns of damage, and of the gap in the steps that remains where a resume has cut damage off."""
+        if entry.damage:
+            log.warning(entry.damage)
+        if entry.message is None:
+            self._next_step = None
+        elif isinstance(entry.message, StepEvent):
+            step = entry.message.step
+            if self._next_step is not None and step > self._next_step:
+                lost = f"step {step - 1}" if step - 1 == self._next_step else f"steps {self._next_step} to {step - 1}"
+                log.warning("the record of %s is lost; any groups that are left of it count as untrained", lost)
+            self._next_step = step + 1
 
     def _save(self, floor: int, done: int) -> None:
         if not self._name:

@@ -1,14 +1,11 @@
 """Writes a run as one HTML file that needs nothing else. report.js draws the data that is packed here."""
 
 import base64
-import contextlib
 import gzip
 import hashlib
-import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 from statistics import fmean
@@ -55,8 +52,8 @@ def _base64(data: bytes) -> str:
 
 
 def _curves(folder: Path) -> dict[str, list[Point]]:
-    curves = defaultdict(list)
-    for line in _metrics_lines(folder):
+    curves = defaultdict[str, list[Any]](list)
+    for line in run_files.read_metrics(folder):
         if line.get("sampled_tokens"):
             line["length"] = line["sampled_tokens"] / line["episodes"]
         for name, value in line.items():
@@ -64,13 +61,6 @@ def _curves(folder: Path) -> dict[str, list[Point]]:
                 step = line.get("sft_step", line["step"])
                 curves[name].append((step, value))
     return {name: _downsample(points) for name, points in curves.items()}
-
-
-def _metrics_lines(folder: Path) -> Iterator[dict[str, Any]]:
-    with contextlib.suppress(FileNotFoundError), (folder / run_files.METRICS).open() as file:
-        for line in file:
-            if line.endswith("\n"):  # a live run may be writing the last
-                yield json.loads(line)
 
 
 def _downsample(points: list[Point]) -> list[Point]:

@@ -1,24 +1,24 @@
-"""The files in a run's folder. It has the run's metrics and trajectories, so that reading them needs no bus.
-
-The trajectory file is a series of records. Each is a length in 8 bytes, and then a message of that length.
-"""
+"""The files in a run's folder. It has the run's metrics and trajectories, so that reading them needs no bus."""
 
 import contextlib
 import fcntl
 import functools
 import json
+import logging
 import math
 import os
 import re
-import struct
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO
 
-from instar_protocol.codec import decode, encode
+from instar.records.metrics_file import Line, parse_metrics
+from instar.records.trajectory_file import TrajectoryFile, to_record
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Group, Message, StepEvent
+
+log = logging.getLogger("instar.records")
 
 CONFIG = "config.toml"
 METRICS = "metrics.jsonl"
@@ -30,7 +30,6 @@ TOKENIZER = "tokenizer.json"
 RUN_LOCK = "run.lock"  # held by the live launcher
 TRAINER_LOCK = "trainer.lock"  # held by the live trainer
 
-_RECORD_LENGTH = struct.Struct("<Q")
 _LOCK_ATTEMPTS = 20
 _LOCK_RETRY_SECONDS = 0.02
 
@@ -48,31 +47,42 @@ def append_metrics(folder: Path, line: Mapping[str, float | None]) -> None:
 
 def append_message(folder: Path, message: Group | StepEvent) -> None:
     """Adds a record to the trajectory file."""
-    data = encode(message)
+    record = to_record(message)
     with (folder / TRAJECTORIES).open("ab") as file:
-        file.write(_RECORD_LENGTH.pack(len(data)) + data)
+        file.write(record)
 
 
-def record_end(file: BinaryIO, start: int) -> int | None:
-    """Returns the offset after the record at `start`, and leaves the file at that record's message.
+def read_metrics(folder: Path) -> Iterator[Line]:
+    """Yields each whole entry of the metrics file, and then warns if the file has anything else."""
+    damaged_lines = []
+    for number, text in enumerate(_metrics_lines(folder), 1):
+        entries, is_damaged = parse_metrics(text)
+        yield from entries
+        if is_damaged:
+            damaged_lines.append(number)
+    if damaged_lines:
+        first, *others = damaged_lines
+        lines = f"line {first} and {len(others)} more" if others else f"line {first}"
+        log.warning("%s is damaged in %s. Only its whole entries are read", folder / METRICS, lines)
 
-    Returns None at the end of the file, and for a record that is still being written.
-    """
-    file.seek(start)
-    header = file.read(_RECORD_LENGTH.size)
-    if len(header) < _RECORD_LENGTH.size:
-        return None
-    (length,) = _RECORD_LENGTH.unpack(header)
-    end = start + _RECORD_LENGTH.size + length
-    return end if end <= os.fstat(file.fileno()).st_size else None
+
+def _metrics_lines(folder: Path) -> Iterator[str]:
+    with contextlib.suppress(FileNotFoundError), (folder / METRICS).open(errors="replace") as file:
+        yield from file
+
+
+def open_trajectories(folder: Path) -> TrajectoryFile:
+    """Opens the trajectory file for reading, or raises FileNotFoundError."""
+    return TrajectoryFile(folder / TRAJECTORIES, cuts(folder))
 
 
 def read_messages(folder: Path, start: int = 0) -> Iterator[Message]:
     """Yields the message of each whole record in the trajectory file, from the offset `start` on."""
-    with (folder / TRAJECTORIES).open("rb") as file:
-        while end := record_end(file, start):
-            yield decode(file.read(end - file.tell()))
-            start = end
+    with contextlib.suppress(FileNotFoundError), open_trajectories(folder) as file:
+        while entry := file.read(start):
+            if entry.message:
+                yield entry.message
+            start = entry.next_position
 
 
 def sizes(folder: Path) -> dict[str, int]:
@@ -83,23 +93,62 @@ def sizes(folder: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in paths}
 
 
-def cut_back(folder: Path, earlier: Mapping[str, int]) -> None:
-    """Drops what a run recorded after the checkpoint that it resumes from. `earlier` is that checkpoint's `sizes`."""
-    for name, size in sizes(folder).items():
-        os.truncate(folder / name, min(size, earlier.get(name, 0)))
-    trajectories = folder / TRAJECTORIES
-    if trajectories.exists():
-        with (folder / CUTS).open("a") as file:
-            file.write(f"{trajectories.stat().st_size}\n")
+def cut_back(folder: Path, earlier: Mapping[str, int]) -> dict[str, int]:
+    """Drops what a run recorded after the checkpoint that it resumes from. `earlier` is that checkpoint's `sizes`.
+
+    A file that has lost its end since then is cut to its last whole record, with a warning. Returns the new sizes.
+    """
+    kept = {}
+    for name in (METRICS, TRAJECTORIES):
+        path = folder / name
+        expected = earlier.get(name, 0)
+        kept[name] = _whole_size(path, expected)
+        if kept[name] < expected:
+            log.warning(
+                f"{path} is cut short: its whole records end at byte {kept[name]:,}, and at the checkpoint it had "
+                f"{expected:,} bytes. The records in between are lost. Training does not depend on them, and goes on"
+            )
+        if path.exists():
+            os.truncate(path, kept[name])
+    if (folder / TRAJECTORIES).exists() or earlier.get(TRAJECTORIES):
+        all_cuts = [*cuts(folder), kept[TRAJECTORIES]]
+        replace_file(folder / CUTS, "".join(f"{size}\n" for size in all_cuts))
+    return kept
+
+
+def cuts(folder: Path) -> list[int]:
+    """Returns each size to which `cut_back` has cut the trajectory file, oldest first."""
+    try:
+        whole_lines = (folder / CUTS).read_bytes().split(b"\n")[:-1]
+    except FileNotFoundError:
+        return []
+    return [int(line) for line in whole_lines if line.isdigit()]
+
+
+def _whole_size(path: Path, limit: int) -> int:
+    """Returns the offset after the last whole record in the first `limit` bytes of the metrics or trajectory file."""
+    if not limit or not path.exists():
+        return 0
+    with path.open("rb") as file:
+        file.seek(limit - 1)
+        if any(file.read(1)):  # no record ends with a zero, which is what a crashed file system fills a file with
+            return limit
+    if path.name == METRICS:
+        return path.read_bytes().rfind(b"\n", 0, limit) + 1
+    with open_trajectories(path.parent) as trajectories:
+        return trajectories.whole_size(limit)
 
 
 def replace_file(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     """Writes a file so that a reader finds the old content or the new, even if this process dies in between."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    with open(partial, "wb", opener=functools.partial(os.open, mode=mode)) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-    sync(partial)
-    partial.replace(path)
+    try:
+        with open(partial, "wb", opener=functools.partial(os.open, mode=mode)) as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def lock(path: Path, refusal: str) -> IO[str]:
@@ -123,11 +172,12 @@ def sync(path: Path) -> None:
 
 
 def trained_steps(folder: Path) -> int:
-    """Returns the number of training steps in the metrics file. Only their lines have a `reward`."""
-    if not (folder / METRICS).exists():
-        return 0
-    lines = (folder / METRICS).read_text().splitlines()
-    return sum('"reward"' in line for line in lines)
+    """Returns the number of the last training step in the metrics file, or 0. Only their lines have a `reward`."""
+    for text in reversed(list(_metrics_lines(folder))):
+        entries, _ = parse_metrics(text)
+        if steps := [entry["step"] for entry in entries if "reward" in entry]:
+            return steps[-1]
+    return 0
 
 
 def checkpoints(folder: Path) -> list[Path]:

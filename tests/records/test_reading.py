@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import duckdb
+import msgspec
 import pandas as pd
 import pytest
 import torch
@@ -169,8 +170,7 @@ def test_an_export_says_that_the_trajectories_are_cut_short(tmp_path, caplog):
 def test_a_failed_export_leaves_the_old_file(tmp_path):
     folder = record(tmp_path / "run", *HISTORY)
     export(folder, tmp_path / "rows.jsonl")
-    with (folder / run_files.TRAJECTORIES).open("ab") as file:
-        file.write(b"\4\0\0\0\0\0\0\0junk")
+    record(folder, msgspec.structs.replace(group("newer"), format=99))
     with pytest.raises(instar.InstarError, match=r"trajectories\.msgpack, byte"):
         export(folder, tmp_path / "rows.jsonl")
     assert [len(path.read_text().splitlines()) for path in tmp_path.glob("rows*")] == [12]

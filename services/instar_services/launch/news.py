@@ -1,9 +1,9 @@
 """Shows the user what a live run writes: its metrics, and its services' warnings."""
 
-import json
 from pathlib import Path
 
 from instar.records import run_files
+from instar.records.metrics_file import parse_metrics
 from instar_services.launch import logs
 from instar_services.launch.display import Display, Follower
 
@@ -28,12 +28,10 @@ class News:
     def show(self) -> None:
         """Shows all that is new since the last call."""
         for text in self._metrics.read():
-            try:
-                line = json.loads(text)
+            entries, _ = parse_metrics(text)  # it may have been read across the cut that a resuming trainer makes
+            for line in entries:
                 self.furthest_step = max(self.furthest_step, line["step"])
-            except (ValueError, TypeError):  # read across the cut that a resuming trainer makes
-                continue
-            self._display.show_metrics(line)
+                self._display.show_metrics(line)
         for name, log in self._logs.items():
             for warning in logs.warnings(log.read()):
                 self._display.say(f"warning from {name}: {warning}", "yellow")

@@ -1,7 +1,6 @@
 """`instar replay`: the stock trainer on a recorded run's batches, with no bus and no engine."""
 
 import itertools
-import json
 import math
 import time
 from collections.abc import Sequence
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
 
 import instar
 from instar.records import run_files
+from instar.records.decoding import load_tokenizer
 from instar.run.alerts import MAX_GATED_FRACTION
 from instar.run.metrics import batch_metrics, total_statistics, training_metrics
 from instar.weights import ranks
@@ -32,7 +31,7 @@ def replay(source: Path, out: Path, overrides: Sequence[str]) -> None:
     torch.manual_seed(config.run.seed)
     run: Any = _OfflineRun(out, steps=min(config.train.steps, run_files.trained_steps(source)))
     learner = Learner(run, config)
-    recorded_tokenizer = Tokenizer.from_file(str(source / run_files.TOKENIZER))
+    recorded_tokenizer = load_tokenizer(source)
     if learner.policy.tokenizer.get_vocab() != recorded_tokenizer.get_vocab():
         raise instar.InstarError(f"{config.model.name} has another tokenizer than the recorded run")
     if ranks.rank() == 0:
@@ -97,9 +96,7 @@ class _OfflineRun:
 
 def _recorded_metrics(source: Path) -> dict[int, dict[str, Any]]:
     """Returns the metrics of each training step of the run in `source`, by step."""
-    lines = (source / run_files.METRICS).read_text().split("\n")
-    rows = [json.loads(line) for line in lines[:-1]]  # the last line may be unfinished
-    return {row["step"]: row for row in rows if "reward" in row}
+    return {row["step"]: row for row in run_files.read_metrics(source) if "reward" in row}
 
 
 def _load_replay_config(source: Path, out: Path, overrides: Sequence[str]) -> Config:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from instar.agents import Env, Result, StepEnvRunner
 from instar.agents.runner import Runner, load_runner
+from instar.records.terminal import escape_output
 from instar.tokens.chat import ChatFormat
 from instar_protocol.errors import InstarError
 from instar_services.config import Config
@@ -84,6 +85,7 @@ def check_agent_files(config: Config) -> None:
 
 
 def _report_load_error(config: Config, pipe: Connection) -> None:
+    escape_output()
     try:
         _load_runners(config)
         pipe.send(None)

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import typer
 
+from instar.records.terminal import printable
 from instar_services.cli import deploying, live, records, training
 from instar_services.launch import exit_codes
 
@@ -47,7 +48,7 @@ def main() -> None:
         if exit_codes.is_explained(error):
             exit_codes.print_error(error)
         else:
-            traceback.print_exc()
+            print(printable(traceback.format_exc()), end="", file=sys.stderr)
     _exit_at_once(code)
 
 

@@ -4,6 +4,8 @@ import logging
 import re
 from pathlib import Path
 
+from instar.records.terminal import escape_output
+
 FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 ERROR_PREFIX = "instar: error: "
 NEW_LIFE = "--- a new process starts ---\n"  # a restarted service appends to the same log
@@ -19,7 +21,8 @@ class _Formatter(logging.Formatter):
 
 
 def configure() -> None:
-    """Sends this process's log to stderr, in the form that `warnings` reads."""
+    """Sends this process's log to stderr, in the form that `warnings` reads. All its output stays plain text."""
+    escape_output()
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(FORMAT))
     logging.getLogger().addHandler(handler)

@@ -14,6 +14,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from instar.records.run_files import CONFIG
+from instar.records.terminal import printable
 from instar_protocol.errors import InstarError
 from instar_services.config import Config
 from instar_services.launch import exit_codes
@@ -159,7 +160,7 @@ class _ActorProcess(RemoteProcess):
             if self.pid is None:  # the actor never came up, as on a node without Instar
                 self.code = exit_codes.LOST
                 with self._log.open("a") as log:
-                    log.write(f"{NEW_LIFE}{error}\n")
+                    log.write(printable(f"{NEW_LIFE}{error}\n"))
         return self.code
 
     def terminate(self) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from instar.records.terminal import printable
 from instar_protocol.errors import InstarError
 from instar_services.cli.arguments import RunFolder
 from instar_services.launch.display import print_table
@@ -17,8 +18,12 @@ def status(folder: RunFolder, as_json: Annotated[bool, typer.Option("--json", he
     rows = services(folder)
     if as_json:
         print(json.dumps(rows, indent=2))
-    else:
-        print_table(rows)
+        return
+    problems = {row["id"]: row.pop("problem") for row in rows}  # a sentence is too long for a column
+    print_table(rows)
+    for service_id, problem in problems.items():
+        if problem:
+            print(printable(f"{service_id}: {problem}"))
 
 
 def scale(

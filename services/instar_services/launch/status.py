@@ -20,7 +20,7 @@ _BUS_FILE = "bus.json"
 _TARGETS_FILE = "targets.json"
 _LISTEN_SECONDS = 2.2 * HEARTBEAT_SECONDS  # so that one late heartbeat hides no service
 _CONNECT_SECONDS = 3
-_COLUMNS = ("role", "id", "host", "pid", "metrics_url", "state")
+_COLUMNS = ("role", "id", "host", "pid", "metrics_url", "state", "problem")
 
 
 class LiveBus(NamedTuple):
@@ -93,11 +93,14 @@ def services(folder: Path) -> list[dict[str, Any]]:
     rows = [_bus_row(folder, bus)]
     for beat in beats:
         rows.append({column: getattr(beat, column) for column in _COLUMNS})
+    for row in rows:
+        if row["problem"] and row["state"] == "up":
+            row["state"] = "unhealthy"
     return rows
 
 
 def _bus_row(folder: Path, bus: LiveBus) -> dict[str, Any]:
-    row = {"role": "bus", "id": "bus", "host": bus.address.url, "pid": None, "metrics_url": None, "state": "up"}
+    row = dict.fromkeys(_COLUMNS) | {"role": "bus", "id": "bus", "host": bus.address.url, "state": "up", "problem": ""}
     if bus.private_host is None:
         return row
     return row | {"host": bus.private_host, "pid": int((folder / "bus" / "pid").read_text())}

@@ -19,6 +19,7 @@ from instar_services.launch.display import Display
 from instar_services.launch.machine import Machine
 from instar_services.launch.news import News
 from instar_services.launch.plan import Service, is_trainer
+from instar_services.launch.problems import Problems
 from instar_services.launch.processes import Children
 
 BUS = "bus"  # the name of a private bus's process
@@ -73,6 +74,7 @@ class Supervisor:
         self._services: dict[str, Service] = {}
         self._guests: set[str] = set()  # engines on nodes that are lent to the run
         self._news = News(self.folder, self.display)
+        self._problems = Problems(self.display)
         self._recent_beats: dict[str, Heartbeat] = {}
         self._announce_at = 0.0
         self._bus_silence: float | None = None  # seconds since any heartbeat of our processes
@@ -164,6 +166,7 @@ class Supervisor:
         if not isinstance(beat, Heartbeat):
             return
         self._recent_beats[beat.id] = beat
+        self._problems.hear(beat)
         is_ours = beat.id in self._health and beat.pid == self.children.running[beat.id].pid
         if not is_ours:
             return

@@ -1,7 +1,6 @@
 """Reads the log in a run's folder."""
 
 import contextlib
-import fcntl
 import logging
 from collections import deque
 from collections.abc import Sequence
@@ -50,7 +49,7 @@ class FolderLog:
 
     def is_live(self) -> bool:
         """Returns whether a launcher or a trainer has its lock in the folder."""
-        return _is_locked(self._folder / run_files.RUN_LOCK) or _is_locked(self._folder / run_files.TRAINER_LOCK)
+        return any(run_files.is_locked(self._folder / name) for name in (run_files.RUN_LOCK, run_files.TRAINER_LOCK))
 
     def load_cursor(self, name: str) -> bytes | None:
         """Reads the subscriber's file, if there is one."""
@@ -72,12 +71,3 @@ class FolderLog:
 
     def _cursor_path(self, name: str) -> Path:
         return self._folder / "subscribers" / f"{name}.json"
-
-
-def _is_locked(path: Path) -> bool:
-    with contextlib.suppress(FileNotFoundError), path.open() as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False

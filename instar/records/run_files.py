@@ -162,6 +162,16 @@ def lock(path: Path, refusal: str) -> IO[str]:
     raise InstarError(refusal)
 
 
+def is_locked(path: Path) -> bool:
+    """Returns whether any process holds the `lock` on a file."""
+    with contextlib.suppress(FileNotFoundError), path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def sync(path: Path) -> None:
     """Waits until a file or a folder's entries are safely on disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -1,6 +1,7 @@
 """The commands that look at or change a live run."""
 
 import json
+import sys
 from typing import Annotated
 
 import typer
@@ -31,8 +32,12 @@ def scale(
     changes: Annotated[list[str], typer.Argument(metavar="ROLE=N...", help="engine, frozen, agent-pool or router.")],
 ) -> None:
     """Change how many replicas a live `instar run` has. Those that leave finish their work first."""
-    request_scale(folder, _parse_counts(changes))
+    request_scale(folder, _parse_counts(changes), _print_note)
     print(f"Scaling to {' '.join(changes)}")
+
+
+def _print_note(note: str) -> None:
+    print(note, file=sys.stderr)
 
 
 def _parse_counts(changes: list[str]) -> dict[str, int]:
@@ -43,5 +48,7 @@ def _parse_counts(changes: list[str]) -> dict[str, int]:
             raise InstarError(
                 f"each change must be ROLE=N, with N up to {MAX_REPLICAS} and ROLE one of {', '.join(REPLICA_KEYS)}"
             )
+        if role in counts:
+            raise InstarError(f"{role} is given twice")
         counts[role] = int(count)
     return counts

@@ -73,6 +73,7 @@ class Supervisor:
         self._health = {name: _Health() for name in self.children.running}  # so far the private bus, if any
         self._services: dict[str, Service] = {}
         self._guests: set[str] = set()  # engines on nodes that are lent to the run
+        self._newcomers: list[Service] = []  # that wait for the id or the GPUs of a service that is leaving
         self._news = News(self.folder, self.display)
         self._problems = Problems(self.display)
         self._recent_beats: dict[str, Heartbeat] = {}
@@ -93,6 +94,7 @@ class Supervisor:
                     await self._tick(bus)
             while not await self._tick(bus):
                 self._answer_scale_request()
+                self._start_waiting_newcomers()
                 self._follow_guests()
         finally:
             status.write_targets(self.folder, self.address.run, [])
@@ -280,26 +282,50 @@ class Supervisor:
     # Scaling
 
     def _answer_scale_request(self) -> None:
-        if any(health.leave_by for health in self._health.values()):  # a newcomer could take a leaver's id or GPU
-            return
         counts = scaling.read_request(self.folder)
         if counts is None:
             return
+        before = self.layout.services
         try:
             self.layout.scale(counts, self.fixed_memory)
             self._follow_layout()
         except InstarError as error:
             scaling.answer_request(self.folder, str(error))
-        else:
-            scaling.answer_request(self.folder, None)
+            return
+        notes = scaling.warn_of_emptied_roles(before, self.layout.services)
+        for service in self._newcomers:
+            notes.append(
+                f"{service.id} starts within {_LEAVE_SECONDS:g} seconds, once the replica in its place has left"
+            )
+        for note in notes:
+            self.display.say(note, "yellow")
+        scaling.answer_request(self.folder, None, notes)
 
     def _follow_layout(self) -> None:
         wanted = {service.id: service for service in self.layout.services if service.role != "trainer"}
-        for name in self._health.keys() - wanted.keys() - self._guests:
+        staying = {name for name, health in self._health.items() if not health.leave_by}
+        for name in staying - wanted.keys() - self._guests:
             if name != BUS and not is_trainer(name):
                 self._dismiss(name)
-        for name in wanted.keys() - self._health.keys():
-            self._start(wanted[name])
+        self._newcomers = []
+        for name in sorted(wanted.keys() - staying):
+            if self._is_place_taken(wanted[name]):
+                self._newcomers.append(wanted[name])
+            else:
+                self._start(wanted[name])
+
+    def _is_place_taken(self, service: Service) -> bool:
+        """Any leaver's GPUs count, since Ray chooses a service's GPUs itself."""
+        leavers = [self._services[name] for name, health in self._health.items() if health.leave_by]
+        return any(leaver.id == service.id or (leaver.gpus and service.gpus) for leaver in leavers)
+
+    def _start_waiting_newcomers(self) -> None:
+        for service in [service for service in self._newcomers if not self._is_place_taken(service)]:
+            self._newcomers.remove(service)
+            try:
+                self._start(service)
+            except InstarError as error:
+                self.display.say(f"warning: {service.id} cannot start: {error}", "yellow")
 
     def _follow_guests(self) -> None:
         present = {service.id: service for service in self.target.guests()}

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-import os
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -108,3 +108,37 @@ async def test_a_services_problem_shows_in_status_and_once_in_the_launchers_outp
             "warning: agent-pool-0 cannot do its job: no task for 9 seconds\x1b[2J",
             "agent-pool-0 works again",
         ]
+
+
+async def test_a_scale_that_would_do_nothing_is_refused(live):
+    async with live() as run:
+        for changes, cause in [("frozen=2 router=2", "no frozen.model"), ("router=2 router=3", "given twice")]:
+            result = await command("scale", run.folder, *changes.split())
+            assert result.returncode == 1 and cause in result.stderr
+        result = await command("scale", run.folder, "frozen=0", "engine=2")
+        assert (result.returncode, result.stderr) == (0, "")
+        assert run.starts[-2:] == ["trainer", "engine-1"]
+
+
+async def test_a_scale_to_no_replica_warns_and_the_next_is_answered_while_that_one_leaves(live):
+    async with live("engine.replicas=2", "model.device=cuda", gpus=3) as run:
+        (run.folder / "busy").touch()
+        result = await command("scale", run.folder, "engine=0", "router=0")
+        assert result.returncode == 0 and result.stderr.splitlines() == run.said
+        assert "warning: with engine=0" in result.stderr and "warning: with router=0" in result.stderr
+
+        run.starts.clear()
+        result = await command("scale", run.folder, "router=2", "engine=2")
+        assert run.starts == ["router-1"] and "router-0 starts within 30 seconds" in result.stderr
+        await command("scale", run.folder, "engine=1")
+        (run.folder / "busy").unlink()
+        await until(lambda: len(run.starts) == 3)
+        await asyncio.sleep(0.5)
+        assert sorted(run.starts) == ["engine-0", "router-0", "router-1"]
+
+
+def test_a_scale_does_not_wait_for_a_launcher_that_was_killed(tmp_path):
+    entry = {"url": "nats://127.0.0.1:1", "run": "run", "token": "t", "host": socket.gethostname()}
+    (tmp_path / "bus.json").write_text(json.dumps(entry))
+    (tmp_path / "run.lock").touch()
+    assert "no run is live" in instar("scale", tmp_path, "engine=2").stderr

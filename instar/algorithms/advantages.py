@@ -1,7 +1,7 @@
 """From rewards to advantages.
 
 An estimator takes `rewards` and `group_ids`, each of shape [episodes], and returns float32 advantages of that shape.
-To add one, write it here, export it from this package, and list it in the config's checks.
+CONTRIBUTING.md says how to add one.
 """
 
 from collections.abc import Callable

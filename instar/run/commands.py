@@ -14,6 +14,7 @@ import torch
 from instar.batch import Batch
 from instar.policy.policy import Policy
 from instar.weights import ranks
+from instar.weights.shards import Piece
 from instar_protocol.errors import InstarError, OutOfMemory
 
 P = ParamSpec("P")
@@ -43,6 +44,10 @@ class RankState:
         if getattr(self, "policy", policy) is not policy:
             raise InstarError("a run trains one policy, and it has had another")
         self.policy = policy
+
+    def gather_bucket(self, pieces: list[Piece]) -> torch.Tensor:
+        """Returns these pieces of the policy's weights as one bucket, whole on rank 0. Every rank must call."""
+        return self.policy.backbone.weights.gather(pieces)
 
 
 @dataclass(frozen=True)

@@ -230,7 +230,7 @@ class Publisher:
     def _buckets(self, plan: PushPlan) -> Iterator[torch.Tensor]:
         """Gathers the weights from all ranks, one bucket of bytes at a time."""
         for pieces in plan_buckets(plan.offer.tensors):
-            yield self._coordinator.on_all_ranks(consistency.gather_bucket, pieces)
+            yield self._coordinator.on_all_ranks(RankState.gather_bucket, pieces)
 
     def _report_failures(self, outcome: PushOutcome) -> None:
         """Warns of the engines that a push failed on. Too many pushes that reach no engine end the run."""

@@ -4,18 +4,9 @@ The sections follow the data. The trainer sends a `Task`. A pool plays the task'
 reply of the model, and returns a `Group`. The trainer updates its weights, and offers them with `VersionReady`.
 A subclass of `Message` can be sent by itself. A plain `Struct` appears only inside a message.
 
-To add a message:
+CONTRIBUTING.md says how to add a message. Its class's name is its `type` on the bus. Fields can be plain values,
+`Struct`s and NumPy arrays. A `ValueError` from `__post_init__` marks a message as malformed.
 
-1. Define a direct subclass of `Message` in this file, where the codec finds it. Its name is its `type` on the bus.
-   Fields can be plain values, `Struct`s and NumPy arrays. A `ValueError` from `__post_init__` marks it as malformed.
-2. Send it from an `Actor`, in one of three ways:
-   - One-way: `await self.send(service_id, message)`. The receiver handles it in `receive`.
-   - As a request: `await self.ask(heartbeat, message, AnswerType, timeout)`. The receiver handles it in `answer`.
-   - To a stream: `await self.bus.append(stream, message, key)`. Readers get it from `Bus.consume`.
-   To find a receiver, put its role in the sender's `watches`, and `self.roster.up(role)` returns the heartbeats.
-3. Give it a row, which names each field, in the table of docs/protocol.md. A test checks that.
-
-Leave `FORMAT` and tests/golden as they are: an older service sets a message of an unknown type aside.
 To add a field, put it last and give it a default, so that stored messages can still be read. Never rename or remove
 a released type or field, or change a field's type. tests/releases/test_format.py checks that.
 """

@@ -14,7 +14,6 @@ from instar.policy.micro_batch import MicroBatch
 from instar.policy.policy import Policy
 from instar.run.commands import Coordinator, RankState
 from instar.tokens.token_tree import Context, Exchange, to_segments
-from instar.weights.shards import Piece
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, Generate, Group, Prompt, Sampling, Tokens
 
@@ -134,8 +133,3 @@ def _expert_agreement(policy: Policy, micro_batch: MicroBatch) -> torch.Tensor |
         return None
     same = (trainers_routes == engines_routes)[micro_batch.layout.predictors]  # [tokens, layers, chosen experts]
     return same.all(-1).float().mean(-1)
-
-
-def gather_bucket(local: RankState, pieces: list[Piece]) -> torch.Tensor:
-    """Returns these pieces of the policy's weights as one bucket, whole on rank 0. Every rank must call."""
-    return local.policy.backbone.weights.gather(pieces)

@@ -122,7 +122,7 @@ def _gaps_to_plain_model(coordinator: Coordinator, probe: Batch) -> list[Gaps]:
 
     def fetch_weights(specs: list[TensorSpec]) -> Iterator[tuple[Piece, torch.Tensor]]:
         for pieces in plan_buckets(specs):
-            bucket = coordinator.on_all_ranks(consistency.gather_bucket, pieces)
+            bucket = coordinator.on_all_ranks(RankState.gather_bucket, pieces)
             for piece in pieces:
                 yield piece, piece.view(bucket)
 

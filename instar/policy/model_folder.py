@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from instar.models.saving import save_settings
 from instar.policy.atomic_folder import atomic_folder
 from instar.policy.backbone import Backbone
 from instar.policy.lora import save_adapters
@@ -19,8 +18,4 @@ def save_model_folder(folder: Path, backbone: Backbone, processor: Any, replace:
         save_adapters(model, partial / "adapter")
         write_weights(backbone.weights, partial)
         if ranks.rank() == 0:
-            model.config.dtype = torch.float32
-            generation_config = getattr(model, "generation_config", None)
-            for item in (model.config, generation_config, processor):
-                if item:
-                    item.save_pretrained(partial)
+            save_settings(model, processor, partial)

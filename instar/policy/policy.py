@@ -16,6 +16,7 @@ from instar.batch import Batch
 from instar.models.experts import Routing, expert_blocks, router_of
 from instar.models.image_positions import GRID_MODELS, tree_grid_positions
 from instar.models.loading import check_length, choose_device, choose_dtype, load_processor, sees_images, shares_images
+from instar.models.saving import check_settings_can_be_saved
 from instar.policy import checkpoints, tree_masks
 from instar.policy.backbone import Backbone, load_backbone, wrap_backbone
 from instar.policy.layouts import Layout
@@ -125,7 +126,9 @@ class Policy:
             backbone = load_automodel(name, torch_dtype, torch_device, activation_checkpointing, *sizes)
         else:
             backbone = load_backbone(name, torch_dtype, torch_device, activation_checkpointing, lora)
-        return cls(backbone, load_processor(name, processor_args), value_head, template_args)
+        processor = load_processor(name, processor_args)
+        check_settings_can_be_saved(backbone.model, processor)
+        return cls(backbone, processor, value_head, template_args)
 
     @classmethod
     def wrap(
@@ -141,6 +144,10 @@ class Policy:
         """Takes over a Transformers model of your own. If the model sees images, pass its processor as `tokenizer`."""
         ranks.join()
         backbone = wrap_backbone(model, choose_dtype(dtype, model.device), activation_checkpointing, lora)
+        try:
+            check_settings_can_be_saved(model, tokenizer)
+        except InstarError as error:  # the program may never save
+            log.warning("policy.save would fail: %s", error)
         return cls(backbone, tokenizer, value_head)
 
     @functools.cached_property

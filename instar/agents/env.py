@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from typing import Any
 
-from instar.agents.result import Result, score_of, to_number, to_plain
+from instar.agents.result import Result, gives_reward, score_of, to_number, to_plain
 from instar.agents.runner import EpisodeError, Rollout, Runner, call_user
 from instar.data.prompts import is_messages
 from instar.sampling_params import SamplingParams
@@ -86,6 +86,7 @@ async def _play(env: Env, rollout: Rollout) -> Episode:
     params = rollout.sampling
     info: dict[str, Any] = {}
     scores: list[float] = []
+    has_reward = False
     stop_reason: StopReason | None = None
     while stop_reason is None:
         observation_text = conversation.text
@@ -105,6 +106,7 @@ async def _play(env: Env, rollout: Rollout) -> Episode:
         if not isinstance(result, Result):
             raise InstarError(f"{type(env).__name__}.step must return a Result, not {result!r:.100}")
         exchange.reward = to_number(result.reward, "reward")
+        has_reward = has_reward or gives_reward(result)
         scores.append(score_of(result, exchange.reward))
         info.update(to_plain(result.info or {}))
 
@@ -122,7 +124,8 @@ async def _play(env: Env, rollout: Rollout) -> Episode:
 
     segments, turns = to_segments(conversation.exchanges)
     reward = to_number(sum(turn.reward for turn in turns), "sum of rewards")
-    return Episode(rollout.episode_id, reward, sum(scores), stop_reason, segments, turns, info)
+    scored = stop_reason == "done" or has_reward
+    return Episode(rollout.episode_id, reward, sum(scores), stop_reason, segments, turns, info, scored)
 
 
 async def _reset(env: Env, rollout: Rollout, prompt: Prompt) -> Conversation:

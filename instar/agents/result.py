@@ -8,6 +8,13 @@ from instar.agents.runner import EpisodeError
 from instar.sampling_params import SamplingParams
 
 
+class _NoReward(float):
+    """The default reward: a 0 that can be told from one that an agent gave."""
+
+
+_NO_REWARD = _NoReward(0.0)
+
+
 @dataclass
 class Result:
     """What `Env.step` returns for one reply, and `ChatAgent.run` for a whole episode.
@@ -16,6 +23,7 @@ class Result:
 
     Attributes:
         reward: A finite float, NumPy scalar or one-element tensor. An episode's reward is the sum over its turns.
+            If an episode is cut short and none of its results sets a reward, it gets `agent.limit_reward`.
         observation: What the model sees next. Chat messages go through the chat template, which first closes the
             assistant's turn. A string is appended as it is: special tokens in it count as such, and closing the
             turn is up to you. So use messages for anything that a tool or a person wrote.
@@ -29,7 +37,7 @@ class Result:
         sampling_params: Changes to the sampling settings for all following turns, as a `SamplingParams` or a dict.
     """
 
-    reward: Any = 0.0
+    reward: Any = _NO_REWARD
     observation: str | list[dict[str, Any]] = ""
     terminated: bool = True
     truncated: bool = False
@@ -37,6 +45,11 @@ class Result:
     score: Any = None
     images: Any = None
     sampling_params: SamplingParams | dict[str, Any] | None = None
+
+
+def gives_reward(result: Result) -> bool:
+    """Returns whether the agent has set the result's reward, be it to 0."""
+    return not isinstance(result.reward, _NoReward)
 
 
 def score_of(result: Result, reward: float) -> float:

@@ -2,25 +2,24 @@
 
 import copy
 import os
-import subprocess
 from dataclasses import dataclass, field
 from typing import Any
 
 import PIL.Image
 
 from instar.agents.chat.calls import FROZEN_MODEL, POLICY_MODEL, UNTRAINED_MODEL
+from instar.agents.chat.limits import limit_behind
 from instar.agents.chat.server import shared_server
 from instar.agents.chat.session import Session
-from instar.agents.result import Result, score_of, to_number, to_plain
+from instar.agents.result import Result, gives_reward, score_of, to_number, to_plain
 from instar.agents.runner import EpisodeError, Rollout, Runner, call_user
+from instar.data.user_files import users_traceback
 from instar.sampling_params import SamplingParams
 from instar.tokens.images import data_url, images_in, map_images, open_image
 from instar.tokens.messages import Messages, Tools, as_messages
 from instar.tokens.token_tree import to_segments
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, StopReason
-
-_REFUSAL_PREFIX = 60  # an exception that quotes this many of a refusal's first characters stems from that refusal
 
 
 @dataclass
@@ -94,9 +93,9 @@ class ChatAgent:
 
         It may be `async def` or a plain `def`. A plain one runs in a thread, so it may use a client that blocks.
 
-        An exception fails the episode, which is then left out of training. The SDK's error for a call beyond
-        `rollout.max_length` or `agent.max_turns` is different: if the agent lets that through, the episode is
-        truncated, and trains with reward 0.
+        An exception fails the episode, which is then left out of training. One that a limit causes is different:
+        the SDK's error for a call beyond `rollout.max_length` or `agent.max_turns`, or an exception right after a
+        reply that was cut. The episode then trains with `agent.limit_reward`.
         """
         raise InstarError(f"{type(self).__name__} must define run(ctx)")
 
@@ -124,10 +123,10 @@ class ChatAgentRunner(Runner):
                 agent = self.agent_cls()
                 result = await call_user(agent.run, _context(session, server.url))
             except Exception as error:
-                limit = _limit_behind(error, session)
+                limit = limit_behind(error, session)
                 if limit is None and session.failure is None:
                     raise
-                result = Result()
+                result = Result(info={"error": users_traceback(error)})
 
         if session.failure is not None:
             raise session.failure
@@ -164,35 +163,10 @@ def _openai_image_part(data: bytes) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": data_url(data)}}
 
 
-def _limit_behind(error: Exception, session: Session) -> StopReason | None:
-    """Returns the limit whose refusal the agent let through as this error, or None if the error is its own."""
-    limit = None
-    for refusal, stop_reason in session.refusals.items():
-        if _stems_from(error, refusal, session):
-            limit = stop_reason
-    return limit
-
-
-def _stems_from(error: BaseException | None, refusal: str, session: Session) -> bool:
-    """Returns whether the error is the refusal, is raised from it, or is a group that holds it.
-
-    An error that was merely raised while the refusal was being handled does not count: that is a bug in the agent,
-    and must not pass as reward 0.
-    """
-    if error is None:
-        return False
-    if refusal[:_REFUSAL_PREFIX] in str(error):
-        return True
-    if session.limit_reached and isinstance(error, subprocess.CalledProcessError):
-        return True  # an agent that is a program has failed after its last call was refused
-    causes = [error.__cause__, *getattr(error, "exceptions", ())]
-    return any(_stems_from(cause, refusal, session) for cause in causes)
-
-
 def _episode(session: Session, result: Result, limit: StopReason | None) -> Episode:
     """Returns the session's token tree as an episode, with the whole reward on its last turn."""
     segments, turns = to_segments(session.history.exchanges)
-    if not turns and limit:
+    if not turns and limit and session.refusals:
         first_refusal = next(iter(session.refusals))
         raise EpisodeError("prompt_too_long", first_refusal)
     if not turns:
@@ -209,4 +183,5 @@ def _episode(session: Session, result: Result, limit: StopReason | None) -> Epis
     else:
         stop_reason = "done"
     info = to_plain(result.info or {})
-    return Episode(session.rollout.episode_id, reward, score, stop_reason, segments, turns, info)
+    scored = stop_reason == "done" or gives_reward(result)
+    return Episode(session.rollout.episode_id, reward, score, stop_reason, segments, turns, info, scored)

@@ -144,6 +144,7 @@ async def _route(request: web.Request, route: str, session: Session) -> web.Stre
     if request.method != "POST" or route not in _POST_ROUTES:
         raise ApiError(f"there is no route {request.method} /v1/{route:.100}", status=404)
 
+    session.cut_by = None
     data = await request.read()
     adapter = await asyncio.to_thread(_read_request, route, data, session)
     if route == "messages/count_tokens":
@@ -158,6 +159,7 @@ async def _route(request: web.Request, route: str, session: Session) -> web.Stre
     earlier = await attempts.answer_to_repeat(is_retry=is_retry, has_seed=has_seed)
     if earlier is not None:
         await output.begin(earlier.id, earlier.prompt_tokens)
+        session.note_delivery(adapter.call, earlier)
         return await output.send_end(output.encode_end(earlier, earlier.reply.pieces))
     with attempts.new_attempt(is_retry=is_retry) as attempt:
         seed = derive_seed(digest) if has_seed else None
@@ -179,6 +181,7 @@ async def _answer(
         # The reply is recorded before the last write, so that the client's next request finds it.
         delivered = True
         session.record(prepared, sampled)
+        session.note_delivery(call, sampled.answer)
         attempt.set_result(sampled.answer)
         return await output.send_end(last_bytes)
     except ApiError as error:

@@ -56,6 +56,7 @@ class Session:
         requests: The tasks that are handling the episode's requests now.
         limit_reached: The limit that refused the last call for training, or None if that call was admitted.
         refusals: The message of each refusal that a call for training has had, and the limit behind it.
+        cut_by: The limit that cut a reply for training, until the agent goes on from it with another request.
         failure: The error of a call that no engine could finish. It fails the episode.
     """
 
@@ -72,6 +73,7 @@ class Session:
         self.requests: set[asyncio.Task[Any]] = set()
         self.limit_reached: StopReason | None = None
         self.refusals: dict[str, StopReason] = {}
+        self.cut_by: StopReason | None = None
         self.failure: EpisodeError | None = None
         self._turns = 0  # replies that train, delivered or under way
         self._tool_call_numbers = itertools.count()
@@ -89,7 +91,7 @@ class Session:
     def admit(self, prepared: PreparedCall) -> None:
         """Counts the call as a turn if it trains, or refuses it if it passes a limit."""
         refusal = self._refusal(prepared)
-        if prepared.call.trains:  # a judge that has no room is no reason to give the policy a reward of 0
+        if prepared.call.trains:  # a judge that has no room is no reason to give the policy a limit's reward
             if refusal is None:
                 self.limit_reached = None
                 self._turns += 1
@@ -127,6 +129,12 @@ class Session:
             return
         exchange = Exchange(prepared.context, sampled.tokens, prepared.sampling.temperature, prepared.call.trains)
         self.history.add(prepared.prompt, exchange, sampled.answer.reply)
+
+    def note_delivery(self, call: Call, answer: Answer) -> None:
+        """Sets `cut_by` if the agent is getting a cut reply that trains."""
+        if call.trains and answer.cut_off:
+            fills_context = answer.prompt_tokens + answer.reply_tokens >= self.rollout.max_length
+            self.cut_by = "max_length" if fills_context else "truncated"
 
     def withdraw(self, prepared: PreparedCall) -> None:
         """Gives back the turn of an admitted call whose reply was never delivered."""

@@ -24,9 +24,12 @@ def apply_limit_reward(outcomes: list[Episode | FailedEpisode], rule: LimitRewar
         if not episode.scored:
             episode.reward = reward
             episode.turns[-1].reward = reward
-            episode.score = score
+            episode.score = episode.score or score  # the agent may have given a score without a reward
     return outcomes
 
 
 def _dropped(episode: Episode) -> FailedEpisode:
-    return FailedEpisode(episode.episode_id, "limit", f"it ended at {episode.stop_reason}, and agent.limit_reward=drop")
+    cause = f'it ended at a limit ({episode.stop_reason}), and agent.limit_reward is "drop"'
+    if "error" in episode.info:
+        cause += f"\n{episode.info['error']}"
+    return FailedEpisode(episode.episode_id, "limit", cause)

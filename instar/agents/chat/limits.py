@@ -1,0 +1,46 @@
+"""Tells an exception that a limit caused from a fault in the agent.
+
+An episode that fails is left out of training. If a long reply or an endless loop failed its episode, nothing would
+train against either. So such an episode ends at a limit, and trains with `agent.limit_reward`.
+"""
+
+import subprocess
+
+from instar.agents.chat.session import Session
+from instar_protocol.messages import StopReason
+
+_REFUSAL_PREFIX = 60  # an exception that quotes this many of a refusal's first characters stems from that refusal
+# What the OpenAI Agents SDK and LangGraph raise at a turn limit of their own, which may be below agent.max_turns.
+_TURN_LIMIT_ERRORS = ("MaxTurnsExceeded", "GraphRecursionError")
+# These come from the agent's code or its surroundings, whatever the model wrote.
+_OWN_FAULTS = (ImportError, NameError, OSError, MemoryError)
+
+
+def limit_behind(error: Exception, session: Session) -> StopReason | None:
+    """Returns the limit that made the agent raise this error, or None if the error is the agent's own."""
+    causes = _with_causes(error)
+    for cause in causes:
+        for refusal, stop_reason in session.refusals.items():
+            if refusal[:_REFUSAL_PREFIX] in str(cause):
+                return stop_reason
+        if session.limit_reached and isinstance(cause, subprocess.CalledProcessError):
+            return session.limit_reached  # an agent that is a program has failed after its last call was refused
+        if type(cause).__name__ in _TURN_LIMIT_ERRORS:
+            return "max_turns"
+
+    # Libraries share no exception for a cut reply. Many just fail to parse it.
+    if any(isinstance(cause, _OWN_FAULTS) for cause in causes):
+        return None
+    return session.cut_by
+
+
+def _with_causes(error: BaseException) -> list[BaseException]:
+    """Returns the error, those that it is raised from, and those that it holds as a group.
+
+    An error that was merely being handled is not among them: a second error in its handler is a bug in the agent.
+    """
+    found = [error]
+    for each in found:  # the list grows as it is read
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        found += [cause for cause in (each.__cause__, *members) if cause is not None and cause not in found]
+    return found

@@ -144,6 +144,10 @@ class MessagesAdapter:
         events.append(_block_event("delta", piece.index, delta={"type": f"{key}_delta", key: piece.text}))
         return events
 
+    def keep_alive_event(self) -> Event:
+        """Returns the API's ping."""
+        return {"type": "ping"}
+
     def end_events(self, answer: Answer) -> list[Event]:
         """Returns the events that close the open block, give each tool call a block, and end the message."""
         events = self._close_block()

@@ -146,6 +146,9 @@ class ApiAdapter(Protocol):
     def piece_events(self, piece: Piece) -> list[Event]:
         """Returns the events for more text or reasoning."""
 
+    def keep_alive_event(self) -> Event:
+        """Returns an event that adds nothing to the answer, and may come at any point of a stream."""
+
     def end_events(self, answer: Answer) -> list[Event]:
         """Returns the events for the tool calls, and those that close the stream."""
 

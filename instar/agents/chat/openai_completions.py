@@ -115,6 +115,10 @@ class CompletionsAdapter:
         key = "content" if piece.kind == "text" else "reasoning_content"
         return [self._chunk({key: piece.text})]
 
+    def keep_alive_event(self) -> Event:
+        """Returns a chunk with an empty delta."""
+        return self._chunk({})
+
     def end_events(self, answer: Answer) -> list[Event]:
         """Returns a chunk for each tool call, one with the finish reason, and the usage if the client wants it."""
         events: list[Event] = []

@@ -150,6 +150,10 @@ class ResponsesAdapter:
         events.append(self._text_event(piece, "delta", delta=piece.text))
         return events
 
+    def keep_alive_event(self) -> Event:
+        """Returns the event that says that the response is in progress."""
+        return self._event("in_progress", response=self._header)
+
     def end_events(self, answer: Answer) -> list[Event]:
         """Returns the events that close the open item, give each tool call an item, and hold the whole response."""
         events = self._close_item()

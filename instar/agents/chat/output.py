@@ -1,5 +1,8 @@
 """Writes an answer to the client: as server-sent events, or else whole at the end."""
 
+import asyncio
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -8,7 +11,12 @@ from aiohttp import web
 from instar.agents.chat.calls import Answer, ApiAdapter, ApiError, Event
 from instar.tokens.replies import Piece
 
+# Anthropic's SDK gives up on a stream that is silent for 300 seconds. Both SDKs wait 600 for any other answer.
+STREAM_KEEP_ALIVE_SECONDS = 5.0
+WHOLE_KEEP_ALIVE_SECONDS = 240.0  # late, since the first one fixes the status at 200
+
 _JSON_TYPE = "application/json"
+_STREAM_COMMENT = b": waiting\n\n"
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 
 
@@ -22,19 +30,34 @@ class Output:
         self._request = request
         self._adapter = adapter
         self._streams = adapter.call.stream
-        self._stream = web.StreamResponse(headers=_STREAM_HEADERS)
+        self._response = web.StreamResponse(headers=_STREAM_HEADERS if self._streams else {"Content-Type": _JSON_TYPE})
+        self._has_begun = False
+
+    @property
+    def has_sent_status(self) -> bool:
+        """Whether the status 200 has gone out. From then on, only `send_error` can report an error."""
+        return self._response.prepared
+
+    @contextlib.contextmanager
+    def keep_alive(self) -> Iterator[None]:
+        """Keeps the client from timing out while the block waits, as for an engine or for the end of a tool call."""
+        sending = asyncio.create_task(self._send_keep_alives())
+        try:
+            yield
+        finally:
+            sending.cancel()
 
     async def begin(self, answer_id: str, prompt_tokens: int) -> None:
         """Starts the answer. A stream's headers and first events go out now."""
         events = self._adapter.begin(answer_id, prompt_tokens)
+        self._has_begun = True
         if self._streams:
-            await self._stream.prepare(self._request)
-            await self._stream.write(_encode_events(events))
+            await self._write(_encode_events(events))
 
     async def send_pieces(self, pieces: list[Piece]) -> None:
         """Streams more text or reasoning."""
         if pieces:
-            await self._stream.write(_encode_events(self._piece_events(pieces)))
+            await self._write(_encode_events(self._piece_events(pieces)))
 
     def encode_end(self, answer: Answer, unsent: list[Piece]) -> bytes:
         """Returns all that is left to send. Raises ConnectionError if the client has hung up."""
@@ -49,16 +72,35 @@ class Output:
 
     async def send_end(self, data: bytes) -> web.StreamResponse:
         """Sends what `encode_end` made, and returns the response for aiohttp."""
-        if not self._streams:
+        if not self.has_sent_status:
             return web.Response(body=data, content_type=_JSON_TYPE)
-        await self._stream.write_eof(data)
-        return self._stream
+        await self._response.write_eof(data)
+        return self._response
 
     async def send_error(self, error: ApiError) -> web.StreamResponse:
-        """Ends a stream with an error event. Without a stream no status has gone out yet, so it raises the error."""
+        """Ends an answer whose status has gone out: a stream with an error event, and any other by hanging up."""
+        if self._streams:
+            return await self.send_end(_encode_event(self._adapter.error_event(error)))
+        if transport := self._request.transport:
+            transport.abort()  # an SDK would take any whole body for a reply
+        return self._response
+
+    async def _send_keep_alives(self) -> None:
+        with contextlib.suppress(ConnectionError):  # aiohttp cancels the request whose client has left
+            while True:
+                await asyncio.sleep(STREAM_KEEP_ALIVE_SECONDS if self._streams else WHOLE_KEEP_ALIVE_SECONDS)
+                await self._write(self._encode_keep_alive())
+
+    def _encode_keep_alive(self) -> bytes:
         if not self._streams:
-            raise error
-        return await self.send_end(_encode_event(self._adapter.error_event(error)))
+            return b" "  # JSON may start with white space
+        if not self._has_begun:
+            return _STREAM_COMMENT
+        return _encode_event(self._adapter.keep_alive_event())  # a client that times its events skips comments
+
+    async def _write(self, data: bytes) -> None:
+        await self._response.prepare(self._request)  # sends the status and headers, the first time
+        await self._response.write(data)
 
     def _piece_events(self, pieces: list[Piece]) -> list[Event]:
         events = []

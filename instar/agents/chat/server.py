@@ -153,17 +153,30 @@ async def _route(request: web.Request, route: str, session: Session) -> web.Stre
 
     output = Output(request, adapter)
     digest = hashlib.blake2b(route.encode() + data).digest()
-    attempts = session.attempts[digest]
     is_retry = request.headers.get(_RETRY_COUNT_HEADER, "0") != "0"
-    has_seed = adapter.call.seed is not None
-    earlier = await attempts.answer_to_repeat(is_retry=is_retry, has_seed=has_seed)
+    try:
+        return await _repeat_or_answer(session, adapter.call, digest, is_retry, output)
+    except Exception as error:
+        if isinstance(error, ConnectionError) or not output.has_sent_status:
+            raise
+        return await output.send_error(_as_api_error(error))
+
+
+async def _repeat_or_answer(
+    session: Session, call: Call, digest: bytes, is_retry: bool, output: Output
+) -> web.StreamResponse:
+    """Sends an earlier answer again if the request with this digest must get that, and else a new one."""
+    attempts = session.attempts[digest]
+    has_seed = call.seed is not None
+    with output.keep_alive():
+        earlier = await attempts.answer_to_repeat(is_retry=is_retry, has_seed=has_seed)
     if earlier is not None:
         await output.begin(earlier.id, earlier.prompt_tokens)
-        session.note_delivery(adapter.call, earlier)
+        session.note_delivery(call, earlier)
         return await output.send_end(output.encode_end(earlier, earlier.reply.pieces))
     with attempts.new_attempt(is_retry=is_retry) as attempt:
         seed = derive_seed(digest) if has_seed else None
-        return await _answer(session, adapter.call, seed, output, attempt)
+        return await _answer(session, call, seed, output, attempt)
 
 
 async def _answer(
@@ -176,7 +189,8 @@ async def _answer(
     delivered = False
     try:
         await output.begin(answer_id, prepared.context.length)
-        sampled = await session.sample(prepared, answer_id, seed, output)
+        with output.keep_alive():
+            sampled = await session.sample(prepared, answer_id, seed, output)
         last_bytes = output.encode_end(sampled.answer, sampled.unsent)
         # The reply is recorded before the last write, so that the client's next request finds it.
         delivered = True
@@ -184,8 +198,6 @@ async def _answer(
         session.note_delivery(call, sampled.answer)
         attempt.set_result(sampled.answer)
         return await output.send_end(last_bytes)
-    except ApiError as error:
-        return await output.send_error(error)
     finally:
         if not delivered:
             session.withdraw(prepared)

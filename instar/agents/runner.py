@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from instar.agents.telemetry import turn_telemetry_off
 from instar.data.user_files import load_file, users_traceback
 from instar.sampling_params import SamplingParams
 from instar.tokens.chat import ChatFormat
@@ -117,6 +118,7 @@ async def call_user(method: Callable[..., Any], *args: Any) -> Any:
 
 def load_runner(path: Path, name: str = "instar_agent") -> Runner:
     """Imports an agent file as the module `name`, and returns its `AgentRunner`, or an instance if that is a class."""
+    turn_telemetry_off()
     try:
         runner = getattr(load_file(path, name), "AgentRunner", None)
         if isinstance(runner, type):

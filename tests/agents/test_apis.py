@@ -513,8 +513,8 @@ async def test_a_stock_openai_agents_program_needs_only_the_environment():
     program = "import agents; print(agents.Runner.run_sync(agents.Agent('a'), 'hi').final_output, end='')"
 
     def script(ctx):
-        environment = ctx.env | {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
-        assert subprocess.check_output([sys.executable, "-c", program], env=environment, timeout=100) == b"a"
+        assert ctx.env["OPENAI_AGENTS_DISABLE_TRACING"] == "1"  # first, since the program would upload its trace
+        assert subprocess.check_output([sys.executable, "-c", program], env=ctx.env, timeout=100) == b"a"
 
     episode, engine = await episode_of(script, f"a{END}")
     assert_trains_once(episode, engine.served)

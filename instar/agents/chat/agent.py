@@ -13,6 +13,7 @@ from instar.agents.chat.server import shared_server
 from instar.agents.chat.session import Session
 from instar.agents.result import Result, gives_reward, score_of, to_number, to_plain
 from instar.agents.runner import EpisodeError, Rollout, Runner, call_user
+from instar.agents.telemetry import TELEMETRY_OFF
 from instar.data.user_files import users_traceback
 from instar.sampling_params import SamplingParams
 from instar.tokens.images import data_url, images_in, map_images, open_image
@@ -70,7 +71,7 @@ class ChatContext:
 
         Use them as in `subprocess.run(command, env=ctx.env, check=True)`.
         """
-        variables = dict(os.environ)
+        variables = TELEMETRY_OFF | dict(os.environ)
         variables.pop("ANTHROPIC_AUTH_TOKEN", None)  # Anthropic's SDK would send the user's own token
         variables["OPENAI_BASE_URL"] = self.base_url
         variables["OPENAI_API_BASE"] = self.base_url

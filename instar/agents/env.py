@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from instar.agents.result import Result, gives_reward, score_of, to_number, to_plain
@@ -51,7 +52,11 @@ class Env:
         raise InstarError(f"{type(self).__name__} must define step(state)")
 
     def close(self) -> Any:
-        """Frees the episode's resources. It runs however the episode ends. Defining it is optional."""
+        """Frees the episode's resources. Defining it is optional.
+
+        It runs however the episode ends, also when the run is stopped. So `reset` may not have finished, and a plain
+        `reset` or `step` may still be running in its thread.
+        """
 
 
 class StepEnvRunner(Runner):
@@ -74,8 +79,13 @@ class StepEnvRunner(Runner):
         try:
             return await _play(env, rollout)
         finally:
+            rollout.closing.set()
             if type(env).close is not Env.close:  # the default does nothing, and is not worth a thread
-                await call_user(env.close)
+                own_thread = ThreadPoolExecutor(1, "close")  # steps that hang may hold all the usual threads
+                try:
+                    await call_user(env.close, threads=own_thread)
+                finally:
+                    own_thread.shutdown(wait=False)
 
 
 async def _play(env: Env, rollout: Rollout) -> Episode:

@@ -1,10 +1,12 @@
 """What every kind of agent has in common: how it is loaded, what it is given, and how it fails."""
 
 import asyncio
+import contextvars
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -57,6 +59,8 @@ class Rollout:
         raw_replies: Whether a `ChatAgent` gets its replies unparsed, with their special tokens.
         image_sources: The folders and URL prefixes from which a `ChatAgent`'s requests may name images.
         frozen: The same for the frozen model, if the run has one.
+        closing: The runner sets it when it starts to free the episode's resources. To cancel the episode after that
+            would interrupt the clean-up.
     """
 
     episode_id: str
@@ -67,6 +71,7 @@ class Rollout:
     raw_replies: bool = False
     image_sources: Sequence[str] = ()
     frozen: "Rollout | None" = None
+    closing: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def sampling(self) -> SamplingParams:
@@ -105,12 +110,12 @@ async def play(runner: Runner, rollout: Rollout) -> Episode | FailedEpisode:
         return FailedEpisode(rollout.episode_id, "agent_error", users_traceback(error))
 
 
-async def call_user(method: Callable[..., Any], *args: Any) -> Any:
-    """Calls an agent's method, which may be `async def` or a plain `def`, and returns its result."""
+async def call_user(method: Callable[..., Any], *args: Any, threads: Executor | None = None) -> Any:
+    """Calls an agent's method and returns its result. A plain `def` runs on `threads`, by default the event loop's."""
     if inspect.iscoroutinefunction(method):
         return await method(*args)
     # A plain function may block, so it runs in a thread and the other episodes go on.
-    result = await asyncio.to_thread(method, *args)
+    result = await asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, method, *args)
     if inspect.isawaitable(result):  # for example, from a decorator around an `async def`
         return await result
     return result

@@ -10,6 +10,7 @@ import struct
 import msgspec
 
 PULSE_SECONDS = 0.5
+STOP_SECONDS = 5  # from the end of its link, for a worker to close its environments and exit
 NO_EPISODE = 0  # the numbers of episodes start at 1
 _LENGTH = struct.Struct("<Q")  # comes before each message
 

@@ -2,6 +2,9 @@
 
 A worker has two event loops. The agents run on the main thread's loop, which a user's code can block. The link to the
 pool has a loop on another thread, so it can still tell the pool which episode is blocking.
+
+The end of the link is the order to stop, whether the pool has closed it or has died. The worker then cancels its
+episodes, and gives them STOP_SECONDS to close their environments.
 """
 
 import asyncio
@@ -11,6 +14,7 @@ import functools
 import gc
 import itertools
 import os
+import signal
 import socket
 import sys
 import threading
@@ -18,7 +22,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +37,7 @@ from instar_protocol.seeds import derive_seed
 from instar_services.agent_pool.link import (
     NO_EPISODE,
     PULSE_SECONDS,
+    STOP_SECONDS,
     CancelRequest,
     EpisodeEnded,
     Link,
@@ -49,6 +54,7 @@ _FIRST_TO_KILL = "1000"  # the highest oom_score_adj
 _TICK_SLACK_SECONDS = 2 * PULSE_SECONDS  # a loop whose last tick is no older does not count as blocked
 _STACK_FRAMES = 3
 _CANCEL_SECONDS = 2  # for cancelled tasks to end
+_NO_REPLY = Tokens("none", offset=0, error="the worker is stopping")
 
 # An episode's task, and each task that its agent starts, inherits the episode's number through this variable.
 _episode_number = contextvars.ContextVar("episode", default=NO_EPISODE)
@@ -62,8 +68,22 @@ class _OpenRequest:
     on_tokens: OnTokens
 
 
+@dataclass
+class _OpenEpisode:
+    task: asyncio.Task[None]
+    rollout: Rollout
+    was_stopped: bool = False
+
+    def stop(self) -> None:
+        """Cancels the episode, unless it is cleaning up already."""
+        if not self.was_stopped and not self.rollout.closing.is_set():
+            self.task.cancel()
+        self.was_stopped = True
+
+
 def work_as_process(end: socket.socket, load: Callable[[], Kit]) -> None:
-    """Runs a worker as this process's one job, and exits as soon as the pool has gone."""
+    """Runs a worker as this process's one job, and exits once the link has ended and the episodes have closed."""
+    _leave_signals_to_pool()
     with contextlib.suppress(OSError):  # when memory runs out, the kernel should kill a worker and not the trainer
         Path("/proc/self/oom_score_adj").write_text(_FIRST_TO_KILL)
     end.set_inheritable(False)  # or a program that an agent starts would keep the link open after a crash
@@ -71,10 +91,21 @@ def work_as_process(end: socket.socket, load: Callable[[], Kit]) -> None:
     Worker(end, load, on_end=functools.partial(os._exit, 0)).run()
 
 
+def _leave_signals_to_pool() -> None:
+    """Ignores SIGINT and SIGTERM. A terminal or Slurm sends them to every process, and the pool decides when to stop.
+
+    The processes that an agent starts must still obey them. They would inherit SIG_IGN, and a fork inherits a handler.
+    """
+    for number in (signal.SIGINT, signal.SIGTERM):
+        usual_handler = signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=functools.partial(signal.signal, number, usual_handler))
+
+
 class Worker:
     """Serves the pool at the other end of the socket `end`.
 
-    Make it and call `run` on the thread that is to run the agents. `on_end` is called when the link closes.
+    Make it and call `run` on the thread that is to run the agents. `on_end` is called when the link has closed, and
+    the episodes have ended or have had their time.
     """
 
     def __init__(self, end: socket.socket, load: Callable[[], Kit], on_end: Callable[[], None]) -> None:
@@ -85,10 +116,11 @@ class Worker:
         self._link_loop = asyncio.new_event_loop()
         self._agent_thread = threading.get_ident()
         self._last_tick = time.monotonic()  # when the agents' loop was last seen to run
-        self._episodes: dict[int, Future[None]] = {}  # those in progress, by number
+        self._episodes: dict[int, _OpenEpisode] = {}  # by number
         self._episode_of_task: weakref.WeakKeyDictionary[asyncio.Task[Any], int] = weakref.WeakKeyDictionary()
         self._requests: dict[int, _OpenRequest] = {}  # by number
         self._request_numbers = itertools.count(1)
+        self._is_stopping = False
 
     # On the agents' thread
 
@@ -112,11 +144,31 @@ class Worker:
         self._agent_loop.run_forever()
         self._agent_loop.run_until_complete(_cancel_other_tasks())
 
-    async def _play(self, message: PlayEpisode) -> None:
-        """Plays one episode, and sends its outcome to the pool however it ends."""
+    def _start_episode(self, message: PlayEpisode) -> None:
+        number = message.episode_number
         task = decode(message.task)
         assert isinstance(task, Task)
         rollout = self._make_rollout(task, message.index)
+        _episode_number.set(number)  # the next line copies the context
+        playing = self._agent_loop.create_task(self._play(number, rollout))
+        self._episodes[number] = _OpenEpisode(playing, rollout)
+        playing.add_done_callback(lambda _: self._episodes.pop(number))
+
+    def _stop_episode(self, number: int) -> None:
+        if episode := self._episodes.get(number):
+            episode.stop()
+
+    async def _stop_all_episodes(self) -> None:
+        """Returns once all episodes have closed, and their plain `def` methods have returned."""
+        for episode in self._episodes.values():
+            episode.stop()
+        if self._episodes:
+            await asyncio.wait([episode.task for episode in self._episodes.values()])
+        await self._agent_loop.shutdown_default_executor()
+
+    async def _play(self, number: int, rollout: Rollout) -> None:
+        """Plays one episode, and sends its outcome to the pool however it ends."""
+        task = rollout.task
         runner = self._kit.runners.get(task.prompt.source, self._kit.runner)
         outcome: Episode | FailedEpisode = FailedEpisode(rollout.episode_id, "agent_error", "the agent was cancelled")
         try:
@@ -127,7 +179,7 @@ class Worker:
                 group.episodes.append(outcome)
             else:
                 group.failed.append(outcome)
-            self._link_loop.call_soon_threadsafe(self._link.send, EpisodeEnded(message.episode_number, encode(group)))
+            self._link_loop.call_soon_threadsafe(self._link.send, EpisodeEnded(number, encode(group)))
 
     def _make_rollout(self, task: Task, index: int) -> Rollout:
         """Returns all that a runner needs for the episode at this index of the task, with its way to the models."""
@@ -177,29 +229,39 @@ class Worker:
     # On the link's thread
 
     async def _listen(self) -> None:
-        """Handles the pool's messages until the link closes, and then stops both loops."""
+        """Handles the pool's messages until the link closes, and then stops the episodes and both loops."""
         pulses = asyncio.create_task(self._send_pulses())
+        has_played = False
         while message := await self._link.receive():
             if isinstance(message, PlayEpisode):
-                self._start_episode(message)
+                has_played = True
+                self._agent_loop.call_soon_threadsafe(self._start_episode, message)
             elif isinstance(message, StopEpisode):
-                if episode := self._episodes.get(message.episode_number):
-                    episode.cancel()
+                self._agent_loop.call_soon_threadsafe(self._stop_episode, message.episode_number)
             elif isinstance(message, Reply):
                 self._take_reply(message)
-        self._on_end()
         pulses.cancel()
+        if has_played:  # otherwise the agent may still be loading, and its loop would not answer
+            await self._wind_down()
+        self._on_end()
         self._agent_loop.call_soon_threadsafe(self._agent_loop.stop)
         await _cancel_other_tasks()
 
-    def _start_episode(self, message: PlayEpisode) -> None:
-        _episode_number.set(message.episode_number)  # the next line copies the context
-        episode = asyncio.run_coroutine_threadsafe(self._play(message), self._agent_loop)
-        self._episodes[message.episode_number] = episode
-        episode.add_done_callback(lambda _: self._episodes.pop(message.episode_number))
+    async def _wind_down(self) -> None:
+        """Gives the episodes STOP_SECONDS to end. This loop keeps the time, since an agent may block the other."""
+        self._is_stopping = True
+        stopping = asyncio.run_coroutine_threadsafe(self._stop_all_episodes(), self._agent_loop)
+        for request in self._requests.values():  # an agent that has caught its cancellation would wait for ever
+            if not request.whole_reply.done():
+                request.whole_reply.set_result(_NO_REPLY)
+        await asyncio.wait([asyncio.wrap_future(stopping)], timeout=STOP_SECONDS)
+        if self._episodes:
+            print(f"{len(self._episodes)} episodes did not close within {STOP_SECONDS} seconds", file=sys.stderr)
 
     async def _ask_pool(self, request: Generate, on_tokens: OnTokens) -> Tokens:
         """Returns the whole reply to a request, which the pool sends on to a router."""
+        if self._is_stopping:
+            return _NO_REPLY
         number = next(self._request_numbers)
         whole_reply = self._link_loop.create_future()
         self._requests[number] = _OpenRequest(whole_reply, on_tokens)

@@ -20,8 +20,9 @@ Row = dict[str, Any]
 
 _ROW_GROUP_TOKENS = 500_000  # the size of a Parquet row group, which is built in memory
 _ROW_OVERHEAD_TOKENS = 100  # a row's small columns take about the memory of so many tokens,
-_PROMPT_CHARACTERS_PER_TOKEN = 16  # and so many characters of its prompt take that of one token
+_CHARACTERS_PER_TOKEN = 16  # and so many characters of the user's columns take that of one token
 _USERS_COLUMNS = ("prompt", "label", "row", "info")  # whose types are the user's, and may differ from row to row
+_IMAGE_COLUMNS = ("images", "image")  # of a data row
 # JSON may have these in a string, but Python's splitlines, for one, would end a line at them.
 _LINE_BREAK_ESCAPES = {"\u2028".encode(): rb"\u2028", "\u2029".encode(): rb"\u2029", "\x85".encode(): rb"\u0085"}
 
@@ -72,6 +73,8 @@ def _group_rows(record: Record, decoder: Decoder | None) -> Iterator[Row]:
                 "source": group.prompt.source,
                 "prompt": group.prompt.content,
                 "label": group.prompt.label,
+                "prompt_type": _type_name(group.prompt.content),
+                "label_type": _type_name(group.prompt.label),
                 "row": other_columns,
                 "reward": episode.reward,
                 "score": episode.score,
@@ -98,12 +101,26 @@ def _group_rows(record: Record, decoder: Decoder | None) -> Iterator[Row]:
 
 
 def _other_columns(prompt: Prompt) -> dict[str, Any]:
-    """Returns the columns of the prompt's row that have simple values, without the prompt itself."""
-    return {
-        name: value
-        for name, value in prompt.row.items()
-        if isinstance(value, str | int | float | None) and value != prompt.content
-    }
+    """Returns the prompt's row without what the prompt itself has: its content, and the bytes of its images."""
+    columns = {}
+    for name, value in prompt.row.items():
+        has_image_files = name in _IMAGE_COLUMNS and _has_bytes(value)
+        if value != prompt.content and not has_image_files:
+            columns[name] = value
+    return columns
+
+
+def _has_bytes(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return any(_has_bytes(item) for item in value)
+    return isinstance(value, bytes)
+
+
+def _type_name(value: Any) -> str | None:
+    """Tells 7 from "7", which are alike in a Parquet column of strings."""
+    return None if value is None else type(value).__name__
 
 
 def _write_json_lines(rows: Iterator[Row], path: Path) -> int:
@@ -131,7 +148,8 @@ def _write_parquet(rows: Iterator[Row], path: Path, text: bool) -> int:
                 row[name] = to_text(row[name])
             row_group.append(row)
             count += 1
-            tokens += len(row["token_ids"]) + _ROW_OVERHEAD_TOKENS + len(row["prompt"]) // _PROMPT_CHARACTERS_PER_TOKEN
+            characters = sum(len(row[name] or "") for name in _USERS_COLUMNS)
+            tokens += len(row["token_ids"]) + _ROW_OVERHEAD_TOKENS + characters // _CHARACTERS_PER_TOKEN
             if tokens > _ROW_GROUP_TOKENS:
                 writer.write_table(pyarrow.Table.from_pylist(row_group, schema))
                 row_group = []
@@ -152,6 +170,8 @@ def _parquet_schema(text: bool) -> Any:
         "source": pa.string(),
         "prompt": pa.string(),
         "label": pa.string(),
+        "prompt_type": pa.string(),
+        "label_type": pa.string(),
         "row": pa.string(),
         "reward": pa.float64(),
         "score": pa.float64(),

@@ -1,9 +1,9 @@
 """Turns rows into prompts, and refuses the rows that cannot be one."""
 
-import ast
 import contextlib
+import functools
 import gc
-import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,11 +14,13 @@ from typing import Any
 import msgspec
 import PIL.Image
 
-from instar.data.columns import find_renames
+from instar.data.columns import MISSING, find_renames, list_keys, parse_nested, value_at
 from instar.data.tables import HUB_PREFIX, Table, data_set_table, read_table
 from instar.tokens.images import image_bytes, place_images
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Prompt
+
+log = logging.getLogger("instar.data")
 
 # Tells a chat in a CSV cell from a prompt that happens to start with a bracket.
 _CHAT_CELL = re.compile(
@@ -42,7 +44,18 @@ def read_prompts(
 
     A row's prompt is a string or chat messages; label, tools and images are optional. `source` names the
     prompts in metrics and exports, and picks the agent of the config's source of that name.
+    A key with dots, such as "reward_model.ground_truth", leads into a nested column.
     """
+    prompts = convert_rows(data, prompt_key, label_key, source)
+    first = prompts[0].content
+    are_conversations = prompt_key != "prompt" and isinstance(first, list) and first[-1]["role"] == "assistant"
+    if isinstance(data, str | os.PathLike) and not are_conversations:  # supervised training needs no labels
+        mention_missing_labels(prompts, label_key, os.fspath(data))
+    return prompts
+
+
+def convert_rows(data: Any, prompt_key: str, label_key: str, source: str) -> list[Prompt]:
+    """Does the work of `read_prompts`, and logs nothing."""
     name = source or "the prompts"
     image_folder = Path()
     has_python_objects = False
@@ -76,8 +89,23 @@ def read_prompts(
 
 def check_labels(prompts: list[Prompt], label_key: str, name: str) -> None:
     """Refuses a `label_key` that was given and matches no row. Labels are optional, but that is a typo."""
-    if label_key != "label" and not any(label_key in prompt.row for prompt in prompts):
-        raise InstarError(f"{name} has no column {label_key!r}; it has {', '.join(prompts[0].row)}")
+    if label_key != "label" and all(value_at(prompt.row, label_key) is MISSING for prompt in prompts):
+        raise InstarError(f"{name} has no column {label_key!r}; it has {list_keys(prompts[0].row)}")
+
+
+def mention_missing_labels(prompts: list[Prompt], label_key: str, name: str) -> None:
+    """Warns if no prompt has a label. An agent that compares its replies with None would reward nothing."""
+    if all(prompt.label is None for prompt in prompts):
+        _warn_once(
+            f"{name} has nothing under {label_key!r}, so each label is None. If the agent needs labels, "
+            f"set label_key. The first row has {list_keys(prompts[0].row)}"
+        )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """Each evaluation reads its prompts again."""
+    log.warning("%s", message)
 
 
 def as_prompt(item: Any, prompt_key: str = "prompt", label_key: str = "label", source: str = "") -> Prompt:
@@ -121,11 +149,14 @@ class _Converter:
     def from_row(self, row: Any) -> Prompt:
         """Converts a dict of columns, a string or a chat."""
         row = self._as_columns(row)
-        content = row[self.prompt_key]
+        content = value_at(row, self.prompt_key)
+        if content is MISSING:
+            raise InstarError(f"no column {self.prompt_key!r}; this row has {list_keys(row)}")
+        label = value_at(row, self.label_key)
         tools = row.get("tools")
         images = row.get("images") or row.get("image")
 
-        if self.only_text and _CHAT_CELL.match(content):
+        if self.only_text and isinstance(content, str) and _CHAT_CELL.match(content):
             content = _parse_cell(content, self.prompt_key)
         if tools and isinstance(tools, str):  # in any format, since data sets store schemas that differ as text
             tools = _parse_cell(tools, "tools")
@@ -140,7 +171,7 @@ class _Converter:
             raise InstarError("'tools' must be a list of tool schemas")
         if images or not isinstance(content, str):
             content = _chat_with_images(content, images, self.image_folder)
-        return Prompt(content, row.get(self.label_key), tools or None, row, self.source)
+        return Prompt(content, None if label is MISSING else label, tools or None, row, self.source)
 
     def _as_columns(self, row: Any) -> dict[str, Any]:
         """Returns the row as a dict, in which the columns that we read have our spelling."""
@@ -150,8 +181,6 @@ class _Converter:
             row = {self.prompt_key: row}
         if row.keys() != self._columns:
             self._renames = find_renames(row, (self.prompt_key, self.label_key, "tools", "images", "image"))
-            if self.prompt_key not in row and self.prompt_key not in self._renames.values():
-                raise InstarError(f"no column {self.prompt_key!r}; this row has {', '.join(map(str, row)) or 'none'}")
             self._columns = set(row)
         if self._renames:
             return {self._renames.get(name, name): value for name, value in row.items()}
@@ -185,11 +214,10 @@ def _is_list_of_dicts(value: Any) -> bool:
 
 
 def _parse_cell(cell: str, column: str) -> Any:
-    """Returns the nested value that a cell has as JSON, or in Python's form, which pandas writes."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(cell.strip())
-    raise InstarError(f"the cell in {column!r} must be valid JSON, and {cell[:40]!r} is not")
+    value = parse_nested(cell)
+    if value is MISSING:
+        raise InstarError(f"the cell in {column!r} must be valid JSON, and {cell[:40]!r} is not")
+    return value
 
 
 def _without_padding(value: Any) -> Any:

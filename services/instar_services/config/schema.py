@@ -58,7 +58,7 @@ class AgentConfig(Struct):
     path: Text | None = None  # the agent's Python file; distillation needs none
     timeout: AboveZero = 600.0  # seconds for an episode, with its waits in an engine's queue
     max_turns: Positive = 32  # the most replies in an episode
-    # The reward of a chat episode that a limit ends before the agent gives one. "lowest" is the lower of 0 and its
+    # The reward of an episode that a limit ends before the agent gives one. "lowest" is the lower of 0 and its
     # group's lowest reward, and "drop" leaves the episode out.
     limit_reward: float | Literal["lowest", "drop"] = "lowest"
     concurrency: Positive = 512  # a pool takes no new task while it has so many episodes
@@ -90,8 +90,8 @@ class DataConfig(Struct):
 
     train: Text | list[SourceConfig] | None = None  # a path as in `SourceConfig`, or several sources to mix
     eval: str | list[SourceConfig] | None = None  # held-out prompts, scored before the first step and after the last
-    prompt_key: str = "prompt"  # the prompt's column
-    label_key: str = "label"  # the label's column
+    prompt_key: str = "prompt"  # the prompt's column, or a path into a nested column
+    label_key: str = "label"  # the label's column, or a path such as "reward_model.ground_truth"
     shuffle: bool = True  # shuffle each source for each epoch
     epochs: Positive | None = None  # passes over each source, after which the run ends; by default no limit
 

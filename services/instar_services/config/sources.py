@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import instar
-from instar.data.prompts import as_prompt, check_labels
+from instar.data.prompts import as_prompt, check_labels, convert_rows, mention_missing_labels
 from instar.data.user_files import load_function, users_traceback
 from instar_services.config.schema import Config, SourceConfig
 
@@ -13,7 +13,7 @@ def training_prompts(config: Config) -> instar.Mix:
     """Returns the sources in `data.train`, mixed by their weights."""
     sources = config.data.sources("train")
     return instar.Mix(
-        [read_source(source) for source in sources],
+        [read_source(source, expects_labels=not config.train.distills) for source in sources],
         [source.weight for source in sources],
         seed=config.run.seed,
         shuffle=config.data.shuffle,
@@ -25,20 +25,21 @@ def evaluation_prompts(config: Config) -> list[instar.Prompt]:
     """Returns all prompts of all sources in `data.eval`, in order."""
     prompts: list[instar.Prompt] = []
     for source in config.data.sources("eval"):
-        prompts.extend(read_source(source))
+        prompts.extend(read_source(source, expects_labels=not config.train.distills))
     return prompts
 
 
-def read_source(source: SourceConfig) -> Iterable[instar.Prompt]:
-    """Returns the prompts of a file, a data set or a user's function."""
+def read_source(source: SourceConfig, expects_labels: bool = False) -> Iterable[instar.Prompt]:
+    """Returns the prompts of a file, a data set or a user's function. With `expects_labels`, warns if it has none."""
     prompt_key = source.prompt_key or "prompt"
     label_key = source.label_key or "label"
-    if not source.is_function:
-        return instar.read_prompts(source.path, prompt_key, label_key, source=source.name)
-    rows = _call_users_function(source.path)
-    if hasattr(rows, "__len__"):
-        return instar.read_prompts(rows, prompt_key, label_key, source=source.name)
-    return _read_lazily(rows, source, prompt_key, label_key)
+    rows = _call_users_function(source.path) if source.is_function else source.path
+    if not hasattr(rows, "__len__"):
+        return _read_lazily(rows, source, prompt_key, label_key, expects_labels)
+    prompts = convert_rows(rows, prompt_key, label_key, source.name)
+    if expects_labels:
+        mention_missing_labels(prompts, label_key, source.path)
+    return prompts
 
 
 def _call_users_function(path: str) -> Iterable[Any]:
@@ -51,7 +52,9 @@ def _call_users_function(path: str) -> Iterable[Any]:
     return rows
 
 
-def _read_lazily(rows: Iterable[Any], source: SourceConfig, prompt_key: str, label_key: str) -> Iterator[instar.Prompt]:
+def _read_lazily(
+    rows: Iterable[Any], source: SourceConfig, prompt_key: str, label_key: str, expects_labels: bool
+) -> Iterator[instar.Prompt]:
     """A generator may have no end, so each row is read when it is needed."""
     row_number = 1
     try:
@@ -59,6 +62,8 @@ def _read_lazily(rows: Iterable[Any], source: SourceConfig, prompt_key: str, lab
             prompt = as_prompt(row, prompt_key, label_key, source.name)
             if row_number == 1:
                 check_labels([prompt], label_key, "it")
+                if expects_labels:
+                    mention_missing_labels([prompt], label_key, source.path)
             yield prompt
             row_number += 1
     except Exception as error:

@@ -22,7 +22,9 @@ plan:
   trainer: { replicas: 1, ranks: 1, gpus: 0 } # pods, and each one's ranks and GPUs
   diskGiB: 0 # what checkpoints and the final model take; a smaller storage.run.size is refused
 
-# Each workload takes resources, nodeSelector, tolerations, affinity and sharedMemory. The plan adds its GPUs.
+# Each workload, and the bus, takes resources, nodeSelector, tolerations, affinity, runtimeClassName, priorityClassName,
+# schedulerName, podLabels, podAnnotations and its container's securityContext. All but the bus take sharedMemory. The
+# plan adds the GPUs. The Job that cleans up has the broadcaster's settings.
 agentPool:
   resources: { requests: { cpu: "1", memory: 2Gi } }
 router:

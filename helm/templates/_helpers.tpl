@@ -47,11 +47,10 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end }}
 
+{{/* Takes a workload's settings, whose own securityContext goes over the strict one. */}}
 {{- define "instar.containerSecurity" -}}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: { drop: [ALL] }
+{{- $strict := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) -}}
+securityContext: {{ mergeOverwrite $strict (.securityContext | default dict) | toJson }}
 {{- end }}
 
 {{- define "instar.image" -}}
@@ -60,8 +59,17 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "instar.placement" -}}
-{{- range $key, $value := pick . "nodeSelector" "tolerations" "affinity" }}
+{{- range $key, $value := pick . "nodeSelector" "tolerations" "affinity" "runtimeClassName" "priorityClassName" "schedulerName" }}
 {{ $key }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+
+{{/* A pod's metadata. Takes root, component, settings and annotations. The chart's own keys win over the settings'. */}}
+{{- define "instar.podMetadata" -}}
+{{- $labels := set (include "instar.labels" .root | fromYaml) "app.kubernetes.io/component" .component -}}
+labels: {{ merge $labels (.settings.podLabels | default dict) | toJson }}
+{{- with merge (.annotations | default dict) (.settings.podAnnotations | default dict) }}
+annotations: {{ toJson . }}
 {{- end }}
 {{- end }}
 
@@ -122,7 +130,7 @@ containers:
     livenessProbe: { httpGet: { path: /healthz, port: metrics }, periodSeconds: 15, timeoutSeconds: 10, failureThreshold: 8 }
     {{- end }}
     resources: {{ toJson $resources }}
-    {{- include "instar.containerSecurity" . | nindent 4 }}
+    {{- include "instar.containerSecurity" .settings | nindent 4 }}
     volumeMounts:
       - { name: config, mountPath: /instar/config, readOnly: true }
       - { name: cache, mountPath: /instar/cache }

@@ -26,9 +26,7 @@ spec:
       app.kubernetes.io/component: bus
   template:
     metadata:
-      labels:
-        {{- include "instar.labels" . | nindent 8 }}
-        app.kubernetes.io/component: bus
+      {{- include "instar.podMetadata" (dict "root" . "component" "bus" "settings" .Values.bus) | nindent 6 }}
     spec:
       automountServiceAccountToken: false
       {{- include "instar.podSecurity" . | nindent 6 }}
@@ -45,7 +43,7 @@ spec:
           readinessProbe: { httpGet: { path: /healthz, port: health }, timeoutSeconds: 5 }
           livenessProbe: { httpGet: { path: "/healthz?js-enabled-only=true", port: health }, timeoutSeconds: 10, failureThreshold: 30 }
           resources: {{ toJson .Values.bus.resources }}
-          {{- include "instar.containerSecurity" . | nindent 10 }}
+          {{- include "instar.containerSecurity" .Values.bus | nindent 10 }}
           volumeMounts:
             - { name: config, mountPath: /instar/config, readOnly: true }
             - { name: store, mountPath: /store }

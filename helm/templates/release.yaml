@@ -14,9 +14,7 @@ spec:
   backoffLimit: 1000
   template:
     metadata:
-      labels:
-        {{- include "instar.labels" . | nindent 8 }}
-        app.kubernetes.io/component: release
+      {{- include "instar.podMetadata" (dict "root" . "component" "release" "settings" .Values.broadcaster) | nindent 6 }}
     spec:
       restartPolicy: OnFailure
       serviceAccountName: {{ $name }}-release
@@ -27,7 +25,7 @@ spec:
           {{- include "instar.image" . | nindent 10 }}
           command: {{ concat (list "python3" "/instar/config/release.py" $job) $deployments | toJson }}
           resources: { requests: { cpu: 10m, memory: 32Mi } }
-          {{- include "instar.containerSecurity" . | nindent 10 }}
+          {{- include "instar.containerSecurity" .Values.broadcaster | nindent 10 }}
           volumeMounts:
             - { name: config, mountPath: /instar/config, readOnly: true }
       volumes:

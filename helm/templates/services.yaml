@@ -34,13 +34,9 @@ spec:
       app.kubernetes.io/component: {{ $part }}
   template:
     metadata:
-      labels:
-        {{- include "instar.labels" $ | nindent 8 }}
-        app.kubernetes.io/component: {{ $part }}
-      annotations:
-        instar/revision: {{ quote $revision }}
-    spec:
       {{- $settings := index $.Values (ternary "engine" $key $frozen) }}
+      {{- include "instar.podMetadata" (dict "root" $ "component" $part "settings" $settings "annotations" (dict "instar/revision" $revision)) | nindent 6 }}
+    spec:
       {{- $flags := ternary (list "--frozen") list $frozen }}
       {{- include "instar.pod" (dict "root" $ "role" $role "settings" $settings "plan" $plan "command" (list "instar") "flags" $flags) | nindent 6 }}
 {{- end }}

@@ -24,9 +24,7 @@ spec:
         onPodConditions: [{ type: DisruptionTarget, status: "True" }]
   template:
     metadata:
-      labels:
-        {{- include "instar.labels" . | nindent 8 }}
-        app.kubernetes.io/component: trainer
+      {{- include "instar.podMetadata" (dict "root" . "component" "trainer" "settings" .Values.trainer) | nindent 6 }}
     spec:
       restartPolicy: Never
       subdomain: {{ $name }}-trainer

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import subprocess
 import tomllib
 import urllib.request
@@ -78,6 +79,47 @@ def test_more_trainer_pods_than_the_claim_serves_are_refused_before_anything_cha
     command = ["helm", "upgrade", "grows", CHART, "--set", "plan.trainer.replicas=2"]
     assert "ReadWriteMany" in subprocess.run(command, capture_output=True, text=True).stderr
     assert len(get("jobs", "--selector=app.kubernetes.io/instance=grows")["items"]) == 2
+
+
+def pods_of(values):
+    """Returns the pod templates that the chart makes of these values, by their component."""
+    manifests = run("helm", "template", "pods", CHART, "--values=-", input=values)
+    run("kubectl", "apply", "--dry-run=server", "--filename=-", input=manifests)
+    pods = [item["spec"]["template"] for item in yaml.safe_load_all(manifests) if "template" in item.get("spec", {})]
+    return {pod["metadata"]["labels"]["app.kubernetes.io/component"]: pod for pod in pods}
+
+
+def test_the_manuals_values_for_rdma_reach_the_trainer_and_the_engines_alone(authority):
+    pods = pods_of(
+        re.search(r"```yaml\n(trainer: &rdma.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)[1]
+    )
+    for name, pod in pods.items():
+        (container,) = pod["spec"]["containers"]
+        strict = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
+        if name not in ("trainer", "engine"):
+            assert container["securityContext"] == strict and "runtimeClassName" not in pod["spec"]
+            continue
+        granted = {"capabilities": {"add": ["IPC_LOCK"], "drop": ["ALL"]}, "runAsUser": 0, "runAsNonRoot": False}
+        assert container["securityContext"] == strict | granted
+        assert pod["spec"]["runtimeClassName"] == "nvidia" and container["resources"]["limits"] == {"rdma/hca": 1}
+        assert pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"] == "rdma-net"
+
+
+def test_each_pod_takes_its_settings_and_keeps_the_keys_that_the_chart_relies_on(authority):
+    names = {"runtimeClassName": "runtime", "priorityClassName": "priority", "schedulerName": "scheduler"}
+    settings = names | {
+        "podLabels": {"queue": "1", "app.kubernetes.io/component": "mine"},
+        "podAnnotations": {"note": "a: {{ b }}", "instar/revision": "mine"},
+        "securityContext": {"readOnlyRootFilesystem": False},
+    }
+    workloads = ["agentPool", "router", "broadcaster", "engine", "trainer", "bus"]
+    pods = pods_of(json.dumps(dict.fromkeys(workloads, settings) | {"plan": {"frozen": {"replicas": 1}}}))
+    assert pods.keys() == {"agent-pool", "router", "broadcaster", "engine", "frozen", "trainer", "bus", "release"}
+    assert pods["engine"]["metadata"]["annotations"]["instar/revision"] != "mine"
+    for pod in pods.values():
+        assert names.items() <= pod["spec"].items()
+        assert (pod["metadata"]["labels"]["queue"], pod["metadata"]["annotations"]["note"]) == ("1", "a: {{ b }}")
+        assert pod["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"] is False
 
 
 def test_any_text_reaches_the_pods_unchanged():

@@ -21,6 +21,7 @@ plan:
   frozen: { replicas: 0, gpus: 0 }
   trainer: { replicas: 1, ranks: 1, gpus: 0 } # pods, and each one's ranks and GPUs
   diskGiB: 0 # what checkpoints and the final model take; a smaller storage.run.size is refused
+  retentionGiB: 1 # the config's bus.retention_gb; a bus.size below 1.5 times that is refused
 
 # Each workload, and the bus, takes resources, nodeSelector, tolerations, affinity, runtimeClassName, priorityClassName,
 # schedulerName, podLabels, podAnnotations and its container's securityContext. All but the bus take sharedMemory. The

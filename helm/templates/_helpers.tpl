@@ -29,6 +29,20 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 {{- end }}
 
+{{/* A size such as "10Gi", in whole bytes. */}}
+{{- define "instar.bytes" -}}
+{{- $units := dict "K" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{ mulf (regexFind "[0-9.]+" .) (get $units (regexFind "[A-Za-z]+" .)) | int64 }}
+{{- end }}
+
+{{/*
+The most bytes that the bus stores: its claim, less a tenth for the file system. nats-server's own choice is 75 % of
+what is free when it starts, which after a restart can be less than it already holds.
+*/}}
+{{- define "instar.busStoreBytes" -}}
+{{ include "instar.bytes" .Values.bus.size | mulf 0.9 | int64 }}
+{{- end }}
+
 {{- define "instar.busSecret" -}}
 {{ .Values.bus.existingSecret | default (printf "%s-bus" (include "instar.name" .)) }}
 {{- end }}

@@ -1,5 +1,10 @@
 {{- if not .Values.bus.url }}
 {{- $name := printf "%s-bus" (include "instar.name" .) }}
+{{- /* Beside the trajectories that it keeps, the bus holds tasks, large messages and groups that wait for the trainer. */}}
+{{- $neededGiB := mulf .Values.plan.retentionGiB 1.5 }}
+{{- if lt (divf (include "instar.bytes" .Values.bus.size) (include "instar.bytes" "1Gi")) $neededGiB }}
+{{- fail (printf "the config's bus.retention_gb needs %vGi, and bus.size is %s: raise the one, or lower the other" $neededGiB .Values.bus.size) }}
+{{- end }}
 {{- if not .Values.bus.existingSecret }}
 apiVersion: v1
 kind: Secret

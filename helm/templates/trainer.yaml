@@ -44,8 +44,7 @@ spec:
     app.kubernetes.io/component: trainer
 {{- if not .Values.storage.run.existingClaim }}
 {{- $size := .Values.storage.run.size }}
-{{- $gibPerUnit := dict "K" 9.313e-7 "Ki" 9.537e-7 "M" 9.313e-4 "Mi" 9.766e-4 "G" 0.9313 "Gi" 1 "T" 931.3 "Ti" 1024 }}
-{{- $gib := mulf (regexFind "[0-9.]+" $size) (get $gibPerUnit (regexFind "[A-Za-z]+" $size)) }}
+{{- $gib := divf (include "instar.bytes" $size) (include "instar.bytes" "1Gi") }}
 {{- if lt $gib (float64 .Values.plan.diskGiB) }}
 {{- fail (printf "checkpoints and the final model take %vGi, and storage.run.size is %s: raise it, or lower train.keep_checkpoints" .Values.plan.diskGiB $size) }}
 {{- end }}

@@ -7,6 +7,7 @@ import subprocess
 import tomllib
 import urllib.request
 
+import nats
 import pytest
 import yaml
 
@@ -14,6 +15,7 @@ from cluster import wait_until
 from daemons import Daemons, run
 from instar_services.config import load_config
 from instar_services.launch.helm import as_text, helm_values
+from instar_services.launch.nats_server import find_server
 from kubernetes import ROOT, Kubelet, get, start_api_server
 from live import INSTAR, audit, write_project
 
@@ -133,6 +135,35 @@ def test_a_claim_that_the_checkpoints_would_not_fit_is_refused(size, fits):
     command = ["helm", "template", CHART, "--set", f"plan.diskGiB=1024,storage.run.size={size}"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode == 0) == fits and fits != (f"storage.run.size is {size}" in result.stderr)
+
+
+@pytest.mark.parametrize(("retention", "fits"), [(5, True), (9, False)])
+def test_a_bus_that_its_retention_would_fill_is_refused(retention, fits, tmp_path):
+    (tmp_path / "run.toml").write_text(yaml.safe_load((CHART / "values.yaml").read_text())["config"])
+    values = helm_values(load_config(tmp_path / "run.toml", [f"bus.retention_gb={retention}"]), 0, [], print)
+    command = ["helm", "template", CHART, "--values=-"]
+    result = subprocess.run(command, input=as_text(values), capture_output=True, text=True)
+    assert (result.returncode == 0) == fits and fits != ("bus.size is 10Gi" in result.stderr)
+
+
+async def test_a_bus_that_restarts_half_full_still_takes_writes(tmp_path):
+    values = {"bus": {"size": "100Mi"}, "plan": {"retentionGiB": 0.05}}
+    manifest = run("helm", "template", CHART, "--show-only=templates/config.yaml", "--values=-", input=as_text(values))
+    store, settings = tmp_path / "store", tmp_path / "nats.conf"
+    settings.write_text(yaml.safe_load(manifest)["data"]["nats.conf"].replace("/store", f'"{store}"'))
+    store.mkdir()
+    run("mount", "-t", "tmpfs", "-o", "size=100M", "tmpfs", store)  # stands in for the claim
+    try:
+        for megabytes in (50, 10):
+            with Daemons(tmp_path) as daemons:
+                daemons.start("bus", find_server(None, print), "--config", settings, env={"INSTAR_BUS_TOKEN": "token"})
+                async with await nats.connect("nats://127.0.0.1:4222", token="token") as client:
+                    await client.jetstream().add_stream(name="groups")
+                    for _ in range(megabytes):
+                        stored = await client.jetstream().publish("groups", bytes(10**6))
+        assert stored.seq == 60
+    finally:
+        run("umount", store)
 
 
 def test_the_schema_names_a_mistake():

@@ -54,7 +54,7 @@ def as_text(values: dict[str, Any]) -> str:
 
 
 def _plan_values(config: Config, gpus: int, gpu_memory: float | None, say: Callable[[str], object]) -> dict[str, Any]:
-    """Returns each workload's pods and GPUs, and the disk's size. Also sets the config's shares of GPU memory."""
+    """Returns each workload's pods and GPUs, and what the disks hold. Also sets the config's shares of GPU memory."""
     enough_nodes = config.train.ranks + config.engine.replicas + config.frozen.replicas + 1
     nodes = [Node(1, gpus, assumed_gpu_bytes(gpu_memory))] * enough_nodes
     services = plan_services(config, nodes)
@@ -70,6 +70,7 @@ def _plan_values(config: Config, gpus: int, gpu_memory: float | None, say: Calla
         "frozen": _workload(services, "engine", job="frozen"),
         "trainer": _trainer_workload(config.train.ranks, gpus),
         "diskGiB": math.ceil(sizes.disk / GIB),
+        "retentionGiB": config.bus.retention_gb,
     }
 
 

@@ -127,7 +127,7 @@ async def _play(env: Env, rollout: Rollout) -> Episode:
         elif len(conversation.exchanges) >= rollout.max_turns:
             stop_reason = "max_turns"
         else:
-            _observe(conversation, result)
+            _observe(conversation, result, rollout.chat.turn_ends)
             params = _next_params(params, result.sampling_params)
             if conversation.context.length >= rollout.max_length:
                 stop_reason = "max_length"
@@ -164,7 +164,7 @@ async def _reset(env: Env, rollout: Rollout, prompt: Prompt) -> Conversation:
     return conversation
 
 
-def _observe(conversation: Conversation, result: Result) -> None:
+def _observe(conversation: Conversation, result: Result, turn_ends: list[str]) -> None:
     """Appends the result's observation and images to the conversation."""
     observation: Any = result.observation or ""
     images = result.images
@@ -174,11 +174,22 @@ def _observe(conversation: Conversation, result: Result) -> None:
         images = [images]
 
     if isinstance(observation, str):
-        conversation.add_text(observation, [image_bytes(image) for image in images])
+        text = _without_repeated_end(observation, conversation.last_reply.stop_token, turn_ends)
+        conversation.add_text(text, [image_bytes(image) for image in images])
     elif is_messages(observation):
         conversation.add_messages(place_images(observation, images))
     else:
         raise InstarError(f"an observation must be text or chat messages, not {observation!r:.100}")
+
+
+def _without_repeated_end(observation: str, stop_token: str, turn_ends: list[str]) -> str:
+    """Drops the observation's opening end-of-turn token if the reply has ended with that token itself.
+
+    Many environments written for Molt always close the turn, which only a reply that was cut needs.
+    """
+    if stop_token in turn_ends and observation.lstrip().startswith(stop_token):
+        return observation.lstrip().removeprefix(stop_token)
+    return observation
 
 
 def _next_params(current: SamplingParams, asked: SamplingParams | dict[str, Any] | None) -> SamplingParams:

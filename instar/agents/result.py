@@ -26,7 +26,8 @@ class Result:
             If an episode is cut short and none of its results sets a reward, it gets `agent.limit_reward`.
         observation: What the model sees next. Chat messages go through the chat template, which first closes the
             assistant's turn. A string is appended as it is: special tokens in it count as such, and closing the
-            turn is up to you. So use messages for anything that a tool or a person wrote.
+            turn is up to you. So use messages for anything that a tool or a person wrote. If the string starts with
+            the token that has just ended the reply, that token is not repeated.
         terminated: Whether the episode is over. Set it to False to get another reply.
         truncated: Whether the episode is over because the agent cut it short. It takes precedence over `terminated`.
         info: Anything to store with the episode. A later turn's keys replace an earlier turn's. Values with no

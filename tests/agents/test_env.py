@@ -88,6 +88,18 @@ async def test_a_string_observation_is_appended_as_it_is():
     assert episode.segments[0].token_ids.tolist() == ids(OPENING + "a<|im_end|>\n<|im_start|>xb")
 
 
+@pytest.mark.parametrize(
+    ("reply", "closing"), [("a<|im_end|>", "<|im_end|>"), ("a<|im_end|>", "\n<|im_end|>"), ("a", "<|im_end|>")]
+)
+async def test_a_string_that_closes_the_turn_leaves_one_end_of_turn_token(reply, closing):
+    next_turn = "\n<|im_start|>user\nu<|im_end|>\n<|im_start|>assistant\n"
+    env = scripted(more(closing + next_turn), Result())
+    episode = await run(env, reply, "b")
+    expected = f"{OPENING}a<|im_end|>{next_turn}"
+    assert episode.segments[0].token_ids.tolist() == ids(expected + "b")
+    assert env.states[-1]["observation_text"] == expected
+
+
 @pytest.mark.parametrize("reply", ["a<|im_end|>", "a"])
 async def test_a_turn_is_closed_as_the_template_closes_it(reply):
     results = [{"role": "tool", "content": letter} for letter in "xyz"]

@@ -19,6 +19,17 @@ groups:
         expr: changes(process_start_time_seconds{run!="", role!=""}[30m]) > 2
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} of {{ $labels.run }} keeps restarting. Read its log." }
+      # On Kubernetes each life of the trainer is a new pod, and so a new instance. `up` has it even if it never answers.
+      - alert: InstarTrainerRestarts
+        expr: count by (run) (count by (run, instance) (count_over_time(up{role="trainer"}[1h]))) > 2
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.run }} has had three or more trainer pods in an hour. Read their logs." }
+      # A service that crashes before it serves metrics shows no start time.
+      - alert: InstarServiceDown
+        expr: up{run!="", role=~"agent-pool|router|broadcaster|engine"} == 0
+        for: 15m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} of {{ $labels.run }} does not answer. Read its log." }
       - alert: InstarEpisodesFail
         expr: |
           sum by (run, outcome) (rate(instar_episodes_total{outcome!~"done|truncated|max_turns|max_length"}[10m]))

@@ -29,3 +29,26 @@ tests:
         exp_alerts:
           - exp_labels: { run: bad, severity: critical }
             exp_annotations: { summary: bad has made no step in 30 minutes. }
+  - interval: 1m
+    input_series:
+      # Each pod lives for ten minutes, which is too short for the alerts on progress and on a missing trainer.
+      - { series: 'up{run="bad", role="trainer", instance="a"}', values: 1x9 stale }
+      - { series: 'up{run="bad", role="trainer", instance="b"}', values: _x11 1x9 stale }
+      - { series: 'up{run="bad", role="trainer", instance="c"}', values: _x22 0x1 stale }
+      - { series: 'up{run="bad", role="agent-pool", instance="pool"}', values: 0x30 }
+      # One preemption, and an engine that takes ten minutes to start.
+      - { series: 'up{run="good", role="trainer", instance="a"}', values: 1x9 stale }
+      - { series: 'up{run="good", role="trainer", instance="b"}', values: _x11 1x90 }
+      - { series: 'up{run="good", role="engine", instance="engine"}', values: _x14 0x10 1x70 }
+    alert_rule_test:
+      - eval_time: 24m
+        alertname: InstarTrainerRestarts
+        exp_alerts:
+          - exp_labels: { run: bad, severity: critical }
+            exp_annotations: { summary: bad has had three or more trainer pods in an hour. Read their logs. }
+      - { eval_time: 90m, alertname: InstarTrainerRestarts }
+      - eval_time: 24m
+        alertname: InstarServiceDown
+        exp_alerts:
+          - exp_labels: { run: bad, role: agent-pool, instance: pool, severity: warning }
+            exp_annotations: { summary: pool of bad does not answer. Read its log. }

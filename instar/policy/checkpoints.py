@@ -13,6 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from instar.policy.atomic_folder import atomic_folder
+from instar.policy.damage import DamagedCheckpoint, check_shards, reading
 from instar.policy.optimizer import OffloadedAdamW
 from instar.weights import ranks
 from instar_protocol.errors import InstarError
@@ -27,12 +28,15 @@ def save(
     folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer, files: dict[str, bytes]
 ) -> None:
     """Writes a checkpoint. Each rank writes its own shards, and rank 0 also writes the manifest and `files`."""
-    optimizer_state = {name: optimizer.state[tensor] for name, tensor in tensors.items() if optimizer.state.get(tensor)}
+    states = {name: optimizer.state[tensor] for name, tensor in tensors.items() if optimizer.state.get(tensor)}
+    optimizer_state = {name: _only_tensors(state) for name, state in states.items()}
+    plain_state = {name: plain for name, state in states.items() if (plain := _only_plain_values(state))}
     with atomic_folder(folder) as partial:
         dcp.save({"model": _detached(tensors), "optimizer": optimizer_state}, checkpoint_id=partial)
         if ranks.rank() == 0:
             shapes = {name: _shapes(state) for name, state in optimizer_state.items()}
-            (partial / _MANIFEST).write_text(json.dumps({"format": FORMAT, "optimizer": shapes}))
+            manifest = {"format": FORMAT, "optimizer": shapes, "plain_optimizer_state": plain_state}
+            (partial / _MANIFEST).write_text(json.dumps(manifest))
             for name, data in files.items():
                 (partial / name).write_bytes(data)
 
@@ -40,19 +44,27 @@ def save(
 def load(folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer | None) -> None:
     """Reads a checkpoint into `tensors` and the optimizer. Each rank reads its shards, however many ranks wrote."""
     manifest = _read_manifest(folder)
+    check_shards(folder)
     _check_same_model(folder, tensors)
     optimizer_state = _blank_optimizer_state(optimizer, tensors, manifest["optimizer"]) if optimizer else {}
     dcp.load({"model": _detached(tensors), "optimizer": optimizer_state}, checkpoint_id=folder)
     if optimizer:
+        plain_state = manifest.get("plain_optimizer_state", {})
         optimizer.state.clear()
-        optimizer.state.update({tensors[name]: state for name, state in optimizer_state.items()})
+        for name, state in optimizer_state.items():
+            optimizer.state[tensors[name]] = state | plain_state.get(name, {})
+
+
+def check_format(folder: Path) -> None:
+    """Raises InstarError if a newer Instar wrote the checkpoint, whose files could pass for damaged."""
+    _read_manifest(folder)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_text())
-    except (FileNotFoundError, NotADirectoryError):
-        raise InstarError(f"{folder} is not a checkpoint: it has no {_MANIFEST}") from None
+    if not (folder / _MANIFEST).exists():
+        raise DamagedCheckpoint(f"{folder} is not a checkpoint: it has no {_MANIFEST}")
+    with reading(folder / _MANIFEST) as path:
+        manifest = json.loads(path.read_text())
     if manifest["format"] > FORMAT:
         raise InstarError(f"{folder} has format {manifest['format']}; this Instar reads up to {FORMAT}")
     return manifest
@@ -87,6 +99,19 @@ def _blank_tensor(parameter: torch.Tensor, shape: list[int], is_offloaded: bool)
     if shape != list(parameter.shape):
         return torch.zeros(shape, device=parameter.device)
     return torch.zeros_like(parameter).to("cpu" if is_offloaded else parameter.device)
+
+
+def _only_tensors(state: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+
+
+def _only_plain_values(state: dict[str, Any]) -> dict[str, Any]:
+    """Some optimizers count their steps in an int, as Transformers' Adafactor does."""
+    plain = {key: value for key, value in state.items() if not isinstance(value, torch.Tensor)}
+    for key, value in plain.items():
+        if not isinstance(value, int | float | str | None):
+            raise InstarError(f"a checkpoint cannot hold the optimizer's {key!r}, which is a {type(value).__name__}")
+    return plain
 
 
 def _shapes(tensors: dict[str, torch.Tensor]) -> dict[str, list[int]]:

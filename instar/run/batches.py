@@ -69,6 +69,7 @@ class BatchStream:
 
         while last_step is None or steps.finished < last_step:
             self._tasks.require_saved_prompts()
+            steps.begin_writing()
             batches_in_flight = 1 + ahead
             if last_step is not None:  # near the end, ask for no more than the remaining steps can use
                 batches_in_flight = min(batches_in_flight, last_step - steps.finished)
@@ -137,6 +138,7 @@ class BatchStream:
 
     def _record(self, step: OpenStep, metrics: dict[str, float]) -> None:
         """Writes the step to the run's folder and to the bus."""
+        self._steps.note_settings()
         batch = step.batch
         trained = [group.task_id for group in batch.groups]
         dropped = {task_id: reason for task_id, reason in step.drop_reasons.items() if task_id not in trained}

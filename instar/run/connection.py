@@ -37,6 +37,7 @@ def connect(
     delta_pushes: bool | None = None,
     retention_gb: float | None = None,
     reference_check: bool | None = None,
+    stall_timeout: float | None = None,
 ) -> Run:
     """Joins a run as its trainer.
 
@@ -59,6 +60,8 @@ def connect(
         delta_pushes: As `engine.delta_pushes`.
         retention_gb: As `bus.retention_gb`.
         reference_check: As `train.reference_check`.
+        stall_timeout: Seconds that the loop may stand still, before this process exits for something to restart it.
+            By default 0, which only warns.
     """
     # This must stay the first statement, where the locals are just the arguments.
     given = {argument: value for argument, value in locals().items() if value is not None}

@@ -40,6 +40,7 @@ class Evaluator:
     def evaluate(self, prompts: Iterable[Any], rollout: RolloutSettings, teacher: bool) -> float:
         """Writes a line of metrics for the published version, and returns its mean reward."""
         self._publisher.require_weights()
+        self._steps.begin_writing()
         step = self._step_of_published_weights()
         rollout = dataclasses.replace(rollout, eval_step=step)
         groups = self._tasks.evaluate(prompts, rollout, self._checkpoints.stop_if_asked)

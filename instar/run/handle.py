@@ -1,6 +1,7 @@
 """`Run`, which a training loop holds: batches come out of it, and weights go into it."""
 
 import contextlib
+import logging
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -24,12 +25,15 @@ from instar.run.settings import RolloutSettings, RunSettings
 from instar.run.steps import Steps
 from instar.run.tasks import Tasks
 from instar.run.teacher import teacher_logprobs
+from instar.run.watchdog import Watchdog
 from instar.sampling_params import SamplingParams
 from instar.tokens.chat import ChatFormat
 from instar.weights import ranks
 from instar_protocol.actor import Placement
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Group, Prompt
+
+log = logging.getLogger("instar.run")
 
 _BYTES_IN_GB = 2**30
 
@@ -77,6 +81,9 @@ class Run:
         self._batches = BatchStream(actor, coordinator, steps, publisher, tasks, checkpoints, alerts)
         self._evaluator = Evaluator(actor, steps, publisher, tasks, checkpoints, alerts)
 
+        watchdog = Watchdog(actor, coordinator, publisher, self.dir, settings.stall_timeout, lambda: self.step)
+        watchdog.start()
+        self._cleanup.callback(watchdog.stop)
         if services:  # `launch` started them for this run
             self._cleanup.callback(services.stop)
             services.on_failure(actor.abort)
@@ -89,7 +96,7 @@ class Run:
         checkpoint_every: int = 50,
         keep: int = 2,
     ) -> int:
-        """Restores the run's latest checkpoint, and returns its step, or 0 if there is none. Call it before `publish`.
+        """Restores the run's latest whole checkpoint, and returns its step, or else 0. Call it before `publish`.
 
         From then on the run writes checkpoints. Beside the policy and the optimizer, a checkpoint holds the random
         generators and the place in the prompts.
@@ -221,6 +228,8 @@ class Run:
             self._batches.finish_step()
             self._checkpoints.save_at_close()
             self._alerts.warn_of_untrained_sources()
+            if self._steps.finished and not self._steps.has_trained:
+                log.warning("this start trained nothing: the run already had %d steps", self._steps.finished)
         finally:
             self._actor.shut_down()
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 
 from instar.batch import Batch
 from instar.policy.policy import Policy
@@ -106,6 +107,7 @@ class Publisher:
         self.version = 0
         self.started = True
         self.vocabulary = vocabulary_digest(tokenizer)
+        self._keep_tokenizer(tokenizer)
 
     def require_weights(self) -> None:
         """Raises InstarError if the engines have nothing to sample from yet."""
@@ -141,15 +143,25 @@ class Publisher:
         return self._actor.call(self._actor.engines())
 
     def _prepare_first_publish(self) -> None:
-        """Refuses to write over an earlier run, and saves the tokenizer that this run's records are read by."""
+        """Refuses to write over an earlier run."""
         folder = self._settings.folder
         tokenizer = self._policy.tokenizer
         self.vocabulary = vocabulary_digest(tokenizer)
         if not self._steps.resume_was_called and (steps := run_files.trained_steps(folder)):
             problem = f"{folder} already holds {steps} steps of a run"
             raise InstarError(f"{problem}: call run.resume(), or choose another folder")
-        if backend := getattr(tokenizer, "backend_tokenizer", None):
-            run_files.replace_file(folder / run_files.TOKENIZER, backend.to_str())
+        self._keep_tokenizer(tokenizer)
+
+    def _keep_tokenizer(self, tokenizer: Any) -> None:
+        """Saves the tokenizer that the run's records are read by. A resumed run must have the same vocabulary."""
+        path = self._settings.folder / run_files.TOKENIZER
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            return
+        if not self._steps.finished or not path.exists():
+            run_files.replace_file(path, backend.to_str())
+        elif Tokenizer.from_file(str(path)).get_vocab() != backend.get_vocab():
+            raise InstarError(f"the run cannot resume: the model's tokenizer has another vocabulary than {path}")
 
     def _check_open_step(self) -> None:
         """Checks the trainer's log-probs for the step's on-policy tokens, before weights trained on them go out."""

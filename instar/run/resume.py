@@ -1,48 +1,23 @@
-"""`run.resume`: restores a run from its latest checkpoint, writes later ones, and saves on SIGTERM.
+"""`run.resume`: restores a run from its latest checkpoint, decides when to write later ones, and saves on SIGTERM."""
 
-A checkpoint is the policy's own, plus all that it takes to go on as if the run had not stopped.
-"""
-
-import io
+import functools
 import logging
-import random
 import shutil
 from pathlib import Path
-from typing import Any
 
-import msgspec
-import numpy as np
-import torch
-
-from instar.records import run_files
+from instar.records import history, run_files
 from instar.run.actor import TrainerActor
+from instar.run.checkpoint_files import Progress, cover_records, read_checkpoint, write_checkpoint
 from instar.run.commands import Coordinator, RankState, Stopped
 from instar.run.publish import Publisher
 from instar.run.steps import Steps, step_statistics
-from instar.run.tasks import Cursor, Tasks
+from instar.run.tasks import Tasks
 from instar.weights import ranks
-from instar_protocol.codec import decode, encode
+from instar_protocol.codec import encode
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Group, Task
+from instar_protocol.messages import Group
 
 log = logging.getLogger("instar.run")
-
-_PROGRESS_FILE = "run.msgpack"  # a Progress
-_STATES_FILE = "states.pt"  # each rank's random generators, and the loop's stateful objects
-
-
-class Progress(msgspec.Struct):
-    """How far the run had come at a checkpoint."""
-
-    step: int
-    version: int  # the last that was published
-    sizes: dict[str, int]  # bytes in each of the run's record files, which a resume cuts back to that
-    cursor: Cursor
-    outstanding: list[bytes]  # the tasks that no finished step had taken, each as an encoded message
-
-    def tasks(self) -> list[Task]:
-        """Returns the outstanding tasks, decoded."""
-        return [task for task in map(decode, self.outstanding) if isinstance(task, Task)]
 
 
 class Checkpoints:
@@ -64,26 +39,46 @@ class Checkpoints:
         self._stop_asked = False
 
     def restore(self, every: int, keep: int) -> int:
-        """Loads the latest checkpoint, cuts the run's records back to it, and returns its step, or else 0."""
+        """Loads the latest whole checkpoint, and returns its step, or else 0. It writes nothing."""
         checkpoints = run_files.checkpoints(self._folder)
         if self._publisher.started or self._steps.resume_was_called:
             raise InstarError("run.resume() must come once, before the first publish")
-        recorded_steps = run_files.trained_steps(self._folder)
-        if recorded_steps and not checkpoints and (self._folder / "final").exists():
+        if run_files.trained_steps(self._folder) and not checkpoints and (self._folder / "final").exists():
             raise InstarError(f"{self._folder} holds a finished run with no checkpoint; choose another folder")
         self._steps.resume_was_called = True
         self._every = every
         self._keep = keep
 
-        record_sizes = {}
-        if checkpoints:
-            progress = self._coordinator.on_all_ranks(_read_checkpoint, checkpoints[-1])
-            record_sizes = progress.sizes
-            self._steps.finished = progress.step
-            self._saved_step = progress.step
-            self._tasks.restore(progress.cursor, progress.tasks())
-            self._publisher.version = max(self._publisher.version, progress.version)
-        if recorded_steps:
+        record_sizes: dict[str, int] = {}
+        damaged = []
+        for checkpoint in reversed(checkpoints):
+            progress = self._coordinator.on_all_ranks(read_checkpoint, checkpoint)
+            if isinstance(progress, Progress):
+                record_sizes = progress.sizes
+                self._go_on_from(progress)
+                break
+            damaged.append(checkpoint)
+            if checkpoint == checkpoints[0]:
+                remedy = f"No earlier checkpoint is left. To start over, remove {checkpoint.parent}"
+                raise InstarError(f"{progress}. {remedy}")
+            log.warning("%s. The run tries the checkpoint before it", progress)
+        self._steps.pending_rollback = functools.partial(self._roll_back, record_sizes, damaged)
+        return self._steps.finished
+
+    def _go_on_from(self, progress: Progress) -> None:
+        self._steps.finished = progress.step
+        self._saved_step = progress.step
+        self._tasks.restore(progress.cursor, progress.tasks())
+        self._publisher.version = max(self._publisher.version, progress.version)
+
+    def _roll_back(self, record_sizes: dict[str, int], damaged: list[Path]) -> None:
+        """Cuts the run's records back to the restored checkpoint, and sets any later checkpoint aside."""
+        for checkpoint in damaged:
+            aside = checkpoint.with_suffix(".damaged")
+            shutil.rmtree(aside, ignore_errors=True)
+            checkpoint.rename(aside)
+            log.warning("the damaged checkpoint is kept as %s, which you may delete", aside)
+        if recorded_steps := run_files.trained_steps(self._folder):
             later_messages = run_files.read_messages(self._folder, record_sizes.get(run_files.TRAJECTORIES, 0))
             self._rolled_back_groups = sum(isinstance(message, Group) for message in later_messages)
             log.warning(
@@ -91,7 +86,7 @@ class Checkpoints:
                 f"{self._rolled_back_groups} later groups are dropped"
             )
         run_files.cut_back(self._folder, record_sizes)
-        return self._steps.finished
+        history.cut_back(self._folder, self._steps.finished)
 
     def take_rolled_back_groups(self) -> int:
         """Returns how many groups the restore dropped, for the next step's metrics. Later calls return 0."""
@@ -110,7 +105,7 @@ class Checkpoints:
             cursor=self._tasks.cursor,
             outstanding=[encode(task) for task in self._tasks.outstanding],
         )
-        self._coordinator.on_all_ranks(_write_checkpoint, self._folder, progress, self._keep)
+        self._coordinator.on_all_ranks(write_checkpoint, self._folder, progress, self._keep)
         self._saved_step = self._steps.finished
 
     def save_if_due(self, is_last_step: bool) -> None:
@@ -120,14 +115,11 @@ class Checkpoints:
 
     def save_at_close(self) -> None:
         """Writes the last checkpoint, and makes it cover all records, or a resume would cut off the last evaluation."""
+        self._steps.begin_writing()
         self.save()
         if self._saved_step == 0 or self._saved_step != self._steps.finished:
             return
-        record_sizes = self._actor.call(self._actor.record_sizes())
-        path = _checkpoint_path(self._folder, self._saved_step) / _PROGRESS_FILE
-        progress = msgspec.msgpack.decode(path.read_bytes())
-        progress["sizes"] = record_sizes
-        run_files.replace_file(path, msgspec.msgpack.encode(progress))
+        cover_records(self._folder, self._saved_step, self._actor.call(self._actor.record_sizes()))
 
     def on_sigterm(self, *_: object) -> None:
         """The signal handler, on every rank. An open step may have changed the weights, so it may finish first."""
@@ -157,65 +149,3 @@ class Checkpoints:
 
 def _any_rank_got_sigterm(local: RankState) -> bool:
     return any(ranks.gather(local.got_sigterm))
-
-
-def _checkpoint_path(folder: Path, step: int) -> Path:
-    return folder / "checkpoints" / f"step-{step}"
-
-
-def _write_checkpoint(local: RankState, folder: Path, progress: Progress, keep: int) -> None:
-    """Writes a checkpoint, and deletes all but the latest `keep`. Every rank must call."""
-    states = {
-        "generators": ranks.gather(_generator_states(local.policy.device)),
-        "objects": [item.state_dict() for item in local.stateful],
-    }
-    buffer = io.BytesIO()
-    torch.save(states, buffer)
-    try:
-        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
-    except Exception as error:  # found now, and not on the day that the checkpoint is needed
-        raise InstarError("a state_dict given to run.resume() may hold only tensors and plain values") from error
-
-    files = {_PROGRESS_FILE: msgspec.msgpack.encode(progress), _STATES_FILE: buffer.getvalue()}
-    local.policy.save_checkpoint(_checkpoint_path(folder, progress.step), local.optimizer, files)
-    if ranks.rank() == 0:
-        for old in run_files.checkpoints(folder)[:-keep]:
-            old.rename(old.with_suffix(".partial"))  # first, so that a half-deleted checkpoint never passes for whole
-        for partial in folder.glob("checkpoints/*.partial"):
-            shutil.rmtree(partial)
-
-
-def _read_checkpoint(local: RankState, checkpoint: Path) -> Progress:
-    """Restores this rank's policy, optimizer, stateful objects and random generators. Every rank must call."""
-    local.policy.load_checkpoint(checkpoint, local.optimizer)
-    states: dict[str, Any] = torch.load(checkpoint / _STATES_FILE, weights_only=True)
-    if len(states["objects"]) != len(local.stateful):
-        raise InstarError(f"{checkpoint} holds {len(states['objects'])} states besides the optimizer's")
-    for item, state in zip(local.stateful, states["objects"], strict=True):
-        item.load_state_dict(state)
-        if isinstance(item, torch.optim.lr_scheduler.LRScheduler):  # it would set the rates only at its next step
-            for group, rate in zip(item.optimizer.param_groups, item.get_last_lr(), strict=True):
-                group["lr"] = rate
-
-    generators_by_rank = states["generators"]  # the run may have had fewer ranks then
-    _restore_generators(generators_by_rank[ranks.rank() % len(generators_by_rank)], local.policy.device)
-    return msgspec.msgpack.decode((checkpoint / _PROGRESS_FILE).read_bytes(), type=Progress)
-
-
-def _generator_states(device: torch.device) -> dict[str, Any]:
-    """Returns the state of this process's random generators, as tensors and plain values."""
-    _, keys, *position = np.random.get_state()
-    return {
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if device.type == "cuda" else None,
-        "python": random.getstate(),
-        "numpy": ("MT19937", np.asarray(keys).tolist(), *position),
-    }
-
-
-def _restore_generators(states: dict[str, Any], device: torch.device) -> None:
-    torch.set_rng_state(states["torch"])
-    if states["cuda"] is not None and device.type == "cuda":
-        torch.cuda.set_rng_state(states["cuda"])
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])

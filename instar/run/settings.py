@@ -21,6 +21,7 @@ class RunSettings:
     delta_pushes: bool = True  # whether a push may send only the values that changed
     retention_gb: float = 1.0  # of trajectories that the bus keeps for slow subscribers
     reference_check: bool = True  # whether the first push is checked against plain Transformers
+    stall_timeout: float = 0.0  # seconds of standstill after which the process exits; with 0 it only warns
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """Where a run stands: how many steps it has finished, and what is known of the step that the loop is in."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 from instar.batch import Batch, BatchStatistics
-from instar.records import run_files
+from instar.records import history, run_files
 from instar.run.commands import RankState
 from instar.run.metrics import total_statistics
 from instar_protocol.errors import InstarError
@@ -32,6 +32,21 @@ class Steps:
         self.finished = 0  # also counts the steps of a restored checkpoint
         self.open: OpenStep | None = None
         self.resume_was_called = False
+        self.pending_rollback: Callable[[], None] | None = None  # cuts the folder back to the restored checkpoint
+        self.has_trained = False  # whether this process has finished a step
+
+    def begin_writing(self) -> None:
+        """Call this before adding to the run's records. A resume that is refused before then leaves them alone."""
+        if self.pending_rollback:
+            self.pending_rollback()
+            self.pending_rollback = None
+
+    def note_settings(self) -> None:
+        """Notes in the run's history that the step which is ending, and all later ones, have this start's settings."""
+        if not self.has_trained:
+            self.has_trained = True
+            history.cut_back(self.folder, self.finished)
+            history.record(self.folder, first_step=self.finished + 1)
 
     def log(self, values: dict[str, float]) -> None:
         """Adds the values to the open step's metrics. With no open step, writes them at once."""
@@ -40,6 +55,7 @@ class Steps:
             self.open.logged |= numbers
             return
         refuse_own_metrics(numbers.keys(), _IDENTIFYING_METRICS)
+        self.begin_writing()
         run_files.append_metrics(self.folder, {"step": self.finished, **numbers})
 
 

@@ -13,7 +13,7 @@ from instar_protocol.errors import InstarError
 from instar_services import serving
 from instar_services.cli.arguments import MAX_GPUS, ConfigFile, GpuMemory, Overrides, RunFolder
 from instar_services.config import load_config
-from instar_services.launch import exit_codes, helm, slurm_node
+from instar_services.launch import exit_codes, helm, run_folder, slurm_node
 
 
 class ServiceRole(StrEnum):
@@ -42,6 +42,9 @@ def serve(
     has_launcher = bool(job)  # only the launcher passes --job
     with exit_codes.supervised() if has_launcher else contextlib.nullcontext():
         settings = load_config(config, overrides or (), trains=job != "eval")
+        if role == ServiceRole.TRAINER and not has_launcher and run_folder.is_finished(settings):
+            print(run_folder.already_finished(settings))
+            return
         placement = serving.find_placement(settings, role, service_id, host, port)
         serving.serve(role, placement, settings, "frozen" if frozen else (job or "train"), has_launcher)
 

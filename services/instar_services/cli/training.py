@@ -15,6 +15,7 @@ from instar_services.launch.demo import demo_config, fresh_folder
 from instar_services.launch.dry_run import show_plan, show_plan_elsewhere
 from instar_services.launch.hosting import host_services
 from instar_services.launch.launcher import launch, stop_on_signals
+from instar_services.launch.run_folder import FINAL, already_finished, is_finished
 from instar_services.launch.targets import choose_target
 
 _MAX_NODES = 4096
@@ -41,7 +42,9 @@ def run(
     _check_run_flags(bool(ray), slurm, bool(host), dry_run, elsewhere)
     slurm_index = slurm_node.node_index() if slurm else 0
 
-    if slurm_index > 0:  # srun runs this command on each node, and only the first is the launcher
+    if not dry_run and is_finished(settings):
+        print(already_finished(settings))
+    elif slurm_index > 0:  # srun runs this command on each node, and only the first is the launcher
         if not dry_run:
             slurm_node.serve_node(Path(settings.run.dir), slurm_index)
     elif elsewhere:
@@ -52,7 +55,7 @@ def run(
         target = choose_target(ray, slurm, host)
         stop_on_signals()  # after joining Ray, which sets a handler of its own
         launch(settings, "train", target)
-        print(f"Finished. The model is in {Path(settings.run.dir, 'final')}")
+        print(f"Finished. The model is in {Path(settings.run.dir, FINAL)}")
 
 
 def _check_run_flags(ray: bool, slurm: bool, host: bool, dry_run: bool, elsewhere: bool) -> None:

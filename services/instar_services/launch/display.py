@@ -84,6 +84,10 @@ class Display:
         """Prints text that stays, above the live line. `style` is one of Rich's, such as "bold"."""
         self._console.print(printable(text), style=style)
 
+    def warn(self, text: str) -> None:
+        """Prints a warning of the launcher's own."""
+        self.say(f"warning: {text}", "yellow")
+
     def show_metrics(self, line: dict[str, Any]) -> None:
         """Shows a line of metrics.jsonl: a training step's, an evaluation's or any other."""
         if "reward" in line:

@@ -15,13 +15,14 @@ from instar_services.launch.machine import Machine
 from instar_services.launch.nats_server import find_server, start_server
 from instar_services.launch.plan import is_trainer, usable_nodes, vllm_memory_share
 from instar_services.launch.processes import Children
-from instar_services.launch.run_folder import claim
+from instar_services.launch.run_folder import checkpoint_step, claim
 from instar_services.launch.scaling import Layout
 from instar_services.launch.sizes import Sizes, check_disk, served_configs, size_plan
 from instar_services.launch.supervisor import BUS, OutsideTrainer, Supervisor
 from instar_services.launch.trackers import check_trackers, tracking
 
 _GRACE_SECONDS = 3.0  # between SIGTERM and SIGKILL
+_CLOSE_SECONDS = 15.0  # the same, for an agent pool, which closes its environments
 _SAVE_SECONDS = 600.0  # the same, for a trainer that has a checkpoint to write
 _VERBS = {"train": "Training", "check": "Checking", "eval": "Evaluating"}
 
@@ -41,11 +42,11 @@ def launch(config: Config, job: str, target: Machine, outside: OutsideTrainer | 
     plan.sizes.refuse_problems()
     display = Display(config.train.steps, plain=outside is not None)
     for warning in dict.fromkeys(plan.sizes.warnings):
-        display.say(f"warning: {warning}", "yellow")
+        display.warn(warning)
 
     folder = Path(config.run.dir)
     server = None if config.bus.url else find_server(config.bus.server, display.say)
-    with claim(config), Children(folder / "logs") as children, target.opened(config, children):
+    with claim(config, display.warn), Children(folder / "logs") as children, target.opened(config, children):
         if server:
             address = start_server(server, folder / "bus", config.run.name, children, target.host)
         else:
@@ -64,7 +65,12 @@ def launch(config: Config, job: str, target: Machine, outside: OutsideTrainer | 
             outside=outside,
         )
         with status.advertise(folder, address, private=server is not None), display, tracking(config, display.say):
-            _supervise(supervisor, children)
+            try:
+                _supervise(supervisor, children)
+            except (SystemExit, KeyboardInterrupt):
+                if job == "train":
+                    print(f"instar: {_how_to_go_on(folder)}", file=sys.stderr)
+                raise
 
 
 def plan_run(config: Config, job: str, target: Machine, own_loop: bool = False, always_size: bool = False) -> RunPlan:
@@ -109,8 +115,14 @@ def _interrupt(number: int, _: object) -> None:
     for repeated in (signal.SIGTERM, signal.SIGHUP):  # a container's wrapper passes on the signal that it got too
         signal.signal(repeated, _do_nothing)
     name = signal.Signals(number).name
-    print(f"\ninstar: stopping on {name}, once the trainer has saved; Ctrl-C stops at once", file=sys.stderr)
+    print(f"\ninstar: stopping on {name}, after any update under way; Ctrl-C stops at once", file=sys.stderr)
     sys.exit(exit_codes.for_signal(number))
+
+
+def _how_to_go_on(folder: Path) -> str:
+    if step := checkpoint_step(folder):
+        return f"stopped. The same command goes on from the checkpoint of step {step}"
+    return "stopped with no checkpoint. The same command starts over"
 
 
 def _do_nothing(*_: object) -> None:
@@ -127,5 +139,6 @@ def _supervise(supervisor: Supervisor, children: Children) -> None:
         raise
     finally:
         children.stop([name for name in children.running if is_trainer(name)], trainer_grace)
+        children.stop([name for name in children.running if name.startswith("agent-pool")], _CLOSE_SECONDS)
         children.stop([name for name in children.running if name != BUS], _GRACE_SECONDS)
         children.stop(children.running, _GRACE_SECONDS)

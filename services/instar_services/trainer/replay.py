@@ -10,13 +10,15 @@ from typing import Any
 import torch
 
 import instar
-from instar.records import run_files
+from instar.records import history, run_files
 from instar.records.decoding import load_tokenizer
 from instar.run.alerts import MAX_GATED_FRACTION
 from instar.run.metrics import batch_metrics, total_statistics, training_metrics
 from instar.weights import ranks
 from instar_services.config import Config, dump_config, load_config
+from instar_services.config.changes import describe_changes
 from instar_services.launch.display import Display
+from instar_services.launch.run_folder import start_of_step
 from instar_services.trainer.loop import warm_start
 from instar_services.trainer.update import Learner
 
@@ -38,6 +40,7 @@ def replay(source: Path, out: Path, overrides: Sequence[str]) -> None:
         out.mkdir(parents=True, exist_ok=True)
         run_files.replace_file(out / run_files.CONFIG, dump_config(config))
     expected_metrics = {} if overrides else _recorded_metrics(source)  # other settings are meant to give other figures
+    run.warn_of_changed_settings(source)
 
     if config.sft.data:
         warm_start(run, learner.policy, config)
@@ -76,6 +79,16 @@ class _OfflineRun:
             run_files.append_metrics(self._folder, self.metrics)
             self._display.show_metrics(self.metrics)
 
+    def warn_of_changed_settings(self, source: Path) -> None:
+        """Warns if the recorded run changed its settings on a resume, since a replay uses the latest throughout."""
+        for earlier, later in itertools.pairwise(history.entries(source)):
+            before = start_of_step(source, earlier.first_step)
+            after = start_of_step(source, later.first_step)
+            changes = describe_changes(before, after)
+            if changes and ranks.rank() == 0:
+                problem = f"at step {later.first_step} the run changed {changes}"
+                self._display.warn(f"{problem}. The replay has the latest settings throughout")
+
     def warn_of_trouble(self, recorded: dict[str, Any]) -> None:
         """Warns, once for each kind of trouble, if the replay has left the course of the `recorded` step."""
         troubles = {}
@@ -84,13 +97,10 @@ class _OfflineRun:
         for name in _COMPARED_METRICS:
             expected = recorded.get(name)
             if expected is not None and not math.isclose(self.metrics[name], expected, rel_tol=_RELATIVE_TOLERANCE):
-                troubles["course"] = (
-                    f"{name} is {self.metrics[name]:.3g}, where the run had {expected:.3g}. "
-                    "Did its settings change when it resumed?"
-                )
+                troubles["course"] = f"{name} is {self.metrics[name]:.3g}, where the run had {expected:.3g}"
         if ranks.rank() == 0:
             for kind in troubles.keys() - self._warned_of:
-                self._display.say(f"warning: in step {self.metrics['step']}, {troubles[kind]}", "yellow")
+                self._display.warn(f"in step {self.metrics['step']}, {troubles[kind]}")
         self._warned_of |= troubles.keys()
 
 

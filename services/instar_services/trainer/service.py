@@ -18,6 +18,7 @@ from instar.tokens.chat import ChatFormat
 from instar.weights import ranks
 from instar_protocol.actor import Placement
 from instar_services.config import Config, run_arguments
+from instar_services.launch.run_folder import mark_finished
 from instar_services.trainer.loop import evaluate, train
 from instar_services.trainer.setup import load_policy
 
@@ -25,7 +26,8 @@ from instar_services.trainer.setup import load_policy
 def serve(placement: Placement, config: Config, job: str = "train") -> None:
     """Does the trainer's share of a job, which is "train", "eval" or "check". Every rank calls it."""
     _prepare_process(config)
-    hand_over(run_arguments(config, placement.bus) | {"host": placement.host, "port": placement.port})
+    own_arguments = {"host": placement.host, "port": placement.port, "stall_timeout": config.train.stall_timeout}
+    hand_over(run_arguments(config, placement.bus) | own_arguments)
     if job == "train" and config.train.loop:
         _run_script(config.train.loop)
         return
@@ -36,6 +38,8 @@ def serve(placement: Placement, config: Config, job: str = "train") -> None:
             _evaluate_loaded_weights(run, config)
         else:
             _check(run, config)
+    if job == "train" and ranks.rank() == 0:
+        mark_finished(run.dir, run.step)
 
 
 def convert_checkpoint(config: Config, checkpoint: Path, folder: Path) -> None:

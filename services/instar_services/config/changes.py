@@ -1,0 +1,121 @@
+"""What differs between two starts of a run, in its config and in the files that the config names."""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from instar_services.config.keys import FIELDS, get_value
+from instar_services.config.paths import map_paths
+from instar_services.config.schema import Config
+
+# Keys that say where, how fast and for how long a run works. Any other key shapes what it learns or reports.
+_OPERATIONAL_SECTIONS = ("run", "router", "engine", "log", "bus")
+_SHAPING_ALL_THE_SAME = ("run.seed", "engine.keep_kv")
+_OPERATIONAL_KEYS = (
+    "model.device",
+    "agent.concurrency",
+    "agent.replicas",
+    "agent.workers",
+    "agent.memory_gb",
+    "frozen.replicas",
+    "frozen.tensor_parallel",
+    "frozen.vllm",
+    "data.epochs",
+    "train.steps",
+    "train.micro_batch_tokens",
+    "train.consistency_tolerance",
+    "train.reference_check",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.stall_timeout",
+    "train.ranks",
+    "train.loader",
+    "train.tensor_parallel",
+    "train.expert_parallel",
+    "train.context_parallel",
+    "train.activation_checkpointing",
+    "train.offload_optimizer",
+    "train.gpu_memory_utilization",
+)
+_WEIGHT_FILES = ("*.safetensors", "*model*.bin")
+# A larger file is known by its size and by blocks from all over it, since reading a model whole takes minutes.
+_BLOCKS = 256
+_BLOCK_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Start:
+    """A config, and the digest that each of its paths had when the run started with it."""
+
+    config: Config
+    digests: Mapping[str, str]
+
+    @classmethod
+    def now(cls, config: Config) -> "Start":
+        """Reads the config's files and models. A hub id, a missing path or any other folder gets no digest."""
+        digests = {}
+
+        def note(path: str) -> str:
+            if digest := _digest(Path(path)):
+                digests[path] = digest
+            return path
+
+        map_paths(copy.deepcopy(config), note)
+        return cls(config, digests)
+
+    def moved_to(self, later: "Start") -> "Start":
+        """Returns this start with the later one's path for each file or model that has only moved."""
+        paths_by_digest = {digest: path for path, digest in later.digests.items()}
+        moves = {
+            path: paths_by_digest[digest]
+            for path, digest in self.digests.items()
+            if digest in paths_by_digest and later.digests.get(path) != digest
+        }
+        config = copy.deepcopy(self.config)
+        map_paths(config, lambda path: moves.get(path, path))
+        return Start(config, {moves.get(path, path): digest for path, digest in self.digests.items()})
+
+
+def edited_paths(earlier: Start, later: Start) -> list[str]:
+    """Returns the paths that both starts name, and whose content differs."""
+    return [path for path, digest in earlier.digests.items() if later.digests.get(path, digest) != digest]
+
+
+def changed_keys(earlier: Config, later: Config) -> list[str]:
+    """Returns the keys that differ and that shape a run's results."""
+    return [key for key in FIELDS if _shapes_results(key) and get_value(earlier, key) != get_value(later, key)]
+
+
+def describe_changes(earlier: Start, later: Start) -> str:
+    """Lists all that gives the later start other results, such as "train.lr (1e-06, now 0.001)". Else returns ""."""
+    earlier = earlier.moved_to(later)
+    changes = [
+        f"{key} ({get_value(earlier.config, key)!r}, now {get_value(later.config, key)!r})"
+        for key in changed_keys(earlier.config, later.config)
+    ]
+    changes += [f"the content of {path}" for path in edited_paths(earlier, later)]
+    return ", ".join(changes)
+
+
+def _shapes_results(key: str) -> bool:
+    if key in _SHAPING_ALL_THE_SAME:
+        return True
+    return key.partition(".")[0] not in _OPERATIONAL_SECTIONS and key not in _OPERATIONAL_KEYS
+
+
+def _digest(path: Path) -> str | None:
+    """Returns the digest of a file, or of the weights in a model's folder."""
+    files = [path] if path.is_file() else sorted(file for pattern in _WEIGHT_FILES for file in path.glob(pattern))
+    if not files:
+        return None
+    digest = hashlib.sha256()
+    for file in files:
+        size = file.stat().st_size
+        digest.update(f"{size}\n".encode())
+        with file.open("rb") as content:
+            for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
+                content.seek(offset)
+                digest.update(content.read(_BLOCK_BYTES))
+    return digest.hexdigest()

@@ -33,7 +33,7 @@ def config(*overrides):
 def train(*overrides, steps=(1, 2), finish=False):
     """Leaves the files of a start that made these steps, and returns its warnings."""
     warnings = []
-    with claim(config(*overrides), warnings.append):
+    with claim(config(f"train.steps={steps[-1]}", *overrides), warnings.append):
         history.record(RUN, first_step=steps[0])
         with (RUN / "metrics.jsonl").open("a") as metrics:
             metrics.writelines(json.dumps({"step": step, "reward": 0}) + "\n" for step in steps)
@@ -61,7 +61,7 @@ def test_a_finished_run_stays_finished_until_it_is_given_more_steps():
 
 def test_a_run_whose_final_model_is_older_than_its_checkpoint_is_not_finished():
     train(finish=True)
-    train("train.steps=4", steps=(3, 4))
+    train(steps=(3, 4))
     assert not is_finished(config("train.steps=4"))
 
 
@@ -88,7 +88,7 @@ def test_each_step_keeps_the_settings_that_made_it(has_history):
     if not has_history:
         shutil.rmtree(RUN / "history")
         (RUN / "inputs.json").unlink()
-    (warning,) = train("train.lr=1e-3", steps=(3, 4))
+    (warning,) = train("train.lr=1e-3", "train.steps=5", steps=(3, 4))
     assert "after step 2" in warning and "train.lr (1e-05, now 0.001)" in warning
     assert train("train.lr=1e-3", steps=(5,)) == []
     assert [entry.first_step for entry in history.entries(RUN)] == [1, 3]

@@ -6,6 +6,8 @@ import signal
 import tomllib
 from pathlib import Path
 
+import pytest
+
 from cluster import wait_until
 from command import THREE_TURNS, instar, lines
 
@@ -29,6 +31,7 @@ def settings(path):
     return tomllib.loads(Path(path).read_text())
 
 
+@pytest.mark.timeout(900)  # it starts the command five times
 def test_a_folder_always_says_which_settings_made_its_steps(project, model_folder):
     Path("hold").unlink()
     shutil.copytree(model_folder, "model")

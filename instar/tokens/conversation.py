@@ -1,11 +1,13 @@
 """An `Env`'s conversation: one line of turns, kept both as text and as a token tree."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from instar.tokens.chat import ChatFormat, Gallery, visible
 from instar.tokens.history import after_reply
 from instar.tokens.images import images_in
 from instar.tokens.messages import Message, Messages, Tools, as_messages
+from instar.tokens.prefill import render_opening
 from instar.tokens.replies import Parser, Reader, Reply
 from instar.tokens.token_tree import Context, Exchange
 from instar_protocol.messages import Tokens
@@ -23,7 +25,7 @@ class Conversation:
     Attributes:
         context: What the model sees next. `start` first sets it.
         exchanges: The token tree's nodes, one for each reply so far.
-        last_reply: The latest reply, parsed. `add_reply` first sets it.
+        last_reply: The latest reply, parsed together with any prefill. `add_reply` first sets it.
     """
 
     def __init__(self, chat: ChatFormat, prompt: str | Messages, tools: Tools | None) -> None:
@@ -37,6 +39,7 @@ class Conversation:
         self._rendered = ""  # those messages as the template writes them
         self._own_opening: str | None = None  # text that the agent put in their place, and the closed turns after it
         self._open_turn = ""  # what the assistant has said since, with string observations in between
+        self._prefill = ""  # the start of that turn, if it was given as a message
         self._stop_text = ""  # the stop token that ended the last reply, until an observation follows
         self._parent: Exchange | None = None  # the exchange that the next context goes on from
         self.set_prompt(prompt)
@@ -57,8 +60,8 @@ class Conversation:
         if isinstance(prompt, str) and not self._chat.has_template:
             self._rendered = prompt
         else:
-            self._messages = self._chat.escape(as_messages(prompt))
-            self._rendered = self._chat.render(self._messages, self._tools, self._gallery)
+            self._render(self._chat.escape(as_messages(prompt)))
+            self._open_turn = self._prefill
 
     def start(self, opening: str | None = None) -> None:
         """Tokenizes the first context: the rendered prompt, or else the text `opening` as it is."""
@@ -66,15 +69,21 @@ class Conversation:
         if opening is not None and opening != prompt_text:
             if prompt_text in opening:
                 # The marked form keeps special tokens that the data merely spells as text.
-                self._own_opening = opening.replace(prompt_text, self._rendered)
+                self._own_opening = opening.replace(prompt_text, self._marked_text)
             else:
                 self._own_opening = self._chat.bind(opening, images_in(self._messages), self._gallery)
+            self._open_turn = ""
+            self._prefill = ""
         self._start_segment()
 
     def add_reply(self, tokens: Tokens, temperature: float) -> Exchange:
         """Records a reply to the current context, and returns its node in the token tree."""
         parser = Parser(self._chat, self.text, self._tools)
         reply = Reader(self._chat, parser).finish(tokens).reply
+        if self._prefill and self._open_turn == self._prefill:  # the message starts with its prefill
+            parser = Parser(self._chat, visible(self._rendered), self._tools)
+            whole = parser.parse(visible(self._prefill) + reply.before_stop + reply.stop_token)
+            reply = dataclasses.replace(reply, pieces=whole.pieces, calls=whole.calls)
         exchange = Exchange(self.context, tokens, temperature)
         self.exchanges.append(exchange)
         self.last_reply = reply
@@ -100,37 +109,45 @@ class Conversation:
         earlier_messages = self._messages
         earlier_text = self._rendered
         added = self._chat.escape(messages)
-        self._messages = [*earlier_messages, self._open_turn_as_message(), *added]
-        self._rendered = self._chat.render(self._messages, self._tools, self._gallery)
+        reply = self._open_turn_as_reply()
+        self._render([*earlier_messages, self._open_turn_as_message(reply), *added])
 
         new_text: str | None
         if self._own_opening is None:
-            new_text = self._text_after_open_turn(earlier_text)
+            new_text = self._text_after_open_turn(earlier_text, reply)
         else:
             # The template cannot write the agent's own opening again, so take only what follows the reply.
             marked = [*earlier_messages, {"role": "assistant", "content": _REPLY_MARK}, *added]
-            _, _, closing = self._chat.render(marked, self._tools, self._gallery).partition(_REPLY_MARK)
+            opening = render_opening(self._chat, marked, self._tools, self._gallery)
+            _, _, closing = opening.rendered.partition(_REPLY_MARK)
             self._own_opening += self._open_turn + closing
             new_text = closing.removeprefix(self._stop_text)
 
-        self._open_turn = ""
+        self._open_turn = self._prefill
         self._stop_text = ""
         if new_text is None:
             self._start_segment()
         else:
-            self._extend_segment(new_text)
+            self._extend_segment(new_text + self._prefill)
 
-    @property
-    def _open_turn_is_one_reply(self) -> bool:
-        return self._open_turn == self.last_reply.raw
+    def _render(self, messages: Messages) -> None:
+        self._messages, self._rendered, self._prefill = render_opening(self._chat, messages, self._tools, self._gallery)
 
-    def _open_turn_as_message(self) -> Message:
-        if self._open_turn_is_one_reply and self.last_reply.calls and self._own_opening is None:
+    def _open_turn_as_reply(self) -> Reply | None:
+        """Returns the last reply with any prefill before it, or None if the open turn holds more than those."""
+        reply = self.last_reply
+        if self._open_turn != self._prefill + reply.raw:
+            return None
+        prefill = visible(self._prefill)
+        return dataclasses.replace(reply, raw=prefill + reply.raw, before_stop=prefill + reply.before_stop)
+
+    def _open_turn_as_message(self, reply: Reply | None) -> Message:
+        if reply and reply.calls and self._own_opening is None:
             # Some templates write a tool's result only after a call that they wrote themselves.
-            return self._chat.escape(self.last_reply.message())
+            return self._chat.escape(reply.message())
         return {"role": "assistant", "content": self._open_turn}
 
-    def _text_after_open_turn(self, earlier_text: str) -> str | None:
+    def _text_after_open_turn(self, earlier_text: str, reply: Reply | None) -> str | None:
         """Returns what the template has written after the sampled ids. `earlier_text` is its text up to the open turn.
 
         Returns None if the template rewrote history, for example to drop reasoning.
@@ -138,8 +155,8 @@ class Conversation:
         tokenized = earlier_text + self._open_turn + self._stop_text
         if self._rendered.startswith(tokenized):
             return self._rendered.removeprefix(tokenized)
-        if self._open_turn_is_one_reply and self._rendered.startswith(earlier_text):
-            return after_reply(self._chat, self._rendered, len(earlier_text), self.last_reply, self._tools)
+        if reply and self._rendered.startswith(earlier_text):
+            return after_reply(self._chat, self._rendered, len(earlier_text), reply, self._tools)
         return None
 
     def _start_segment(self) -> None:

@@ -65,7 +65,7 @@ def write_checkpoint(local: RankState, folder: Path, progress: Progress, keep: i
 
 
 def cover_records(folder: Path, step: int, sizes: dict[str, int]) -> None:
-    """Makes a checkpoint keep the run's records up to these sizes, which they have reached since it was written."""
+    """Makes a checkpoint keep the run's records up to these sizes, in place of those that it was written with."""
     path = _checkpoint_path(folder, step) / _PROGRESS_FILE
     progress = msgspec.msgpack.decode(path.read_bytes())
     progress["sizes"] = sizes

@@ -85,7 +85,10 @@ class Checkpoints:
                 f"going on from step {self._steps.finished} of {recorded_steps}; "
                 f"{self._rolled_back_groups} later groups are dropped"
             )
-        run_files.cut_back(self._folder, record_sizes)
+        kept_sizes = run_files.cut_back(self._folder, record_sizes)
+        if any(kept_sizes[name] < size for name, size in record_sizes.items()):
+            # Records were lost. With its old sizes, the checkpoint would claim those of the steps to come.
+            cover_records(self._folder, self._steps.finished, kept_sizes)
         history.cut_back(self._folder, self._steps.finished)
 
     def take_rolled_back_groups(self) -> int:

@@ -26,6 +26,7 @@ with run:
         lora=instar.Lora(**vars(run.config.lora)) if run.config.lora.rank else None,
         processor_args=model.processor_args,
         template_args=model.template_args,
+        chat_template=model.chat_template,
     )
     optimizer = torch.optim.AdamW(policy.parameters(), lr=train.lr, weight_decay=0, fused=True)
     sampling = instar.SamplingParams(rollout.max_new_tokens, rollout.temperature, stop=rollout.stop)

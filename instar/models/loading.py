@@ -77,6 +77,12 @@ def load_processor(name: str, arguments: dict[str, Any] | None = None) -> Any:
         return auto_class.from_pretrained(name, **(arguments or {}))
 
 
+def load_tokenizer(name: str) -> Any:
+    """Returns a model's tokenizer alone, whatever the model itself is."""
+    with _explain_load_errors(name):
+        return transformers.AutoTokenizer.from_pretrained(name)
+
+
 def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     """Returns the model with its weights.
 

@@ -27,6 +27,7 @@ from instar.policy.model_folder import save_model_folder
 from instar.policy.packing import pack
 from instar.policy.value_head import new_value_head, predict_values
 from instar.tokens.chat import ChatFormat
+from instar.tokens.given_template import use_chat_template
 from instar.tokens.images import image_inputs
 from instar.weights import ranks
 from instar_protocol.errors import InstarError
@@ -106,6 +107,7 @@ class Policy:
         value_head: bool = False,
         processor_args: dict[str, Any] | None = None,
         template_args: dict[str, Any] | None = None,
+        chat_template: str | None = None,
     ) -> "Policy":
         """Loads a model from a hub id or a folder. The settings are those of the config's [model] and [train]."""
         ranks.join()
@@ -127,6 +129,9 @@ class Policy:
         else:
             backbone = load_backbone(name, torch_dtype, torch_device, activation_checkpointing, lora)
         processor = load_processor(name, processor_args)
+        if chat_template:  # a saved model then has the template, and stops where the template ends a reply
+            settings = _generation_settings(backbone.model)
+            settings.eos_token_id = use_chat_template(processor, chat_template, settings.eos_token_id)
         check_settings_can_be_saved(backbone.model, processor)
         return cls(backbone, processor, value_head, template_args)
 
@@ -153,8 +158,8 @@ class Policy:
     @functools.cached_property
     def chat(self) -> ChatFormat:
         """The model's chat template and stop tokens."""
-        settings = getattr(self.model, "generation_config", None) or self.model.config.get_text_config()
-        return ChatFormat(self.processor, settings.eos_token_id, template_args=self._template_args)
+        stop_token_ids = _generation_settings(self.model).eos_token_id
+        return ChatFormat(self.processor, stop_token_ids, template_args=self._template_args)
 
     def parameters(self) -> list[torch.nn.Parameter]:
         """Returns the parameters that train, the value head included. Give these to the optimizer."""
@@ -332,6 +337,11 @@ class Policy:
             return masks
         (only_mask,) = masks.values()
         return only_mask
+
+
+def _generation_settings(model: Any) -> Any:
+    """Returns the config that has the model's stop tokens."""
+    return getattr(model, "generation_config", None) or model.config.get_text_config()
 
 
 def _use_automodel(loader: str, device: torch.device, is_parallel: bool) -> bool:

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from instar.tokens.given_template import use_chat_template
 from instar.tokens.images import images_in, open_image
 from instar.tokens.messages import Messages, Tools
 from instar.tokens.template import Template
@@ -63,6 +64,7 @@ class ChatFormat:
         template: The chat template.
         response_template: Transformers' description of how to parse a reply, if the tokenizer has one.
         context_limit: The most tokens that the model takes, if its config says.
+        raw_prompts: Whether a string prompt goes to the model as it is, and not through the template.
         image_token: The placeholder for an image, or None if the model takes no images.
         stop_token_ids: The ids that end a reply: those of `turn_ends`, and then the image placeholder's.
         turn_ends: The texts of the tokens with which the model ends its turn.
@@ -76,6 +78,7 @@ class ChatFormat:
         stop_token_ids: Sequence[int] | int | None = None,
         context_limit: int | None = None,
         template_args: dict[str, Any] | None = None,
+        raw_prompts: bool = False,
     ) -> None:
         """`processor` is a tokenizer, or the processor of a model that sees images."""
         tokenizer = _tokenizer_of(processor)
@@ -83,6 +86,7 @@ class ChatFormat:
             tokenizer.chat_template = processor.chat_template
         self.tokenizer = tokenizer
         self.context_limit = context_limit
+        self.raw_prompts = raw_prompts
         self.response_template = getattr(tokenizer, "response_template", None)
         reply_fields = self.response_template["fields"] if self.response_template else None
         self.template = Template(tokenizer, reply_fields, template_args or {})
@@ -110,8 +114,10 @@ class ChatFormat:
         template_args: dict[str, Any] | None = None,
         response_template: str | None = None,
         processor_args: dict[str, Any] | None = None,
+        raw_prompts: bool = False,
+        chat_template: str | None = None,
     ) -> "ChatFormat":
-        """Loads the format of the model `name`. `response_template` is a JSON file that replaces the tokenizer's."""
+        """Loads the format of the model `name`. The settings are those of the config's [model] and [data]."""
         # These imports are slow, and every agent file imports this module.
         from transformers import GenerationConfig
 
@@ -122,9 +128,13 @@ class ChatFormat:
         stop_token_ids = getattr(config, "eos_token_id", None)
         with contextlib.suppress(OSError):  # not every model has a generation config
             stop_token_ids = GenerationConfig.from_pretrained(name).eos_token_id or stop_token_ids
+        if chat_template:
+            stop_token_ids = use_chat_template(processor, chat_template, stop_token_ids)
         if response_template:
             _set_response_template(_tokenizer_of(processor), response_template)
-        return cls(processor, stop_token_ids, getattr(config, "max_position_embeddings", None), template_args)
+        return cls(
+            processor, stop_token_ids, getattr(config, "max_position_embeddings", None), template_args, raw_prompts
+        )
 
     @property
     def has_template(self) -> bool:
@@ -168,8 +178,11 @@ class ChatFormat:
             bound += self.image_token + _DIGEST_START + digest + text_after
         return bound
 
-    def encode(self, text: str, gallery: Gallery, parent: Exchange | None = None) -> Context:
-        """Tokenizes marked text as what follows `parent`, or without a parent as the start of a sequence."""
+    def encode(self, text: str, gallery: Gallery, parent: Exchange | None = None, *, raw: bool = False) -> Context:
+        """Tokenizes marked text as what follows `parent`, or without a parent as the start of a sequence.
+
+        `raw` says that the chat template did not write the text's start.
+        """
         pieces = [text]  # with images: text, digest, text, digest, ..., text
         if self.image_token:
             pieces = re.split(re.escape(self.image_token) + _DIGEST_PATTERN, text)
@@ -177,7 +190,7 @@ class ChatFormat:
         texts_after = pieces[2::2]
 
         offset = parent.end if parent else 0
-        ids = self.encode_more(pieces[0]) if parent else self._encode_start(pieces[0])
+        ids = self.encode_more(pieces[0]) if parent else self._encode_start(pieces[0], raw)
         images = []
         for digest, text_after in zip(digests, texts_after, strict=True):
             image_ids = self._cached_image_ids(gallery[digest])
@@ -219,13 +232,14 @@ class ChatFormat:
             return self.tokenizer.encode(piece, add_special_tokens=False)
         return ids
 
-    def _encode_start(self, text: str) -> list[int]:
+    def _encode_start(self, text: str, raw: bool) -> list[int]:
         """Returns the ids for text at the start of a sequence."""
         first, _, rest = text.partition(_BREAK)
         ids = self.tokenizer.encode(first, add_special_tokens=False)
         # A chat template writes BOS itself. Without a template, BOS is added if the tokenizer would add it.
         bos = self.tokenizer.bos_token_id
-        if not self.has_template and ids[:1] != [bos] and self.tokenizer.encode("")[:1] == [bos]:
+        from_template = self.has_template and not raw
+        if not from_template and ids[:1] != [bos] and self.tokenizer.encode("")[:1] == [bos]:
             ids.insert(0, bos)
         return ids + self.encode_more(rest)
 

@@ -8,6 +8,7 @@ from instar.tokens.history import after_reply
 from instar.tokens.images import images_in
 from instar.tokens.messages import Message, Messages, Tools, as_messages
 from instar.tokens.prefill import render_opening
+from instar.tokens.raw_prompts import warn_if_rendered
 from instar.tokens.replies import Parser, Reader, Reply
 from instar.tokens.token_tree import Context, Exchange
 from instar_protocol.messages import Tokens
@@ -35,6 +36,8 @@ class Conversation:
         self._chat = chat
         self._tools = tools
         self._gallery: Gallery = {}
+        self._prompt: str | Messages = prompt
+        self._is_raw = False  # whether the prompt goes to the model as it is
         self._messages: Messages = []  # up to the assistant's open turn
         self._rendered = ""  # those messages as the template writes them
         self._own_opening: str | None = None  # text that the agent put in their place, and the closed turns after it
@@ -56,8 +59,12 @@ class Conversation:
         return closed_turns + self._open_turn + self._stop_text
 
     def set_prompt(self, prompt: str | Messages) -> None:
-        """Renders the prompt, before `start`. Without a chat template, a string is used as it is."""
-        if isinstance(prompt, str) and not self._chat.has_template:
+        """Renders the prompt, before `start`. With raw prompts or no chat template, a string is used as it is."""
+        chat = self._chat
+        self._prompt = prompt
+        self._is_raw = isinstance(prompt, str) and (chat.raw_prompts or not chat.has_template)
+        if isinstance(prompt, str) and self._is_raw:
+            self._messages = chat.escape(as_messages(prompt))  # for the template to write later turns after
             self._rendered = prompt
         else:
             self._render(self._chat.escape(as_messages(prompt)))
@@ -66,7 +73,14 @@ class Conversation:
     def start(self, opening: str | None = None) -> None:
         """Tokenizes the first context: the rendered prompt, or else the text `opening` as it is."""
         prompt_text = self.text
-        if opening is not None and opening != prompt_text:
+        if opening is None:
+            opening = prompt_text
+        if prompt_text in opening and not self._is_raw:
+            warn_if_rendered(self._chat, self._prompt)
+
+        if self._is_raw:
+            self._own_opening = self._chat.bind(opening, [], self._gallery)
+        elif opening != prompt_text:
             if prompt_text in opening:
                 # The marked form keeps special tokens that the data merely spells as text.
                 self._own_opening = opening.replace(prompt_text, self._marked_text)
@@ -161,7 +175,7 @@ class Conversation:
 
     def _start_segment(self) -> None:
         """Tokenizes the whole text as a new root of the token tree."""
-        self.context = self._chat.encode(self._marked_text, self._gallery)
+        self.context = self._chat.encode(self._marked_text, self._gallery, raw=self._is_raw)
 
     def _extend_segment(self, new_text: str) -> None:
         """Tokenizes only the new text, if anything may follow the last reply."""

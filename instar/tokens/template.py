@@ -38,6 +38,10 @@ COMMON_TAGS: dict[str, Any] = {
     },
     "content": {"content": "text"},
 }
+NO_TEMPLATE = (
+    "chat messages need a chat template, and this model's tokenizer has none: "
+    "set model.chat_template to a Jinja file, or to another model"
+)
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables that turn reasoning on and off
 _HOW_TO_CALL = '\nTo call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
@@ -112,7 +116,7 @@ class Template:
     def render(self, messages: Messages, tools: Tools | None = None, opened: bool = True, /, **arguments: Any) -> str:
         """Returns the conversation as text, and if `opened` with the start of the assistant's next turn."""
         if not self._tokenizer.chat_template:
-            raise InstarError("chat messages need a chat template, and this model's tokenizer has none")
+            raise InstarError(NO_TEMPLATE)
         self._check_names(arguments)
         try:
             return self._tokenizer.apply_chat_template(

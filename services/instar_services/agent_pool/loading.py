@@ -53,7 +53,7 @@ def load_kit(config: Config) -> Kit:
     runners_by_path = _load_runners(config)
     return Kit(
         runner=runners_by_path[agent.path] if agent.path else StepEnvRunner(_OneReply),
-        chat=ChatFormat.load(**config.model.chat_settings),
+        chat=ChatFormat.load(**config.model.chat_settings, raw_prompts=config.data.raw_prompts),
         frozen_chat=ChatFormat.load(**config.for_frozen().model.chat_settings) if config.frozen.model else None,
         max_turns=agent.max_turns,
         raw_replies=agent.raw_replies,

@@ -14,6 +14,8 @@ _FIXED_ON_RESUME = (
     "lora.alpha",
     "lora.targets",
     "data.shuffle",
+    "model.chat_template",
+    "data.raw_prompts",
 )
 # vLLM's arguments that Instar sets itself, or that would break an invariant, each with the reason or the remedy.
 _REFUSED_VLLM_ARGUMENTS = {

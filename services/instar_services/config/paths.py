@@ -13,7 +13,7 @@ from instar_services.config.keys import FUNCTION_KEYS, SOURCE_KEYS, get_value, s
 from instar_services.config.schema import Config
 
 _FILE_KEYS = ("agent.path", "bus.server", "model.response_template", "train.loop")
-_MODEL_KEYS = ("model.name", "frozen.model")  # folders, or else hub ids
+_MODEL_KEYS = ("model.name", "frozen.model", "model.chat_template")  # local if they exist, or else hub ids
 _INPUT_KEYS = (*_FILE_KEYS, *SOURCE_KEYS, *_MODEL_KEYS, *FUNCTION_KEYS)  # all that may name something to read
 _SOURCE_PATHS = ("path", "agent")  # the fields of a `SourceConfig`
 _DATA_SET = re.compile(r"hf:(?P<path>[^?]*)(?P<query>.*)")
@@ -95,7 +95,8 @@ def _resolve_path(key: str, value: Any, base: Path) -> Any:
     follows_links = key == "run.dir" or ".." in path.parts
     path = path.resolve() if follows_links else path.absolute()
     may_be_hub_id = bool(location.prefix) or key in _MODEL_KEYS
-    if may_be_hub_id and not path.is_dir():
+    is_local = path.exists() if key == "model.chat_template" else path.is_dir()
+    if may_be_hub_id and not is_local:
         return value
     return location.with_path(path)
 

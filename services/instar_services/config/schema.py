@@ -37,6 +37,7 @@ class ModelConfig(Struct):
     # To compute in. "auto" is float32 on a CPU and bfloat16 on a GPU. The trainer's own weights stay float32.
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"  # "auto" takes GPUs if there are any
+    chat_template: Text | None = None  # a Jinja file, or a model whose template to use; by default the tokenizer's
     template_args: dict[str, Any] = {}  # variables for the chat template, such as enable_thinking
     response_template: str | None = None  # a JSON file that says how to parse replies; by default the tokenizer's
     processor_args: dict[str, Any] = {}  # for a vision model's processor
@@ -46,6 +47,7 @@ class ModelConfig(Struct):
         """The arguments of `ChatFormat.load`."""
         return {
             "name": self.name,
+            "chat_template": self.chat_template,
             "template_args": self.template_args,
             "response_template": self.response_template,
             "processor_args": self.processor_args,
@@ -92,6 +94,7 @@ class DataConfig(Struct):
     eval: str | list[SourceConfig] | None = None  # held-out prompts, scored before the first step and after the last
     prompt_key: str = "prompt"  # the prompt's column, or a path into a nested column
     label_key: str = "label"  # the label's column, or a path such as "reward_model.ground_truth"
+    raw_prompts: bool = False  # an Env gives string prompts to the model as they are, with no chat template
     shuffle: bool = True  # shuffle each source for each epoch
     epochs: Positive | None = None  # passes over each source, after which the run ends; by default no limit
 

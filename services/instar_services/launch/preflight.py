@@ -14,6 +14,7 @@ from instar_services.config.sources import read_source
 
 _ROWS_SEARCHED_FOR_IMAGES = 16
 _MAX_CAUSE_LENGTH = 200
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
 
 
 def check_files(config: Config) -> bool:
@@ -21,6 +22,9 @@ def check_files(config: Config) -> bool:
     for setting, path in _code_files(config).items():
         if path and not Path(path).is_file():
             raise InstarError(f"{setting}: there is no file {path}")
+    template = config.model.chat_template
+    if template and template.endswith(_TEMPLATE_SUFFIXES) and not Path(template).is_file():  # or else it is a model
+        raise InstarError(f"model.chat_template: there is no file {template}")
     if config.sft.data:
         read_prompts(config.sft.data, config.sft.messages_key)
     has_images = False

@@ -23,6 +23,7 @@ def load_policy(config: Config, frozen: bool = False) -> instar.Policy:
         value_head=train.estimator == "gae" and not frozen,
         processor_args=config.model.processor_args,
         template_args=config.model.template_args,
+        chat_template=config.model.chat_template,
     )
     if train.freeze_router:
         policy.freeze_router()

@@ -21,6 +21,7 @@ from instar_protocol.messages import (
     Generate,
     Group,
     Heartbeat,
+    HeldTasks,
     Message,
     PolicyEvent,
     Purpose,
@@ -30,6 +31,7 @@ from instar_protocol.messages import (
     Task,
     Tokens,
     VersionReady,
+    VoidTasks,
 )
 
 log = logging.getLogger("instar.run")
@@ -175,6 +177,18 @@ class TrainerActor(Actor):
         """Takes the tokens that engines send for a probe or for the teacher's scores."""
         self._dispatcher.receive(message)
 
+    async def answer(self, request: Message) -> Message:
+        """Tells a pool which of its tasks are void: an earlier trainer's or loop's, or those that have a group."""
+        if not isinstance(request, HeldTasks):
+            return await super().answer(request)
+        return VoidTasks([task_id for task_id in request.task_ids if task_id not in self._outstanding])
+
+    async def drain(self) -> None:
+        """Has the pools cancel the tasks in flight, since nobody will read their groups."""
+        if self._outstanding:
+            for pool in self.roster.up("agent-pool"):
+                await self.send(pool.id, VoidTasks(list(self._outstanding)))
+
     async def close(self) -> None:
         """Frees the run's folder for the next trainer."""
         if self._folder_lock:
@@ -229,7 +243,7 @@ class TrainerActor(Actor):
             await self.bus.append("tasks", task, task.task_id)
 
     async def void(self, task_ids: list[str]) -> None:
-        """Forgets the training tasks in flight, and the groups that they have delivered."""
+        """Forgets the training tasks in flight, which the pools then cancel, and the groups that they delivered."""
         self._outstanding.difference_update(task_ids)
         self._finished["train"] = asyncio.Queue()
 

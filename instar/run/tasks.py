@@ -209,6 +209,7 @@ class Tasks:
             min_version=self._publisher.version,
             wants_experts=self._publisher.replays_routing and purpose == "train",
             eval_step=rollout.eval_step,
+            revocable=True,
         )
 
     def _next_group(self, purpose: Purpose, while_waiting: Callable[[], None]) -> Group:

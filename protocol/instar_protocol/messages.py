@@ -113,6 +113,7 @@ class Task(Message):
         min_version: The oldest version of the policy that may sample the replies.
         wants_experts: Whether to record the experts that each token was routed to, for routing replay.
         eval_step: For an evaluation, the step after which it scores the weights.
+        revocable: Whether a pool asks the trainer with `HeldTasks`, before it starts the task and while it plays.
     """
 
     task_id: Name
@@ -125,6 +126,27 @@ class Task(Message):
     min_version: int
     wants_experts: bool = False
     eval_step: int | None = None
+    revocable: bool = False
+
+
+class HeldTasks(Message):
+    """Asks whether the trainer still waits for these tasks. A pool asks, and the answer is `VoidTasks`.
+
+    Attributes:
+        task_ids: Tasks that the pool has taken from the queue.
+    """
+
+    task_ids: list[Name]
+
+
+class VoidTasks(Message):
+    """Has a pool cancel tasks. The trainer sends it as the answer to `HeldTasks`, and one-way when it leaves.
+
+    Attributes:
+        task_ids: Tasks for whose groups the trainer does not wait.
+    """
+
+    task_ids: list[Name]
 
 
 class Segment(Struct):

@@ -54,8 +54,9 @@ def in_thread(load):
     """
 
     def start(end):
-        threading.Thread(target=lambda: Worker(end, load, lambda: None).run(), daemon=True).start()
-        return SimpleNamespace(pid=None, kill=lambda: None)
+        thread = threading.Thread(target=lambda: Worker(end, load, lambda: None).run(), daemon=True)
+        thread.start()
+        return SimpleNamespace(pid=None, is_alive=thread.is_alive, kill=lambda: None)
 
     return start
 

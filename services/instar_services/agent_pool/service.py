@@ -1,35 +1,66 @@
-"""The agent pool's actor: takes tasks from the queue, and publishes a group for each."""
+"""The agent pool's actor: takes tasks from the queue, and publishes a group for each.
+
+A task can outlive the trainer that sent it, in the queue or in a pool. So a pool asks the live trainer before it starts
+a task, and each second while it plays, and cancels a task for which that trainer does not wait.
+"""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import multiprocessing
 import socket
 import time
+from dataclasses import dataclass, field
 from typing import get_args
 
-from instar_protocol.actor import Actor, Placement
+from instar_protocol.actor import DRAIN_SECONDS, Actor, Placement
 from instar_protocol.bus import ACK_WAIT, Delivery
-from instar_protocol.errors import MalformedMessage
+from instar_protocol.errors import InstarError, MalformedMessage
 from instar_protocol.generation import Dispatcher
-from instar_protocol.messages import Episode, FailedEpisode, FailReason, Group, Message, StopReason, Task
+from instar_protocol.messages import (
+    Episode,
+    FailedEpisode,
+    FailReason,
+    Group,
+    HeldTasks,
+    Message,
+    StopReason,
+    Task,
+    VoidTasks,
+)
 from instar_services.agent_pool.limits import apply_limit_reward
+from instar_services.agent_pool.link import STOP_SECONDS
 from instar_services.agent_pool.loading import check_agent_files, load_kit
+from instar_services.agent_pool.process import ForkedProcess, Process
 from instar_services.agent_pool.worker import work_as_process
-from instar_services.agent_pool.workers import Process, StartWorker, Workers
+from instar_services.agent_pool.workers import StartWorker, Workers
 from instar_services.config import AgentConfig, Config
 
 log = logging.getLogger("instar.agent_pool")
 
 _GIB = 2**30
 _RENEWALS_PER_ACK_WAIT = 3
+_CONFIRM_SECONDS = 1  # between questions to the trainer about the tasks in hand
+_ANSWER_SECONDS = 5  # for its answer
+_FINISH_SECONDS = DRAIN_SECONDS - STOP_SECONDS  # for the groups of a pool that leaves. Its workers need the rest.
+
+
+@dataclass
+class _HeldTask:
+    """A task that this pool has taken from the queue, and has not yet acknowledged."""
+
+    task: Task
+    delivery: Delivery  # the latest, if the server has delivered the task again
+    confirmed: asyncio.Event = field(default_factory=asyncio.Event)  # set once the trainer has said that it waits
+    episodes: asyncio.Task[list[Episode | FailedEpisode]] = field(init=False)  # cancelled if the task is void
 
 
 class AgentPool(Actor):
     """Plays tasks on its workers. All pools of a run share one queue, from which each takes tasks while it has room."""
 
     role = "agent-pool"
-    watches = ("router", "engine")  # engines only to tell an outage from a slow agent
+    watches = ("trainer", "router", "engine")  # engines only to tell an outage from a slow agent
 
     def __init__(self, placement: Placement, start_worker: StartWorker, settings: AgentConfig) -> None:
         super().__init__(placement)
@@ -44,10 +75,12 @@ class AgentPool(Actor):
             timeout=settings.timeout,
             memory_bytes=settings.memory_gb * _GIB,
         )
+        self._held: dict[str, _HeldTask] = {}  # by task id
         self._groups: dict[asyncio.Task[None], int] = {}  # those in progress, with their numbers of episodes
         self._episodes = self.counter("episodes", "Episodes ended, by stop reason or failure", "outcome")
         for outcome in (*get_args(StopReason), *get_args(FailReason)):
             self._episodes.labels(outcome)  # starts the series at 0, or Prometheus would miss its first episode
+        self._cancelled = self.counter("episodes_cancelled", "Episodes stopped since their task was void or given back")
         self._seconds = self.histogram("episode_seconds", "Time for one episode")
         self.gauge("open_episodes", "Episodes of the groups in progress").set_function(self._open_episodes)
 
@@ -55,16 +88,28 @@ class AgentPool(Actor):
         """Starts the workers, and begins to take tasks once the first worker is ready."""
         await self._workers.start()
         self._intake = self.spawn(self._take_tasks())
+        self.spawn(self._keep_confirming())
 
     def receive(self, message: Message) -> None:
-        """Takes tokens from routers."""
-        self._routers.receive(message)
+        """Takes tokens from routers, and the void tasks of a trainer that leaves."""
+        if isinstance(message, VoidTasks):
+            self._cancel(message.task_ids)
+        else:
+            self._routers.receive(message)
 
     async def drain(self) -> None:
-        """Takes no more tasks, and finishes the groups in progress."""
+        """Takes no more tasks, and finishes the groups in progress, unless the trainer has gone."""
         self._intake.cancel()
-        if self._groups:
-            await asyncio.wait(self._groups)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FINISH_SECONDS):
+                while await self._confirm(list(self._held.values())) and self._groups:
+                    await asyncio.wait(self._groups, timeout=_CONFIRM_SECONDS)
+
+    async def close(self) -> None:
+        """Lets the workers close the environments of the episodes that were cancelled."""
+        await self._workers.close()
+
+    # Holding tasks
 
     def _open_episodes(self) -> int:
         return sum(episodes for group, episodes in self._groups.items() if not group.done())
@@ -74,36 +119,89 @@ class AgentPool(Actor):
         async for task, delivery in self.bus.consume("tasks", "agent-pools"):
             if not isinstance(task, Task):
                 await delivery.ack()
-                continue
-            group = self.spawn(self._run_group(task, delivery))
-            self._groups[group] = task.samples
-            group.add_done_callback(self._groups.pop)
+            elif task.task_id in self._held:  # an outage has kept our renewals from the server
+                self._held[task.task_id].delivery = delivery
+            else:
+                self._start_group(_HeldTask(task, delivery))
             while self._open_episodes() >= self._concurrency:
                 running = [group for group in self._groups if not group.done()]
                 await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
 
-    async def _run_group(self, task: Task, delivery: Delivery) -> None:
+    def _start_group(self, held: _HeldTask) -> None:
+        self._held[held.task.task_id] = held
+        held.episodes = self.spawn(self._play_episodes(held))
+        group = self.spawn(self._run_group(held))
+        self._groups[group] = held.task.samples
+        group.add_done_callback(self._groups.pop)
+
+    async def _run_group(self, held: _HeldTask) -> None:
         """Acknowledges the task only after its group is stored. If this pool dies first, another gets the task."""
-        renewal = self.spawn(self._keep_task(delivery))
+        renewal = self.spawn(self._keep_task(held))
         try:
-            outcomes = await asyncio.gather(*(self._run_episode(task, index) for index in range(task.samples)))
-            await self._publish_group(task, apply_limit_reward(outcomes, self._limit_reward))
-            await delivery.ack()
+            await asyncio.wait([held.episodes])
+            if not held.episodes.cancelled():
+                await self._publish_group(held.task, apply_limit_reward(held.episodes.result(), self._limit_reward))
+            await held.delivery.ack()
         except asyncio.CancelledError:
-            await delivery.give_back()  # another pool can start on the task at once
+            await held.delivery.give_back()  # another pool can start on the task at once
             raise
         finally:
             renewal.cancel()
+            del self._held[held.task.task_id]
 
-    async def _keep_task(self, delivery: Delivery) -> None:
+    async def _keep_task(self, held: _HeldTask) -> None:
         """Keeps the server from giving the task to another pool."""
         while True:
             await asyncio.sleep(ACK_WAIT / _RENEWALS_PER_ACK_WAIT)
-            await delivery.hold()
+            await held.delivery.hold()
+
+    async def _keep_confirming(self) -> None:
+        while True:
+            await asyncio.sleep(_CONFIRM_SECONDS)
+            await self._confirm(list(self._held.values()))
+
+    async def _confirm(self, tasks: list[_HeldTask]) -> bool:
+        """Asks the trainer about these tasks, and cancels the void ones. Returns False if no trainer answers.
+
+        Without an answer nothing is cancelled, since the trainer may only be cut off.
+        """
+        revocable = [held for held in tasks if held.task.revocable]
+        if not revocable:
+            return True
+        question = HeldTasks([held.task.task_id for held in revocable])
+        for trainer in self.roster.up("trainer"):
+            with contextlib.suppress(ConnectionError, InstarError):
+                void = await self.ask(trainer, question, VoidTasks, _ANSWER_SECONDS)
+                self._cancel(void.task_ids)
+                void_ids = set(void.task_ids)
+                for held in revocable:
+                    if held.task.task_id not in void_ids:
+                        held.confirmed.set()
+                return True
+        return False
+
+    def _cancel(self, task_ids: list[str]) -> None:
+        for task_id in task_ids:
+            held = self._held.get(task_id)
+            if held and held.episodes.cancel():
+                log.info("%s is cancelled, since no trainer waits for it", task_id)
+
+    # Playing a task
+
+    async def _play_episodes(self, held: _HeldTask) -> list[Episode | FailedEpisode]:
+        task = held.task
+        if task.revocable:
+            await self._confirm([held])
+            await held.confirmed.wait()  # with no trainer, until the next one answers
+        return await asyncio.gather(*(self._run_episode(task, index) for index in range(task.samples)))
 
     async def _run_episode(self, task: Task, index: int) -> Episode | FailedEpisode:
         started = time.monotonic()
-        outcome = await self._workers.play(task, index)
+        try:
+            outcome = await self._workers.play(task, index)
+        except asyncio.CancelledError:
+            self._cancelled.inc()
+            raise
         if isinstance(outcome, Episode):
             self._episodes.labels(outcome.stop_reason).inc()
         else:
@@ -135,6 +233,7 @@ def build(placement: Placement, config: Config, job: str = "train") -> AgentPool
         with end:  # the child has its own copy of the socket
             process = context.Process(target=work_as_process, args=(end, functools.partial(load_kit, config)))
             process.start()
-        return process
+        assert process.pid
+        return ForkedProcess(process.pid)
 
     return AgentPool(placement, start_worker, config.agent)

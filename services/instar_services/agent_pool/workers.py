@@ -4,6 +4,7 @@
 - If an episode blocks its worker, the worker is retired, and its other episodes start again elsewhere.
 - If a worker crashes, freezes or passes its memory limit, its episodes start again, split among new workers. That
   repeats until the culprit is alone, and only that episode fails.
+- Only such a worker is killed at once. Any other is stopped by the end of its link, and may close its environments.
 
 Requests for tokens are not retried here. instar_protocol/generation.py does that.
 """
@@ -15,7 +16,6 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import psutil
 
@@ -27,6 +27,7 @@ from instar_protocol.messages import Episode, FailedEpisode, FailReason, Generat
 from instar_services.agent_pool.link import (
     NO_EPISODE,
     PULSE_SECONDS,
+    STOP_SECONDS,
     CancelRequest,
     EpisodeEnded,
     Link,
@@ -38,6 +39,7 @@ from instar_services.agent_pool.link import (
     StopEpisode,
 )
 from instar_services.agent_pool.loading import LOAD_SECONDS
+from instar_services.agent_pool.process import Process
 
 log = logging.getLogger("instar.agent_pool")
 
@@ -49,18 +51,9 @@ _LOAD_RETRY_SECONDS = 5
 _MAX_MOVES = 2  # of one episode, away from workers that are only blocked
 _BLOCKS_PER_TIMEOUT = 10  # a worker counts as blocked after a tenth of `agent.timeout`
 _MIN_BLOCKED_SECONDS = 2.0
-_IDLE_PULSES = 4  # that a retired worker lives on. By then a cancelled episode has closed, if it ever will.
-
-
-class Process(Protocol):
-    """What the pool needs of a worker's process."""
-
-    @property
-    def pid(self) -> int | None:
-        """The process id, or None for a worker whose memory cannot be measured."""
-
-    def kill(self) -> None:
-        """Ends the process at once."""
+_IDLE_PULSES = 4  # that a retired worker lives on, as a last resort for new episodes
+_EXIT_SECONDS = STOP_SECONDS + 1  # from the end of its link, after which a worker is killed
+_EXIT_POLL_SECONDS = 0.02
 
 
 StartWorker = Callable[[socket.socket], Process]  # is given the worker's end of the link
@@ -117,6 +110,7 @@ class Workers:
         self._blocked_after_seconds = max(_MIN_BLOCKED_SECONDS, timeout / _BLOCKS_PER_TIMEOUT)
         self._workers: list[_Worker] = []
         self._process_slots = asyncio.Semaphore(self._max_count)
+        self._exits: set[asyncio.Task[None]] = set()  # waits for the processes whose links have ended
         self._job_numbers = itertools.count(1)
         self._first_ready = asyncio.Event()
         self._failed_loads = 0  # in a row
@@ -130,10 +124,21 @@ class Workers:
         await self._first_ready.wait()
 
     async def play(self, task: Task, index: int) -> Episode | FailedEpisode:
-        """Returns the outcome of the episode at this index of the task, on however many workers it had to start."""
+        """Returns the outcome of the episode at this index of the task, on however many workers it had to start.
+
+        Cancelling this call cancels the episode.
+        """
         job = _Job(next(self._job_numbers), task, index, outcome=asyncio.get_running_loop().create_future())
         self._assign(job, self._choose_worker())
-        return await asyncio.shield(job.outcome)  # a cancelled future could not be given its result later
+        try:
+            return await asyncio.shield(job.outcome)  # a cancelled future could not be given its result later
+        except asyncio.CancelledError:
+            self._withdraw(job)
+            raise
+
+    async def close(self) -> None:
+        """Waits until the workers' processes have ended. The actor must have cancelled its tasks."""
+        await asyncio.gather(*self._exits)
 
     # Placing episodes
 
@@ -165,6 +170,11 @@ class Workers:
             job.deadline = time.monotonic() + self._timeout
             worker.link.send(PlayEpisode(job.number, encode(job.task), job.index))
 
+    def _withdraw(self, job: _Job) -> None:
+        for worker in self._workers:
+            if worker.jobs.pop(job.number, None) and worker.link:
+                worker.link.send(StopEpisode(job.number))
+
     # Supervising a worker
 
     async def _run_worker(self, worker: _Worker) -> None:
@@ -174,18 +184,31 @@ class Workers:
             link = await Link.over(our_end)
             process = await asyncio.to_thread(self._start_worker, worker_end)
             listener = self._actor.spawn(self._listen(worker, link))
+            fault = None
             try:
                 fault = await self._watch(worker, process, listener)
             finally:
-                process.kill()
                 listener.cancel()
                 link.close()
                 self._workers.remove(worker)
+                if fault or worker.link is None:
+                    process.kill()
+                else:
+                    exiting = self._await_exit(process)
+            if not fault:
+                await asyncio.shield(exiting)  # the process keeps its slot until it has gone
         if worker.link is None:  # it never became ready, so none of its episodes has begun
             for job in worker.jobs.values():
                 self._assign(job, self._choose_worker())
         elif fault:
             self._isolate_culprit(worker, fault)
+
+    def _await_exit(self, process: Process) -> asyncio.Task[None]:
+        """Returns a task that lets the process end by itself, or else kills it. It outlives the actor's own tasks."""
+        exiting = asyncio.create_task(_kill_unless_it_exits(process))
+        self._exits.add(exiting)
+        exiting.add_done_callback(self._exits.discard)
+        return exiting
 
     async def _watch(self, worker: _Worker, process: Process, listener: asyncio.Task[None]) -> str | None:
         """Checks the worker until it must end. Returns its fault, such as "crashed", or None if it has retired."""
@@ -333,6 +356,15 @@ class Workers:
         except GenerationError as error:
             reply = Tokens(request.request_id, offset=0, error=str(error))
         link.send(Reply(message.request_number, encode(reply), whole=True))
+
+
+async def _kill_unless_it_exits(process: Process) -> None:
+    deadline = time.monotonic() + _EXIT_SECONDS
+    try:
+        while process.is_alive() and time.monotonic() < deadline:
+            await asyncio.sleep(_EXIT_POLL_SECONDS)
+    finally:
+        process.kill()
 
 
 def _resident_bytes(pid: int | None) -> int:

@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from instar.records.recorded import recorded_batches
     from instar.records.subscription import Record, subscribe
     from instar.run.connection import connect, launch
+    from instar.run.curriculum import Curriculum
     from instar.run.handle import Run
 
 __all__ = [
     "Batch",
+    "Curriculum",
     "Episode",
     "Group",
     "InstarError",
@@ -51,6 +53,7 @@ __all__ = [
 # The module of each name that loads on first use. Most of these need torch, which takes seconds to import.
 _LAZY_MODULES = {
     "Batch": "instar.batch",
+    "Curriculum": "instar.run.curriculum",
     "Lora": "instar.policy.lora",
     "MicroBatch": "instar.policy.micro_batch",
     "OffloadedAdamW": "instar.policy.optimizer",

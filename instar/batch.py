@@ -62,6 +62,8 @@ class Batch:
     """The groups of episodes that one step trains on.
 
     A loop may change `groups` and their episodes: everything else is worked out from them at each call.
+
+    A group with several players becomes a group for each player, so that each has its own baseline.
     """
 
     step: int  # from 1
@@ -69,6 +71,9 @@ class Batch:
     groups: list[Group]
     max_lag: int  # tokens that were sampled more versions ago than this do not train
     tally: BatchStatistics = field(default_factory=BatchStatistics, repr=False)
+
+    def __post_init__(self) -> None:
+        self.groups = [own for group in self.groups for own in group.by_player()]
 
     @property
     def episodes(self) -> list[Episode]:
@@ -109,6 +114,15 @@ class Batch:
             earlier_turns += len(episode.turns)
         columns = (episode_ids, turn_ids, logprobs, rewards)
         return BatchTokens(*(torch.from_numpy(np.concatenate(column)) for column in columns))
+
+    def mask_cut_replies(self) -> None:
+        """Keeps each reply that was cut at its token limit out of the loss. Its episode still counts in baselines."""
+        for episode in self.episodes:
+            for turn in episode.turns:
+                if turn.finish == "length":
+                    segment = episode.segments[turn.segment]
+                    segment.loss_mask = segment.loss_mask.copy()  # a decoded array is read-only
+                    segment.loss_mask[turn.start : turn.end] = False
 
     def segments(self) -> Iterator[tuple[int, Segment]]:
         """Yields each segment after its episode's index."""

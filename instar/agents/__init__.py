@@ -4,9 +4,20 @@ There are two kinds of agent. With an `Env`, Instar owns the loop and asks the a
 `ChatAgent` owns its loop and calls the model through OpenAI's or Anthropic's SDK. Both report a `Result`.
 """
 
-from instar.agents.chat.agent import ChatAgent, ChatAgentRunner, ChatContext
+from instar.agents.chat.agent import ChatAgent, ChatAgentRunner, ChatContext, Player
 from instar.agents.env import Env, StepEnvRunner
 from instar.agents.result import Result
+from instar.agents.rewards.judge import judge
 from instar.sampling_params import SamplingParams
 
-__all__ = ["ChatAgent", "ChatAgentRunner", "ChatContext", "Env", "Result", "SamplingParams", "StepEnvRunner"]
+__all__ = [
+    "ChatAgent",
+    "ChatAgentRunner",
+    "ChatContext",
+    "Env",
+    "Player",
+    "Result",
+    "SamplingParams",
+    "StepEnvRunner",
+    "judge",
+]

@@ -7,10 +7,12 @@ from typing import Any
 
 from instar.agents.result import Result, gives_reward, score_of, to_number, to_plain
 from instar.agents.runner import EpisodeError, Rollout, Runner, call_user
+from instar.agents.transcript import Side, Transcript
 from instar.data.prompts import is_messages
 from instar.sampling_params import SamplingParams
 from instar.tokens.conversation import Conversation
 from instar.tokens.images import image_bytes, place_images
+from instar.tokens.messages import Messages, as_messages
 from instar.tokens.token_tree import to_segments
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, Prompt, StopReason
@@ -45,6 +47,8 @@ class Env:
             action_text: The reply, with special tokens and any stop string kept.
             action_message: The reply as a chat message: clean `content`, and `reasoning_content` and
                 `tool_calls` if the reply has them.
+            finish_reason: "length" if the reply was cut at its token limit, and otherwise "stop".
+            reply_tokens: The number of tokens in the reply.
             label: The prompt's label.
             row: The prompt's whole data row.
             sampling_params: A copy of this turn's `SamplingParams`.
@@ -73,11 +77,11 @@ class StepEnvRunner(Runner):
             raise InstarError(f"{env_cls.__name__} must define step(state)")
         self.env_cls = env_cls
 
-    async def run(self, rollout: Rollout) -> Episode:
+    async def run(self, rollout: Rollout) -> list[Side]:
         """Plays one episode on a new environment, and closes that environment."""
         env = self.env_cls()
         try:
-            return await _play(env, rollout)
+            return [await _play(env, rollout)]
         finally:
             rollout.closing.set()
             if type(env).close is not Env.close:  # the default does nothing, and is not worth a thread
@@ -88,10 +92,11 @@ class StepEnvRunner(Runner):
                     own_thread.shutdown(wait=False)
 
 
-async def _play(env: Env, rollout: Rollout) -> Episode:
+async def _play(env: Env, rollout: Rollout) -> Side:
     """Samples a reply and steps the environment in turn, until the environment or a limit ends the episode."""
     prompt = copy.deepcopy(rollout.task.prompt)  # the group's other episodes must not see this one's changes
-    conversation = await _reset(env, rollout, prompt)
+    conversation, opening = await _reset(env, rollout, prompt)
+    completion: Messages = []
 
     params = rollout.sampling
     info: dict[str, Any] = {}
@@ -103,11 +108,14 @@ async def _play(env: Env, rollout: Rollout) -> Episode:
         sampling = rollout.bounded(params.checked(), conversation.context)
         tokens = await rollout.generate(conversation.context, sampling)
         exchange = conversation.add_reply(tokens, sampling.temperature)
+        completion.append(conversation.last_reply.message())
 
         state = {
             "observation_text": observation_text,
             "action_text": conversation.last_reply.with_stop_token,
             "action_message": conversation.last_reply.message(),
+            "finish_reason": "length" if tokens.finish == "length" else "stop",
+            "reply_tokens": len(tokens.token_ids),
             "label": prompt.label,
             "row": prompt.row,
             "sampling_params": copy.deepcopy(params),
@@ -115,6 +123,8 @@ async def _play(env: Env, rollout: Rollout) -> Episode:
         result = await call_user(env.step, state)
         if not isinstance(result, Result):
             raise InstarError(f"{type(env).__name__}.step must return a Result, not {result!r:.100}")
+        if result.rewards:
+            raise InstarError("an Env has one player, so its Result takes `reward`. For several, write a ChatAgent")
         exchange.reward = to_number(result.reward, "reward")
         has_reward = has_reward or gives_reward(result)
         scores.append(score_of(result, exchange.reward))
@@ -127,19 +137,22 @@ async def _play(env: Env, rollout: Rollout) -> Episode:
         elif len(conversation.exchanges) >= rollout.max_turns:
             stop_reason = "max_turns"
         else:
-            _observe(conversation, result, rollout.chat.turn_ends)
+            observed = _observe(conversation, result, rollout.chat.turn_ends)
             params = _next_params(params, result.sampling_params)
             if conversation.context.length >= rollout.max_length:
                 stop_reason = "max_length"
+            else:
+                completion += observed
 
     segments, turns = to_segments(conversation.exchanges)
     reward = to_number(sum(turn.reward for turn in turns), "sum of rewards")
     scored = stop_reason == "done" or has_reward
-    return Episode(rollout.episode_id, reward, sum(scores), stop_reason, segments, turns, info, scored)
+    episode = Episode(rollout.episode_id, reward, sum(scores), stop_reason, segments, turns, info, scored)
+    return Side(episode, Transcript(opening, completion, has_reward))
 
 
-async def _reset(env: Env, rollout: Rollout, prompt: Prompt) -> Conversation:
-    """Resets the environment, and returns the conversation, ready for its first reply."""
+async def _reset(env: Env, rollout: Rollout, prompt: Prompt) -> tuple[Conversation, Messages]:
+    """Resets the environment. Returns the conversation, ready for its first reply, and its opening as messages."""
     conversation = Conversation(rollout.chat, prompt.content, prompt.tools)
     state = {"observation": conversation.text, "label": prompt.label, "row": prompt.row}
     if type(env).reset is not Env.reset:
@@ -151,9 +164,11 @@ async def _reset(env: Env, rollout: Rollout, prompt: Prompt) -> Conversation:
 
     opening: Any = state.get("observation", conversation.text)
     if is_messages(opening):
-        conversation.set_prompt(place_images(opening, []))
+        messages = place_images(opening, [])
+        conversation.set_prompt(messages)
         conversation.start()
     elif isinstance(opening, str) and opening:
+        messages = as_messages(prompt.content if opening == conversation.text else opening)
         conversation.start(opening)
     else:
         raise InstarError(f"reset's observation must be text or chat messages, not {opening!r:.100}")
@@ -161,11 +176,11 @@ async def _reset(env: Env, rollout: Rollout, prompt: Prompt) -> Conversation:
     length = conversation.context.length
     if length >= rollout.max_length:
         raise EpisodeError("prompt_too_long", f"a prompt has {length} tokens; the limit is {rollout.max_length}")
-    return conversation
+    return conversation, messages
 
 
-def _observe(conversation: Conversation, result: Result, turn_ends: list[str]) -> None:
-    """Appends the result's observation and images to the conversation."""
+def _observe(conversation: Conversation, result: Result, turn_ends: list[str]) -> Messages:
+    """Appends the result's observation and images to the conversation, and returns them as messages."""
     observation: Any = result.observation or ""
     images = result.images
     if images is None:
@@ -176,10 +191,12 @@ def _observe(conversation: Conversation, result: Result, turn_ends: list[str]) -
     if isinstance(observation, str):
         text = _without_repeated_end(observation, conversation.last_reply.stop_token, turn_ends)
         conversation.add_text(text, [image_bytes(image) for image in images])
-    elif is_messages(observation):
-        conversation.add_messages(place_images(observation, images))
-    else:
+        return as_messages(text)
+    if not is_messages(observation):
         raise InstarError(f"an observation must be text or chat messages, not {observation!r:.100}")
+    messages = place_images(observation, images)
+    conversation.add_messages(messages)
+    return messages
 
 
 def _without_repeated_end(observation: str, stop_token: str, turn_ends: list[str]) -> str:

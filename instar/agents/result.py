@@ -19,7 +19,7 @@ _NO_REWARD = _NoReward(0.0)
 class Result:
     """What `Env.step` returns for one reply, and `ChatAgent.run` for a whole episode.
 
-    Of a `ChatAgent`'s result, only `reward`, `score`, `info` and `truncated` count.
+    Of a `ChatAgent`'s result, only `reward`, `rewards`, `score`, `info` and `truncated` count.
 
     Attributes:
         reward: A finite float, NumPy scalar or one-element tensor. An episode's reward is the sum over its turns.
@@ -36,6 +36,8 @@ class Result:
             It equals the reward unless given.
         images: The observation's image or images: PIL images, files' bytes, data URLs or paths.
         sampling_params: Changes to the sampling settings for all following turns, as a `SamplingParams` or a dict.
+        rewards: For a `ChatAgent` with several players, each player's reward by its name. A player that is not
+            listed gets `reward`.
     """
 
     reward: Any = _NO_REWARD
@@ -46,6 +48,7 @@ class Result:
     score: Any = None
     images: Any = None
     sampling_params: SamplingParams | dict[str, Any] | None = None
+    rewards: dict[str, Any] | None = None
 
 
 def gives_reward(result: Result) -> bool:

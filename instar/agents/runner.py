@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +13,13 @@ from typing import Any, Protocol
 import msgspec
 
 from instar.agents.telemetry import turn_telemetry_off
+from instar.agents.transcript import Side
 from instar.data.user_files import load_file, users_traceback
 from instar.sampling_params import SamplingParams
 from instar.tokens.chat import ChatFormat
 from instar.tokens.token_tree import Context
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Episode, FailedEpisode, FailReason, Sampling, Task, Tokens
+from instar_protocol.messages import FailedEpisode, FailReason, Sampling, Task, Tokens
 
 
 class EpisodeError(InstarError):
@@ -96,14 +97,14 @@ class Runner(ABC):
     """Plays episodes of one kind of agent. An agent file exports a runner as `AgentRunner`."""
 
     @abstractmethod
-    async def run(self, rollout: Rollout) -> Episode:
-        """Plays one episode. An exception fails that episode."""
+    async def run(self, rollout: Rollout) -> list[Side]:
+        """Plays one episode, and returns each trained player's side of it. An exception fails that episode."""
 
 
-async def play(runner: Runner, rollout: Rollout) -> Episode | FailedEpisode:
-    """Plays one episode, and turns an exception into a failed episode."""
+async def outcome_of(work: Awaitable[list[Side]], rollout: Rollout) -> list[Side] | FailedEpisode:
+    """Awaits the playing or scoring of an episode, and turns an exception into a failed episode."""
     try:
-        return await runner.run(rollout)
+        return await work
     except EpisodeError as error:
         return FailedEpisode(rollout.episode_id, error.reason, str(error))
     except (Exception, SystemExit) as error:

@@ -4,5 +4,5 @@ from instar_protocol.messages import Group
 
 
 def has_varied_scores(group: Group) -> bool:
-    """DAPO's filter: keeps a group unless all of its episodes have the same score."""
-    return len({episode.score for episode in group.episodes}) > 1
+    """DAPO's filter: keeps a group unless all of its episodes have the same score, for each player."""
+    return any(len({episode.score for episode in own.episodes}) > 1 for own in group.by_player())

@@ -21,7 +21,7 @@ Row = dict[str, Any]
 _ROW_GROUP_TOKENS = 500_000  # the size of a Parquet row group, which is built in memory
 _ROW_OVERHEAD_TOKENS = 100  # a row's small columns take about the memory of so many tokens,
 _CHARACTERS_PER_TOKEN = 16  # and so many characters of the user's columns take that of one token
-_USERS_COLUMNS = ("prompt", "label", "row", "info")  # whose types are the user's, and may differ from row to row
+_USERS_COLUMNS = ("prompt", "label", "row", "info", "reward_parts")  # whose types or keys are the user's
 _IMAGE_COLUMNS = ("images", "image")  # of a data row
 # JSON may have these in a string, but Python's splitlines, for one, would end a line at them.
 _LINE_BREAK_ESCAPES = {"\u2028".encode(): rb"\u2028", "\u2029".encode(): rb"\u2029", "\x85".encode(): rb"\u0085"}
@@ -68,6 +68,7 @@ def _group_rows(record: Record, decoder: Decoder | None) -> Iterator[Row]:
             row = {
                 "task_id": group.task_id,
                 "episode_id": episode.episode_id,
+                "player": episode.player,
                 "segment": index,
                 "purpose": group.purpose,
                 "source": group.prompt.source,
@@ -78,6 +79,7 @@ def _group_rows(record: Record, decoder: Decoder | None) -> Iterator[Row]:
                 "row": other_columns,
                 "reward": episode.reward,
                 "score": episode.score,
+                "reward_parts": episode.reward_parts,
                 "info": episode.info,
                 "stop_reason": episode.stop_reason,
                 "step": record.step_number,
@@ -165,6 +167,7 @@ def _parquet_schema(text: bool) -> Any:
     columns = {
         "task_id": pa.string(),
         "episode_id": pa.string(),
+        "player": pa.string(),
         "segment": pa.int32(),
         "purpose": pa.string(),
         "source": pa.string(),
@@ -175,6 +178,7 @@ def _parquet_schema(text: bool) -> Any:
         "row": pa.string(),
         "reward": pa.float64(),
         "score": pa.float64(),
+        "reward_parts": pa.string(),
         "info": pa.string(),
         "stop_reason": pa.string(),
         "step": pa.int32(),

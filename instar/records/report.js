@@ -8,8 +8,10 @@ const ORANGE = "#f97316";
 
 // Each chart's title, and the names of the curves that it shows.
 const CHARTS = [
-  ["Reward", /^(unfiltered_)?reward/],
-  ["Evaluation", /^eval_/],
+  ["Reward", /^(unfiltered_)?reward($|\/)/],
+  ["Evaluation", /^eval_(reward($|\/)|pass)/],
+  ["Reward of each player", /^(eval_)?player_reward\//],
+  ["Reward functions, unweighted", /^(eval_)?reward_parts\//],
   ["Sampled tokens in an episode", /^length$/],
   ["Where the time goes, in seconds", /_seconds$/],
   ["Lag, in versions", /lag$/],
@@ -28,7 +30,7 @@ const KINDS = {
   trained: (group) => group.purpose === "train" && group.step !== null && !group.dropped,
   dropped: (group) => group.dropped,
   eval: (group) => group.purpose === "eval",
-  mixed: (group) => new Set(group.rewards).size > 1,
+  mixed: (group) => group.mixed,
   failed: (group) => group.failed.length,
 };
 const BRIEF_TOKENS = 24; // of each context, until its episode is opened
@@ -259,7 +261,8 @@ function segmentViews(group, segment, colouring, whole) {
 /** Shows an episode under a button that opens and closes it. */
 function episodeView(group, episode, colouring) {
   const isOpen = Boolean(episode.open);
-  const reward = html("b", {}, `reward ${formatNumber(episode.reward)}`);
+  const player = episode.player ? `${episode.player}: ` : "";
+  const reward = html("b", {}, `${player}reward ${formatNumber(episode.reward)}`);
   const button = html("button", { "aria-expanded": isOpen }, reward, html("span", { class: "note" }, episode.stop));
   const view = html("article", { class: isOpen ? "open" : "" }, button);
   if (isOpen && episode.info) view.append(html("div", { class: "tokens context" }, `info ${episode.info}`));

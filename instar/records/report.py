@@ -21,7 +21,7 @@ Point = tuple[float, float]  # a step, and a metric's value there
 _MAX_POINTS = 1000  # of one curve, which a browser draws briskly
 _CHARTED_METRICS = re.compile(
     r"(eval_)?reward(/.*)?|unfiltered_reward|eval_pass@\d+|length|(max_)?lag|(logprob|consistency)_gap|gated_fraction"
-    r"|(wait|push|train)_seconds|grad_norm|sft_loss"
+    r"|(wait|push|train)_seconds|grad_norm|sft_loss|(eval_)?(player_reward|reward_parts)/.*"
 )
 _PLACEHOLDER = re.compile(r"@([A-Z]+)@")  # in report.html
 

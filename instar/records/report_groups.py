@@ -106,6 +106,7 @@ def _group_view(record: Record, decoder: Decoder) -> View:
         "prompt": prompt_line(group.prompt)[:_PROMPT_CHARACTERS],
         "label": _short_text(group.prompt.label),
         "rewards": [episode.reward for episode in group.episodes],
+        "mixed": any(len({episode.reward for episode in own.episodes}) > 1 for own in group.by_player()),
         "episodes": episodes,
         "failed": [
             {"reason": failure.reason, "error": failure.error[-_VALUE_CHARACTERS:]}
@@ -116,10 +117,12 @@ def _group_view(record: Record, decoder: Decoder) -> View:
 
 
 def _episode_view(episode: Episode, decoder: Decoder, image_numbers: dict[bytes, int]) -> View:
+    details = episode.info | episode.reward_parts
     return {
+        "player": episode.player,
         "reward": episode.reward,
         "stop": episode.stop_reason,
-        "info": _short_text(episode.info) if episode.info else None,
+        "info": _short_text(details) if details else None,
         "segments": [_segment_view(episode, index, decoder, image_numbers) for index in range(len(episode.segments))],
     }
 

@@ -83,7 +83,7 @@ class BatchStream:
 
             self._alerts.warn_of_biased_step(steps.finished + 1, selection.taken + selection.dropped)
             check_token_identity(selection.taken)
-            batch = self._open_step(selection, max_lag)
+            batch = self._open_step(selection, rollout, max_lag)
             yield batch
 
             if self._loops_started != this_loop:
@@ -115,7 +115,7 @@ class BatchStream:
         self._step_started = now
         self._checkpoints.save_if_due(is_last)
 
-    def _open_step(self, selection: Selection, max_lag: int) -> Batch:
+    def _open_step(self, selection: Selection, rollout: RolloutSettings, max_lag: int) -> Batch:
         """Makes the next step's batch, and notes what its record needs before the loop can change the batch."""
         batch = Batch(self._steps.finished + 1, self._publisher.version, selection.taken, max_lag)
         logged = {
@@ -123,6 +123,8 @@ class BatchStream:
             "push_seconds": 0.0,
             "rolled_back_groups": self._checkpoints.take_rolled_back_groups(),
         }
+        if rollout.curriculum:
+            logged["skipped_prompts"] = selection.skipped_prompts
         drop_reasons = {group.task_id: _drop_reason(group) for group in selection.dropped}
         for group in selection.taken:
             drop_reasons[group.task_id] = "removed"  # counts only if the loop takes the group out of the batch
@@ -140,7 +142,7 @@ class BatchStream:
         """Writes the step to the run's folder and to the bus."""
         self._steps.note_settings()
         batch = step.batch
-        trained = [group.task_id for group in batch.groups]
+        trained = list(dict.fromkeys(group.task_id for group in batch.groups))  # a task has a group for each player
         dropped = {task_id: reason for task_id, reason in step.drop_reasons.items() if task_id not in trained}
         event = StepEvent(
             step=batch.step,

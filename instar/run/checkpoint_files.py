@@ -14,6 +14,7 @@ from instar.policy.checkpoints import check_format
 from instar.policy.damage import DamagedCheckpoint, check_archive, reading
 from instar.records import run_files
 from instar.run.commands import RankState
+from instar.run.curriculum import Streak
 from instar.run.tasks import Cursor
 from instar.weights import ranks
 from instar_protocol.codec import decode
@@ -32,6 +33,7 @@ class Progress(msgspec.Struct):
     sizes: dict[str, int]  # bytes in each of the run's record files, which a resume cuts back to that
     cursor: Cursor
     outstanding: list[bytes]  # the tasks that no finished step had taken, each as an encoded message
+    streaks: dict[int, Streak] = {}  # the curriculum's state
 
     def tasks(self) -> list[Task]:
         """Returns the outstanding tasks, decoded."""

@@ -17,6 +17,7 @@ from instar.run.alerts import Alerts
 from instar.run.batches import BatchStream
 from instar.run.checks.diagnose import Finding, diagnose
 from instar.run.commands import Coordinator
+from instar.run.curriculum import Curriculum
 from instar.run.evaluate import Evaluator
 from instar.run.hosting import HostedServices
 from instar.run.publish import Publisher
@@ -139,6 +140,7 @@ class Run:
         max_length: int = 4096,
         max_lag: int = 8,
         keep: Callable[[Group], bool] | None = None,
+        curriculum: Curriculum | None = None,
     ) -> Iterator[Batch]:
         """Yields a batch for each training step. Groups join a batch in the order that they finish.
 
@@ -155,8 +157,10 @@ class Run:
             max_length: The most tokens in an episode's context.
             max_lag: Tokens that were sampled more versions ago than this do not train.
             keep: A filter. A group for which it returns False is replaced by another prompt's.
+            curriculum: Skips prompts that have lately had equal scores. Checkpoints hold its state.
         """
-        rollout = RolloutSettings(samples, (sampling or SamplingParams()).checked(), max_length, keep)
+        checked = (sampling or SamplingParams()).checked()
+        rollout = RolloutSettings(samples, checked, max_length, keep, curriculum=curriculum)
         if groups < 1 or not 0 <= ahead <= max_lag or rollout.sampling.temperature == 0:
             raise InstarError("training needs groups and temperature above 0, and 0 <= ahead <= max_lag")
         stream = self._batches.generate(prompts, rollout, groups=groups, ahead=ahead, last_step=steps, max_lag=max_lag)

@@ -11,6 +11,8 @@ from instar.policy.policy import Policy
 from instar_protocol.messages import Group
 
 _PASSING_SCORE = 1  # or more, for pass@k
+_MAX_INFO_VALUE = 1e100  # the mean of larger numbers could overflow
+_MAX_NAMES = 32  # of one kind in a step, since an agent can make up any number of keys
 
 
 def batch_metrics(batch: Batch, dropped: list[Group]) -> dict[str, float]:
@@ -30,6 +32,7 @@ def batch_metrics(batch: Batch, dropped: list[Group]) -> dict[str, float]:
         "sampled_tokens": len(lags),
         "stale_tokens": int((lags > batch.max_lag).sum()),
         **_reward_by_source("reward", batch.groups),
+        **_reward_details("", batch.groups),
     }
 
 
@@ -61,8 +64,9 @@ def eval_metrics(groups: list[Group]) -> dict[str, float]:
         "eval_reward": fmean(rewards),
         "eval_episodes": len(rewards),
         "eval_failed_episodes": sum(len(group.failed) for group in groups),
-        **_pass_at_each_k(groups),
+        **_pass_at_each_k([own for group in groups for own in group.by_player()]),
         **_reward_by_source("eval_reward", groups),
+        **_reward_details("eval_", groups),
     }
 
 
@@ -77,6 +81,27 @@ def _reward_by_source(name: str, groups: list[Group]) -> dict[str, float]:
         if group.prompt.source and group.episodes:
             groups_by_source[group.prompt.source].append(group)
     return {f"{name}/{source}": fmean(_rewards(own)) for source, own in groups_by_source.items()}
+
+
+def _reward_details(prefix: str, groups: list[Group]) -> dict[str, float]:
+    """Returns the mean of each player's reward, each reward function and each numeric `info` key, where it occurs."""
+    players = defaultdict(list)
+    parts = defaultdict(list)
+    info = defaultdict(list)
+    for episode in (episode for group in groups for episode in group.episodes):
+        own_reward = {episode.player: episode.reward} if episode.player else {}
+        for player, reward in (own_reward | episode.untrained_rewards).items():
+            players[player].append(reward)
+        for name, value in episode.reward_parts.items():
+            parts[name].append(value)
+        for key, value in episode.info.items():
+            if isinstance(value, int | float) and abs(value) < _MAX_INFO_VALUE:  # which NaN is not
+                info[key].append(value)
+
+    metrics = {}
+    for kind, values in {"player_reward": players, "reward_parts": parts, "info": info}.items():
+        metrics |= {f"{prefix}{kind}/{name}": fmean(values[name]) for name in sorted(values)[:_MAX_NAMES]}
+    return metrics
 
 
 def _pass_at_each_k(groups: list[Group]) -> dict[str, float]:

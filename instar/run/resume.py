@@ -69,6 +69,7 @@ class Checkpoints:
         self._steps.finished = progress.step
         self._saved_step = progress.step
         self._tasks.restore(progress.cursor, progress.tasks())
+        self._tasks.streaks.by_prompt = progress.streaks
         self._publisher.version = max(self._publisher.version, progress.version)
 
     def _roll_back(self, record_sizes: dict[str, int], damaged: list[Path]) -> None:
@@ -107,6 +108,7 @@ class Checkpoints:
             sizes=self._actor.call(self._actor.record_sizes()),
             cursor=self._tasks.cursor,
             outstanding=[encode(task) for task in self._tasks.outstanding],
+            streaks=self._tasks.streaks.by_prompt,
         )
         self._coordinator.on_all_ranks(write_checkpoint, self._folder, progress, self._keep)
         self._saved_step = self._steps.finished

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from instar.run.curriculum import Curriculum
 from instar_protocol.messages import Group, Prompt, Sampling
 
 
@@ -33,3 +34,4 @@ class RolloutSettings:
     max_length: int  # tokens in an episode's context
     keep: Callable[[Group], bool] | None = None  # a group that it refuses is replaced
     eval_step: int | None = None  # for an evaluation, the step after which it scores the weights
+    curriculum: Curriculum | None = None

@@ -17,6 +17,7 @@ from instar.data.mix import Mix
 from instar.data.prompts import as_prompt
 from instar.run.actor import TrainerActor
 from instar.run.alerts import Alerts, describe_failures
+from instar.run.curriculum import Streaks
 from instar.run.publish import Publisher
 from instar.run.settings import RolloutSettings
 from instar_protocol.codec import decode, encode
@@ -48,6 +49,7 @@ class Selection:
 
     taken: list[Group] = field(default_factory=list)  # for the batch
     dropped: list[Group] = field(default_factory=list)  # every episode failed, or the filter refused them
+    skipped_prompts: int = 0  # by the curriculum
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Tasks:
     def __init__(self, actor: TrainerActor, publisher: Publisher, alerts: Alerts, seed: int, timeout: float) -> None:
         self.nonce = secrets.token_hex(3)  # keeps our ids apart from an earlier trainer's
         self.cursor = Cursor()
+        self.streaks = Streaks()
         self._actor = actor
         self._publisher = publisher
         self._alerts = alerts
@@ -130,11 +133,14 @@ class Tasks:
         failed_in_a_row = 0
         filtered_in_a_row = 0  # a failed group does not end this streak
         while len(selection.taken) < count:
-            self._send_training_tasks(pool_size - len(self._in_flight) - len(selection.taken), rollout)
+            room = pool_size - len(self._in_flight) - len(selection.taken)
+            selection.skipped_prompts += self._send_training_tasks(room, rollout)
             if not self._in_flight:  # the prompts have run out
                 break
             group = self._next_group("train", while_waiting)
             task = self._in_flight.pop(group.task_id)
+            if rollout.curriculum:
+                self.streaks.note(group, rollout.curriculum)
 
             if not group.episodes:
                 selection.dropped.append(group)
@@ -171,15 +177,17 @@ class Tasks:
                 return groups
             groups.append(self._next_group("eval", while_waiting))
 
-    def _send_training_tasks(self, count: int, rollout: RolloutSettings) -> None:
-        """Sends up to `count` tasks, which may be below 0: first for voided prompts, then for new ones."""
+    def _send_training_tasks(self, count: int, rollout: RolloutSettings) -> int:
+        """Sends up to `count` tasks, first for voided prompts. Returns how many prompts the curriculum skipped."""
         resent = [self._to_resend.popleft().prompt for _ in range(min(count, len(self._to_resend)))]
-        new = list(itertools.islice(self._source, max(0, count - len(resent))))
-        self.cursor.drawn += len(new)
+        streaks = self.streaks if rollout.curriculum else Streaks()
+        new, skipped = streaks.draw(self._source, count - len(resent))
+        self.cursor.drawn += len(new) + skipped
         first_seed_index = self.cursor.submitted
         self.cursor.submitted += len(resent) + len(new)
         for task in self._submit("train", resent + new, first_seed_index, rollout):
             self._in_flight[task.task_id] = task
+        return skipped
 
     def _submit(
         self, purpose: Purpose, prompts: Iterable[Any], first_seed_index: int, rollout: RolloutSettings

@@ -15,7 +15,7 @@ import math
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 FORMAT = 1  # readers refuse a message of a higher format
 NO_VERSION = -1  # the version of a token that no policy sampled
@@ -26,7 +26,9 @@ Purpose = Literal["train", "eval"]
 Finish = Literal["stop_token", "stop_string", "length"]  # why a reply ended
 Staging = Literal["auto", "host", "none"]  # where an engine receives a push while it goes on sampling
 StopReason = Literal["done", "truncated", "max_turns", "max_length"]  # why an episode ended
-FailReason = Literal["agent_error", "engine_error", "timeout", "bad_reward", "prompt_too_long", "worker_lost", "limit"]
+FailReason = Literal[
+    "agent_error", "engine_error", "timeout", "bad_reward", "prompt_too_long", "worker_lost", "limit", "no_reward"
+]
 
 # These limits are checked when a message is decoded, not when it is made.
 Count = Annotated[int, Meta(ge=0)]
@@ -210,12 +212,19 @@ class Turn(Struct):
     checksum: int | None
     reward: float = 0.0
 
+    @property
+    def finish_reason(self) -> Literal["stop", "length"]:
+        """Why the reply ended, in OpenAI's words."""
+        return "length" if self.finish == "length" else "stop"
+
 
 class Episode(Struct):
     """One finished rollout of a prompt, with all its turns. It reaches the trainer inside a `Group`.
 
+    A rollout with several trained players has an `Episode` for each, with that player's own turns and reward.
+
     Attributes:
-        episode_id: The task's id, a dash, and the episode's index in the task.
+        episode_id: The task's id, a dash, and the episode's index in the task. A named player adds "/" and its name.
         reward: The sum of the turns' rewards, which is what the episode trains on.
         score: A second figure, which filters look at and which is not trained on. The reward, unless the agent gave it.
         stop_reason: Why the episode ended.
@@ -223,6 +232,9 @@ class Episode(Struct):
         turns: The replies that train, in order of time.
         info: Whatever the agent put in `Result.info`.
         scored: False if a limit ended the episode before its agent gave a reward. `agent.limit_reward` then gave it.
+        player: The player whose turns these are, or "" if the agent names none.
+        reward_parts: What each reward function returned, unweighted. One that did not apply has no entry.
+        untrained_rewards: The rewards of the players that do not train, such as a script or the frozen model.
     """
 
     episode_id: str
@@ -233,6 +245,9 @@ class Episode(Struct):
     turns: list[Turn]
     info: dict[str, Any] = {}
     scored: bool = True
+    player: str = ""
+    reward_parts: dict[str, float] = {}
+    untrained_rewards: dict[str, float] = {}
 
     def __post_init__(self) -> None:
         lengths = {index: len(segment.token_ids) for index, segment in enumerate(self.segments)}
@@ -275,6 +290,17 @@ class Group(Message):
     episodes: list[Episode]
     failed: list[FailedEpisode] = []
     eval_step: int | None = None
+
+    def by_player(self) -> list["Group"]:
+        """Returns a group for each player, in which rewards can be compared. The first has the failed episodes."""
+        players = sorted({episode.player for episode in self.episodes})
+        if len(players) <= 1:
+            return [self]
+        groups = []
+        for player in players:
+            episodes = [episode for episode in self.episodes if episode.player == player]
+            groups.append(structs.replace(self, episodes=episodes, failed=[] if groups else self.failed))
+        return groups
 
 
 class StepEvent(Message):

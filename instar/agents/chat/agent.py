@@ -1,7 +1,9 @@
-"""The contract of a ChatAgent, and the episode that its calls add up to."""
+"""The contract of a ChatAgent, and how one is run."""
 
 import copy
 import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,18 +11,51 @@ import PIL.Image
 
 from instar.agents.chat.calls import FROZEN_MODEL, POLICY_MODEL, UNTRAINED_MODEL
 from instar.agents.chat.limits import limit_behind
-from instar.agents.chat.server import shared_server
+from instar.agents.chat.server import ChatServer, shared_server
 from instar.agents.chat.session import Session
-from instar.agents.result import Result, gives_reward, score_of, to_number, to_plain
-from instar.agents.runner import EpisodeError, Rollout, Runner, call_user
+from instar.agents.chat.sides import sides_of
+from instar.agents.result import Result
+from instar.agents.runner import Rollout, Runner, call_user
 from instar.agents.telemetry import TELEMETRY_OFF
+from instar.agents.transcript import Side
 from instar.data.user_files import users_traceback
 from instar.sampling_params import SamplingParams
 from instar.tokens.images import data_url, images_in, map_images, open_image
 from instar.tokens.messages import Messages, Tools, as_messages
-from instar.tokens.token_tree import to_segments
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Episode, StopReason
+from instar_protocol.messages import StopReason
+
+_PLAYER_NAME = re.compile(r"[\w.-]{1,64}")  # it becomes part of an episode's id and of a metric's name
+_MAX_PLAYERS = 256
+
+
+@dataclass(frozen=True)
+class Player:
+    """One of an episode's players, from `ctx.player`. Each call to these URLs belongs to that player.
+
+    Attributes:
+        name: Its key in `Result.rewards`.
+        base_url: The `base_url` for OpenAI's SDK.
+        session_url: The `base_url` for Anthropic's SDK.
+        api_key: The `api_key` for both SDKs.
+    """
+
+    name: str
+    base_url: str
+    session_url: str
+    api_key: str = field(repr=False)
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The environment variables for a player that is a program: ours, with both SDKs pointed at this player."""
+        variables = TELEMETRY_OFF | dict(os.environ)
+        variables.pop("ANTHROPIC_AUTH_TOKEN", None)  # Anthropic's SDK would send the user's own token
+        variables["OPENAI_BASE_URL"] = self.base_url
+        variables["OPENAI_API_BASE"] = self.base_url
+        variables["OPENAI_API_KEY"] = self.api_key
+        variables["ANTHROPIC_API_KEY"] = self.api_key
+        variables["ANTHROPIC_BASE_URL"] = self.session_url
+        return variables
 
 
 @dataclass
@@ -64,6 +99,7 @@ class ChatContext:
     session_id: str
     sampling_params: SamplingParams
     max_length: int
+    _find_player: Callable[[str, str | None], Player] | None = field(default=None, repr=False)
 
     @property
     def env(self) -> dict[str, str]:
@@ -71,14 +107,18 @@ class ChatContext:
 
         Use them as in `subprocess.run(command, env=ctx.env, check=True)`.
         """
-        variables = TELEMETRY_OFF | dict(os.environ)
-        variables.pop("ANTHROPIC_AUTH_TOKEN", None)  # Anthropic's SDK would send the user's own token
-        variables["OPENAI_BASE_URL"] = self.base_url
-        variables["OPENAI_API_BASE"] = self.base_url
-        variables["OPENAI_API_KEY"] = self.api_key
-        variables["ANTHROPIC_API_KEY"] = self.api_key
-        variables["ANTHROPIC_BASE_URL"] = self.session_url
-        return variables
+        return Player("", self.base_url, self.session_url, self.api_key).env
+
+    def player(self, name: str, model: str | None = None) -> Player:
+        """Returns a player of this episode. The same name gives the same player.
+
+        The replies to its calls train on the reward that `Result.rewards` gives that name, which is compared with the
+        same player's in the group's other episodes. With `model=ctx.frozen_model` or `ctx.untrained_model`, that model
+        answers all of the player's calls, and none of them trains.
+        """
+        if self._find_player is None:
+            raise InstarError("this ChatContext belongs to no episode, so it has no players")
+        return self._find_player(name, model)
 
 
 class ChatAgent:
@@ -115,30 +155,49 @@ class ChatAgentRunner(Runner):
             raise InstarError(f"{agent_cls.__name__} must define run(ctx)")
         self.agent_cls = agent_cls
 
-    async def run(self, rollout: Rollout) -> Episode:
-        """Runs a new agent against a session of the chat server, and returns the episode that its calls made."""
+    async def run(self, rollout: Rollout) -> list[Side]:
+        """Runs a new agent against a session of the chat server, and returns the sides that its calls made."""
         server = shared_server()
-        limit: StopReason | None = None
+        raised: Exception | None = None
         async with server.session(rollout) as session:
             try:
                 agent = self.agent_cls()
-                result = await call_user(agent.run, _context(session, server.url))
+                result = await call_user(agent.run, chat_context(session, server))
             except Exception as error:
-                limit = limit_behind(error, session)
-                if limit is None and session.failure is None:
-                    raise
-                result = Result(info={"error": users_traceback(error)})
+                raised = error
 
-        if session.failure is not None:
-            raise session.failure
+        sessions = {"": session} | session.players
+        for each in sessions.values():
+            if each.failure is not None:
+                raise each.failure
+        limit: StopReason | None = None
+        if raised is not None:
+            limit = next(filter(None, (limit_behind(raised, each) for each in sessions.values())), None)
+            if limit is None:
+                raise raised
+            result = Result(info={"error": users_traceback(raised)})
         if not isinstance(result, Result):
             raise InstarError(f"{self.agent_cls.__name__}.run must return a Result, not {result!r:.100}")
-        return _episode(session, result, limit or session.limit_reached)
+        return sides_of(sessions, result, limit)
 
 
-def _context(session: Session, server_url: str) -> ChatContext:
+def chat_context(session: Session, server: ChatServer) -> ChatContext:
+    """Returns what an agent or a reward function needs to call the models through this session."""
+
+    def find_player(name: str, model: str | None) -> Player:
+        if not isinstance(name, str) or not _PLAYER_NAME.fullmatch(name):
+            raise InstarError(f"a player's name is 1 to 64 letters, digits, dots, dashes or underscores, not {name!r}")
+        if model is not None and model not in session.models:
+            raise InstarError(f"a player's model must be one of {', '.join(session.models)}, not {model!r}")
+        if name not in session.players and len(session.players) >= _MAX_PLAYERS:
+            raise InstarError(f"an episode has at most {_MAX_PLAYERS} players")
+        own = server.add_player(session, name, model)
+        if model not in (None, own.model):
+            raise InstarError(f"the player {name!r} was first asked for with another model")
+        return Player(name, f"{server.url}/{own.token}/v1", f"{server.url}/{own.token}", own.key)
+
     rollout = session.rollout
-    session_url = f"{server_url}/{session.token}"
+    session_url = f"{server.url}/{session.token}"
     prompt = copy.deepcopy(rollout.task.prompt)  # the group's other episodes must not see this one's changes
     messages = as_messages(copy.deepcopy(prompt.content))  # nor must ctx.prompt see changes to ctx.messages
     return ChatContext(
@@ -157,32 +216,9 @@ def _context(session: Session, server_url: str) -> ChatContext:
         session_id=rollout.episode_id,
         sampling_params=rollout.sampling,
         max_length=rollout.max_length,
+        _find_player=find_player,
     )
 
 
 def _openai_image_part(data: bytes) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": data_url(data)}}
-
-
-def _episode(session: Session, result: Result, limit: StopReason | None) -> Episode:
-    """Returns the session's token tree as an episode, with the whole reward on its last turn."""
-    segments, turns = to_segments(session.history.exchanges)
-    if not turns and limit and session.refusals:
-        first_refusal = next(iter(session.refusals))
-        raise EpisodeError("prompt_too_long", first_refusal)
-    if not turns:
-        raise InstarError("the agent got no reply that trains: call the model at ctx.base_url or ctx.session_url")
-
-    reward = to_number(result.reward, "reward")
-    turns[-1].reward = reward
-    score = score_of(result, reward)
-    stop_reason: StopReason
-    if limit:
-        stop_reason = limit
-    elif result.truncated:
-        stop_reason = "truncated"
-    else:
-        stop_reason = "done"
-    info = to_plain(result.info or {})
-    scored = stop_reason == "done" or gives_reward(result)
-    return Episode(session.rollout.episode_id, reward, score, stop_reason, segments, turns, info, scored)

@@ -50,6 +50,7 @@ class ChatServer:
 
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}  # by token
+        self._players_lock = threading.Lock()
         self._loop = asyncio.new_event_loop()
         listener = socket.create_server((_HOST, 0), backlog=_BACKLOG)
         _, port = listener.getsockname()
@@ -68,10 +69,22 @@ class ChatServer:
             ending = asyncio.run_coroutine_threadsafe(self._end(session), self._loop)
             await asyncio.shield(asyncio.wrap_future(ending))
 
-    async def _end(self, session: Session) -> None:
-        del self._sessions[session.token]
-        for request in session.requests:
-            request.cancel()
+    def add_player(self, episode: Session, name: str, model: str | None) -> Session:
+        """Returns the session of one of an episode's players, and opens it if it is new. Any thread may call."""
+        with self._players_lock:
+            if episode.token not in self._sessions:
+                raise InstarError("ctx.player() came after its episode had ended")
+            if name not in episode.players:
+                episode.players[name] = Session(episode.rollout, model)
+                self._sessions[episode.players[name].token] = episode.players[name]
+            return episode.players[name]
+
+    async def _end(self, episode: Session) -> None:
+        with self._players_lock:
+            for session in (episode, *episode.players.values()):
+                del self._sessions[session.token]
+                for request in session.requests:
+                    request.cancel()
 
     async def _listen(self, listener: socket.socket) -> None:
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
@@ -147,6 +160,7 @@ async def _route(request: web.Request, route: str, session: Session) -> web.Stre
     session.cut_by = None
     data = await request.read()
     adapter = await asyncio.to_thread(_read_request, route, data, session)
+    adapter.call.model = session.model or adapter.call.model
     if route == "messages/count_tokens":
         prepared = await asyncio.to_thread(session.prepare, adapter.call)
         return json_response({"input_tokens": prepared.context.length})

@@ -14,7 +14,7 @@ from instar.agents.chat.prepare import PreparedCall, prepare_call
 from instar.agents.chat.retries import Attempts
 from instar.agents.runner import EpisodeError, Rollout
 from instar.tokens.history import History
-from instar.tokens.messages import tool_call
+from instar.tokens.messages import Messages, tool_call
 from instar.tokens.replies import Piece, Reader, Reply, reasoning_tokens
 from instar.tokens.token_tree import Exchange
 from instar_protocol.messages import StopReason, Tokens
@@ -40,13 +40,15 @@ class _LimitError(ApiError):
 
 
 class Session:
-    """The chat server's state for one episode. Only the server's event loop changes it.
+    """The chat server's state for one player of one episode. Only the server's event loop changes it.
 
     A call goes through `prepare`, `admit` and `sample`. It ends with `record` if its reply is delivered, and else
     with `withdraw`.
 
     Attributes:
         rollout: The episode's task and settings.
+        model: The model that answers all calls, whichever they ask for. With None, each call chooses.
+        players: In the episode's own session, those of its named players.
         token: The secret part of the episode's URL.
         key: The episode's API key.
         models: The model names that the episode may ask.
@@ -58,10 +60,14 @@ class Session:
         refusals: The message of each refusal that a call for training has had, and the limit behind it.
         cut_by: The limit that cut a reply for training, until the agent goes on from it with another request.
         failure: The error of a call that no engine could finish. It fails the episode.
+        opening: The messages of the first call for training.
+        conversation: Those of the latest such call, and its reply.
     """
 
-    def __init__(self, rollout: Rollout) -> None:
+    def __init__(self, rollout: Rollout, model: str | None = None) -> None:
         self.rollout = rollout
+        self.model = model
+        self.players: dict[str, Session] = {}
         self.token = secrets.token_urlsafe(_SECRET_BYTES)
         self.key = f"sk-{secrets.token_urlsafe(_SECRET_BYTES)}"
         self.models = [POLICY_MODEL, UNTRAINED_MODEL]
@@ -75,6 +81,8 @@ class Session:
         self.refusals: dict[str, StopReason] = {}
         self.cut_by: StopReason | None = None
         self.failure: EpisodeError | None = None
+        self.opening: Messages = []
+        self.conversation: Messages = []
         self._turns = 0  # replies that train, delivered or under way
         self._tool_call_numbers = itertools.count()
 
@@ -129,6 +137,9 @@ class Session:
             return
         exchange = Exchange(prepared.context, sampled.tokens, prepared.sampling.temperature, prepared.call.trains)
         self.history.add(prepared.prompt, exchange, sampled.answer.reply)
+        if prepared.call.trains:
+            self.opening = self.opening or prepared.call.messages
+            self.conversation = [*prepared.call.messages, sampled.answer.reply.message()]
 
     def note_delivery(self, call: Call, answer: Answer) -> None:
         """Sets `cut_by` if the agent is getting a cut reply that trains."""

@@ -1,9 +1,11 @@
 """Refuses settings that cannot work together, or that cannot change when a run resumes."""
 
+import math
+
 from instar_protocol.errors import InstarError
 from instar_protocol.subjects import check_name
 from instar_services.config.keys import FUNCTION_KEYS, GROUP_ESTIMATORS, get_value
-from instar_services.config.schema import Config, DataConfig, EngineConfig, TrainConfig
+from instar_services.config.schema import OVERLONG, Config, DataConfig, EngineConfig, TrainConfig
 
 _FIXED_ON_RESUME = (
     "run.seed",
@@ -46,8 +48,8 @@ def missing_keys(config: Config, trains: bool) -> list[str]:
     needs_prompts = trains and train.steps > 0 and not train.loop
 
     missing = []
-    if needs_agent and config.agent.path is None:
-        missing.append("agent.path")
+    if needs_agent and not config.gives_rewards:
+        missing.append("agent.path (or agent.rewards, or agent.env)")
     if needs_prompts and config.data.train is None:
         missing.append("data.train")
     return missing
@@ -58,6 +60,7 @@ def check_together(config: Config) -> None:
     check_name(config.run.name, "run.name")
     config.rollout.sampling().checked()
     _check_function_names(config)
+    _check_task(config)
     _check_bands(config)
     _check_estimator(config)
     _check_training(config)
@@ -102,6 +105,23 @@ def _check_function_names(config: Config) -> None:
             raise InstarError(f"{key} cannot be {name!r}: expected {', '.join(built_in)} or file.py:function")
 
 
+def _check_task(config: Config) -> None:
+    agent = config.agent
+    players = [key for key in ("agent.path", "agent.tools", "agent.env") if get_value(config, key)]
+    if len(players) > 1:
+        raise InstarError(f"{' and '.join(players)} each say how an episode is played: keep one")
+    names = [reward.part_name for reward in agent.rewards] + ([OVERLONG] if agent.overlong_buffer else [])
+    for name in names:
+        if names.count(name) > 1:
+            raise InstarError(f"two parts of the reward are called {name!r}: give the entry in agent.rewards a name")
+    if not all(math.isfinite(reward.weight) for reward in agent.rewards):
+        raise InstarError("each weight in agent.rewards must be finite")
+    if agent.overlong_buffer > config.rollout.max_new_tokens:
+        raise InstarError("agent.overlong_buffer must not pass rollout.max_new_tokens")
+    if config.data.rest_after and config.rollout.samples_per_prompt < 2:
+        raise InstarError("data.rest_after compares the samples of a prompt, so it needs two or more")
+
+
 def _check_bands(config: Config) -> None:
     for key in ("train.gate", "train.ratio_bounds"):
         low, high = get_value(config, key)
@@ -116,7 +136,7 @@ def _check_estimator(config: Config) -> None:
         raise InstarError(
             f"rollout.samples_per_prompt must be 2 or more: {train.estimator} compares the samples of a prompt"
         )
-    if config.rollout.filter == "varied_scores" and not (has_groups and config.agent.path):
+    if config.rollout.filter == "varied_scores" and not (has_groups and (config.gives_rewards or config.data.agents())):
         raise InstarError("rollout.filter=varied_scores needs rewards, and two samples of each prompt")
     if train.distills and not config.frozen.model:
         raise InstarError("on_policy_distill needs a teacher in frozen.model")
@@ -149,6 +169,12 @@ def _check_idle_keys(config: Config) -> None:
     train = config.train
     if train.loop:  # a user's loop may read any key
         return
+    if not config.agent.env:
+        _require_defaults(config, ["agent.env_args"], without="agent.env")
+    if not config.agent.overlong_buffer:
+        _require_defaults(config, ["agent.overlong_penalty"], without="agent.overlong_buffer")
+    if not config.data.rest_after:
+        _require_defaults(config, ["data.rest_for"], without="data.rest_after")
     if not config.lora.rank:
         _require_defaults(config, ["lora.alpha", "lora.targets"], without="lora.rank")
     if not config.frozen.model:

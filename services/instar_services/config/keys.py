@@ -60,6 +60,8 @@ def convert_value(key: str, value: Any) -> Any:
     value_type = FIELDS[key].type
     if key in SOURCE_KEYS and isinstance(value, list):
         value = [{"path": source} if isinstance(source, str) else source for source in value]
+    if key == "agent.rewards" and isinstance(value, list):
+        value = [{"function": reward} if isinstance(reward, str) else reward for reward in value]
     try:
         converted = msgspec.convert(value, value_type, strict=False)
     except msgspec.ValidationError as error:

@@ -49,6 +49,8 @@ def resolve_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:
             resolved[key] = _resolve_sources(key, value, base)
         elif key == "run.dir" or key in _INPUT_KEYS:
             resolved[key] = _resolve_path(key, value, base)
+        elif key in ("agent.rewards", "agent.tools") and isinstance(value, list):
+            resolved[key] = [_resolve_function(key, entry, base) for entry in value]
         elif key == "agent.image_sources" and isinstance(value, list):
             resolved[key] = [_resolve_image_source(source, base) for source in value]
     return resolved
@@ -70,6 +72,9 @@ def map_paths(config: Config, change: Callable[[str], str]) -> None:
         else:
             value = changed(value)
         set_value(config, key, value)
+    agent = config.agent
+    agent.rewards = [msgspec.structs.replace(each, function=changed(each.function)) for each in agent.rewards]
+    agent.tools = [changed(tool) if isinstance(tool, str) else tool for tool in agent.tools]
 
 
 def _resolve_sources(key: str, value: Any, base: Path) -> Any:
@@ -79,6 +84,14 @@ def _resolve_sources(key: str, value: Any, base: Path) -> Any:
         paths = {name: _resolve_sources(key, value[name], base) for name in _SOURCE_PATHS if name in value}
         return value | paths
     return _resolve_path(key, value, base)
+
+
+def _resolve_function(key: str, entry: Any, base: Path) -> Any:
+    """Resolves "file.py:name", alone or as a table's `function`. "module:name" has no path."""
+    if isinstance(entry, dict) and "function" in entry:
+        return entry | {"function": _resolve_function(key, entry["function"], base)}
+    is_in_file = isinstance(entry, str) and _FUNCTION.fullmatch(entry)
+    return _resolve_path(key, entry, base) if is_in_file else entry
 
 
 def _resolve_path(key: str, value: Any, base: Path) -> Any:

@@ -17,6 +17,7 @@ NotNegative = Annotated[float, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Text = Annotated[str, Meta(min_length=1)]
 
+OVERLONG = "overlong"  # the length penalty's name among a reward's parts
 _LEAST_RUN_TIMEOUT = 1800  # seconds that a trainer waits for the other services
 
 
@@ -54,10 +55,37 @@ class ModelConfig(Struct):
         }
 
 
+class RewardConfig(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """One entry of `agent.rewards`."""
+
+    function: Annotated[str, Meta(pattern=r".:\w+$")]  # "file.py:name", or "module:name" from an installed package
+    weight: float = 1.0
+    name: str = ""  # in the metrics; by default the function's
+    args: dict[str, Any] = {}  # further keyword arguments for the function, or those of a factory that makes it
+
+    @property
+    def part_name(self) -> str:
+        """The function's name among a reward's parts."""
+        return self.name or self.function.rpartition(":")[2]
+
+
+class McpServerConfig(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """An entry of `agent.tools` that names an MCP server, by one of these two."""
+
+    command: list[Text] = []  # a program and its arguments, which speaks over its standard input and output
+    url: Text | None = None  # a server that speaks streamable HTTP
+
+
 class AgentConfig(Struct):
     """[agent]: the user's code that plays and scores episodes, and the pools that run that code."""
 
-    path: Text | None = None  # the agent's Python file; distillation needs none
+    path: Text | None = None  # the agent's Python file; with none, an episode is one reply, `tools` or `env`
+    rewards: list[RewardConfig] = []  # reward functions, which add to any reward of the agent's
+    tools: list[Text | McpServerConfig] = []  # functions as "file.py:name", and MCP servers, for a tool loop
+    env: Text | None = None  # a library's environment, as "LIBRARY:ID"
+    env_args: dict[str, Any] = {}  # arguments for that environment
+    overlong_buffer: Count = 0  # a length penalty grows over so many tokens before `rollout.max_new_tokens`
+    overlong_penalty: NotNegative = 1.0  # what that penalty reaches at the limit
     timeout: AboveZero = 600.0  # seconds for an episode, with its waits in an engine's queue
     max_turns: Positive = 32  # the most replies in an episode
     # The reward of an episode that a limit ends before the agent gives one. "lowest" is the lower of 0 and its
@@ -97,6 +125,8 @@ class DataConfig(Struct):
     raw_prompts: bool = False  # an Env gives string prompts to the model as they are, with no chat template
     shuffle: bool = True  # shuffle each source for each epoch
     epochs: Positive | None = None  # passes over each source, after which the run ends; by default no limit
+    rest_after: Count = 0  # a curriculum: a prompt rests after so many groups in a row with equal scores; 0 is never
+    rest_for: Positive = 3  # the times that a resting prompt is skipped
 
     def sources(self, purpose: Purpose) -> list[SourceConfig]:
         """Returns the sources of `train` or `eval`, with their defaults filled in. A plain path gets no name."""
@@ -244,6 +274,7 @@ class TrainConfig(Struct):
     clip_high: NotNegative | None = None  # and at 1 + clip_high
     dual_clip: Annotated[float, Meta(gt=1)] | None = None  # bounds the ratio under a negative advantage
     aggregation: Literal["token_mean", "sequence_mean"] = "token_mean"  # whether tokens or sequences weigh the same
+    mask_cut_replies: bool = False  # leave replies that were cut at their token limit out of the loss
     epochs: Positive = 1  # passes over each batch
     minibatches: Positive = 1  # updates in each pass, each on a share of the groups
     entropy_coef: float = 0.0  # the weight of an entropy bonus
@@ -352,6 +383,11 @@ class Config(Struct, kw_only=True):
     def needs_engines(self) -> bool:
         """Whether anything is sampled. A run with only [sft] needs no service but the trainer."""
         return bool(self.train.steps or self.train.loop or self.data.eval)
+
+    @property
+    def gives_rewards(self) -> bool:
+        """Whether [agent] scores the episodes of a source that has no agent of its own."""
+        return bool(self.agent.path or self.agent.rewards or self.agent.env)
 
     @property
     def agent_paths(self) -> list[str]:

@@ -14,6 +14,7 @@ from rich.table import Table
 
 from instar.records.terminal import printable
 
+_PLAYER_PREFIX = "player_reward/"
 _UNLISTED_METRICS = ("step", "version", "eval_reward", "eval_episodes", "eval_failed_episodes")
 _PIPED_TABLE_WIDTH = 200
 _TIMED_STEPS = 10  # the latest, from which the time left is estimated
@@ -111,8 +112,13 @@ class Display:
         time_left = timedelta(seconds=round(statistics.median(self._step_seconds) * steps_left))
         failed = line.get("failed_episodes")
         failures = f"failed episodes {failed}  " if failed else ""  # which the reward leaves out
+        players = "".join(
+            f"{name.removeprefix(_PLAYER_PREFIX)} {value:.3f}  "
+            for name, value in line.items()
+            if name.startswith(_PLAYER_PREFIX)
+        )
         summary = (
-            f"step {line['step']}/{self._steps}  reward {line['reward']:.3f}  {failures}"
+            f"step {line['step']}/{self._steps}  reward {line['reward']:.3f}  {printable(players)}{failures}"
             f"{line['tokens_per_second']:,.0f} tokens/s  lag {line['lag']:.1f}  {time_left} left"
         )
         if self._is_live:

@@ -18,6 +18,7 @@ log = logging.getLogger("instar.trainer")
 
 def train(run: instar.Run, config: Config) -> None:
     """Trains for `train.steps` steps, from the latest checkpoint if there is one, and saves `final/`."""
+    data = config.data
     rollout = config.rollout
     settings = config.train
     prompts = training_prompts(config) if ranks.rank() == 0 else instar.Mix([])  # only rank 0's prompts count
@@ -45,6 +46,7 @@ def train(run: instar.Run, config: Config) -> None:
         max_length=rollout.max_length,
         max_lag=settings.max_lag,
         keep=keep,
+        curriculum=instar.Curriculum(data.rest_after, data.rest_for) if data.rest_after else None,
     )
     for batch in batches:
         finished_steps = batch.step - 1

@@ -58,6 +58,8 @@ class Learner:
         train = self._train
         coefficients = {"loss": 1, "kl": train.kl_coef, "entropy": -train.entropy_coef, "value_loss": train.value_coef}
         lr = self._set_learning_rate(batch.step)
+        if train.mask_cut_replies:
+            batch.mask_cut_replies()
         targets = self._targets(batch)
 
         mean_terms = defaultdict[str, float](float)

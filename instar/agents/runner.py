@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import msgspec
 
 from instar.agents.telemetry import turn_telemetry_off
-from instar.agents.transcript import Side
+from instar.agents.transcript import Outcome, Side
 from instar.data.user_files import load_file, users_traceback
 from instar.sampling_params import SamplingParams
 from instar.tokens.chat import ChatFormat
@@ -101,7 +101,7 @@ class Runner(ABC):
         """Plays one episode, and returns each trained player's side of it. An exception fails that episode."""
 
 
-async def outcome_of(work: Awaitable[list[Side]], rollout: Rollout) -> list[Side] | FailedEpisode:
+async def outcome_of(work: Awaitable[list[Side]], rollout: Rollout) -> Outcome:
     """Awaits the playing or scoring of an episode, and turns an exception into a failed episode."""
     try:
         return await work

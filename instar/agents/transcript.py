@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from instar.tokens.messages import Messages
-from instar_protocol.messages import Episode
+from instar_protocol.messages import Episode, FailedEpisode
 
 
 class Transcript(Struct):
@@ -28,3 +28,6 @@ class Side:
 
     episode: Episode
     transcript: Transcript
+
+
+Outcome = list[Side] | FailedEpisode

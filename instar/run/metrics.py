@@ -98,7 +98,7 @@ def _reward_details(prefix: str, groups: list[Group]) -> dict[str, float]:
             if isinstance(value, int | float) and abs(value) < _MAX_INFO_VALUE:  # which NaN is not
                 info[key].append(value)
 
-    metrics = {}
+    metrics: dict[str, float] = {}
     for kind, values in {"player_reward": players, "reward_parts": parts, "info": info}.items():
         metrics |= {f"{prefix}{kind}/{name}": fmean(values[name]) for name in sorted(values)[:_MAX_NAMES]}
     return metrics

@@ -296,7 +296,7 @@ class Group(Message):
         players = sorted({episode.player for episode in self.episodes})
         if len(players) <= 1:
             return [self]
-        groups = []
+        groups: list[Group] = []
         for player in players:
             episodes = [episode for episode in self.episodes if episode.player == player]
             groups.append(structs.replace(self, episodes=episodes, failed=[] if groups else self.failed))

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from trl.chat_template_utils import add_response_schema
 
 from instar.agents import ChatAgent, ChatAgentRunner, Result
-from instar.agents.runner import Rollout, play
+from instar.agents.runner import Rollout, outcome_of
 from instar.engines.requests import finish_of
 from instar.tokens.chat import ChatFormat
 from instar.tokens.token_tree import checksum
@@ -94,10 +94,11 @@ async def episode_of(script, *replies, chat=None, prompt=None, max_length=4000, 
                 return Result()
 
     task = Task("t", "train", prompt or Prompt("hi"), 1, Sampling(300, 0.7), max_length, 0, 0)
-    episode = await play(ChatAgentRunner(Agent), Rollout("e", task, engine.chat, max_turns, engine, **settings))
+    rollout = Rollout("e", task, engine.chat, max_turns, engine, **settings)
+    outcome = await outcome_of(ChatAgentRunner(Agent).run(rollout), rollout)
     if errors:
         raise errors[0]
-    return episode, engine
+    return outcome[0].episode if isinstance(outcome, list) else outcome, engine
 
 
 def assert_trains_once(episode, served):

@@ -1,7 +1,7 @@
 """Plays an Env against given replies, and checks that exactly those train."""
 
 from instar.agents import StepEnvRunner
-from instar.agents.runner import Rollout, play
+from instar.agents.runner import Rollout, outcome_of
 from instar.tokens.chat import ChatFormat
 from instar_protocol.messages import FailedEpisode, Prompt, Sampling, Task, Tokens
 from tiny import tiny_tokenizer
@@ -22,7 +22,9 @@ async def run(env, *replies, prompt=None, tokenizer=TOKENIZER, max_length=1000, 
         return Tokens("r", 0, reply, [-0.5] * len(reply), [len(requests)] * len(reply), finish)
 
     task = Task("t", "train", prompt or Prompt("hi"), 1, Sampling(200, 0.7), max_length, 0, 0)
-    episode = await play(StepEnvRunner(env), Rollout("e", task, chat, max_turns, generate))
+    rollout = Rollout("e", task, chat, max_turns, generate)
+    outcome = await outcome_of(StepEnvRunner(env).run(rollout), rollout)
+    episode = outcome if isinstance(outcome, FailedEpisode) else outcome[0].episode
     if not isinstance(episode, FailedEpisode):  # each reply trains once, after exactly what the engine saw
         for turn, (context, _, reply) in zip(episode.turns, requests, strict=True):
             segment = episode.segments[turn.segment]

@@ -67,7 +67,7 @@ async def judge(
     results = await asyncio.gather(*(points_of_first(responses[first], responses[second]) for first, second in pairs))
     points_by_pair = dict(zip(pairs, results, strict=True))
 
-    points = defaultdict(list)
+    points = defaultdict[int, list[float]](list)
     for first, second in pairs:
         as_first = points_by_pair[first, second]
         other_as_first = points_by_pair[second, first]

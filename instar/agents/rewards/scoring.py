@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,8 +53,9 @@ class Rewards:
             own = [own_arguments(side, rollout) for side in sides]
             own_as_lists = {name: [each[name] for each in own] for name in own[0]}
             values = await _call(function, rollout, trl_arguments(sides, rollout, self.last_step), own_as_lists)
-            is_list = isinstance(values, Sized) and not isinstance(values, str | dict) and getattr(values, "ndim", 1)
-            if not is_list or len(values) != len(sides):
+            if hasattr(values, "tolist"):  # an array or a tensor
+                values = values.tolist()
+            if not isinstance(values, list | tuple) or len(values) != len(sides):
                 problem = f"must return a list of {len(sides)} rewards, one for each completion, not {values!r:.100}"
                 raise EpisodeError("bad_reward", f"the reward function {function.name} {problem}")
             for side, value in zip(sides, values, strict=True):

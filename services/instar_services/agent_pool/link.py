@@ -9,6 +9,10 @@ import struct
 
 import msgspec
 
+from instar.agents.transcript import Outcome, Side, Transcript
+from instar_protocol.codec import decode, encode
+from instar_protocol.messages import FailedEpisode, Group, Prompt
+
 PULSE_SECONDS = 0.5
 STOP_SECONDS = 5  # from the end of its link, for a worker to close its environments and exit
 NO_EPISODE = 0  # the numbers of episodes start at 1
@@ -19,12 +23,45 @@ class LinkMessage(msgspec.Struct, tag=True):
     """The base of the link's messages. The pool numbers the episodes, and each worker numbers its requests."""
 
 
+class PackedSides(msgspec.Struct):
+    """The outcome of an episode, or of scoring a group, as it travels over the link."""
+
+    group: bytes  # a `Group` with each side's episode, or else with the one failure
+    transcripts: bytes  # as JSON, which can carry any integer that a model writes into a tool call
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "PackedSides":
+        """Packs an outcome."""
+        sides = outcome if isinstance(outcome, list) else []
+        failed = [outcome] if isinstance(outcome, FailedEpisode) else []
+        group = Group("", "train", Prompt(""), [side.episode for side in sides], failed)
+        return cls(encode(group), msgspec.json.encode([side.transcript for side in sides]))
+
+    def unpack(self) -> Outcome:
+        """Returns the outcome."""
+        group = decode(self.group)
+        assert isinstance(group, Group)
+        if group.failed:
+            return group.failed[0]
+        transcripts = msgspec.json.decode(self.transcripts, type=list[Transcript])
+        return [Side(*pair) for pair in zip(group.episodes, transcripts, strict=True)]
+
+
 class PlayEpisode(LinkMessage):
     """Pool to worker: play the episode at this `index` of the `Task`."""
 
     episode_number: int
     task: bytes
     index: int
+
+
+class ScoreGroup(LinkMessage):
+    """Pool to worker: call the reward functions that take a group. The pool treats this like one more episode."""
+
+    episode_number: int
+    task: bytes
+    index: int  # beyond those of the task's episodes
+    sides: PackedSides
 
 
 class StopEpisode(LinkMessage):
@@ -45,6 +82,7 @@ class Ready(LinkMessage):
     """Worker to pool: the agent has loaded, or has failed to load with this `error`."""
 
     error: str | None = None
+    scores_groups: bool = False  # whether any reward function takes a whole group
 
 
 class Pulse(LinkMessage):
@@ -62,10 +100,10 @@ class Pulse(LinkMessage):
 
 
 class EpisodeEnded(LinkMessage):
-    """Worker to pool: the outcome, as a `Group` with just this episode, finished or failed."""
+    """Worker to pool: the outcome of a `PlayEpisode` or a `ScoreGroup`."""
 
     episode_number: int
-    group: bytes
+    sides: PackedSides
 
 
 class Request(LinkMessage):
@@ -82,7 +120,7 @@ class CancelRequest(LinkMessage):
 
 
 _decoder = msgspec.msgpack.Decoder(
-    PlayEpisode | StopEpisode | Reply | Ready | Pulse | EpisodeEnded | Request | CancelRequest
+    PlayEpisode | ScoreGroup | StopEpisode | Reply | Ready | Pulse | EpisodeEnded | Request | CancelRequest
 )
 
 

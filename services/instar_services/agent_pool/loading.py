@@ -6,7 +6,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from instar.agents import Env, Result, StepEnvRunner
+from instar.agents.rewards.functions import load_reward_function
+from instar.agents.rewards.scoring import Rewards
 from instar.agents.runner import Runner, load_runner
+from instar.agents.telemetry import turn_telemetry_off
 from instar.records.terminal import escape_output
 from instar.tokens.chat import ChatFormat
 from instar_protocol.errors import InstarError
@@ -28,6 +31,7 @@ class Kit:
         image_sources: The setting `agent.image_sources`.
         threads: How many of the agents' plain `def` methods can run at once.
         runners: For each data source that has an agent of its own, the source's name and its runner.
+        rewards: The reward functions, which score the episodes of all runners.
     """
 
     runner: Runner
@@ -38,10 +42,11 @@ class Kit:
     image_sources: list[str]
     threads: int
     runners: dict[str, Runner] = field(default_factory=dict)
+    rewards: Rewards = field(default_factory=Rewards)
 
 
 class _OneReply(Env):
-    """Ends an episode after its first reply, with no reward. It serves distillation, which needs no agent."""
+    """Ends an episode after its first reply, with no reward. It serves reward functions and distillation."""
 
     async def step(self, state: object) -> Result:
         return Result()
@@ -52,7 +57,7 @@ def load_kit(config: Config) -> Kit:
     agent = config.agent
     runners_by_path = _load_runners(config)
     return Kit(
-        runner=runners_by_path[agent.path] if agent.path else StepEnvRunner(_OneReply),
+        runner=runners_by_path[agent.path] if agent.path else _stock_runner(config),
         chat=ChatFormat.load(**config.model.chat_settings, raw_prompts=config.data.raw_prompts),
         frozen_chat=ChatFormat.load(**config.for_frozen().model.chat_settings) if config.frozen.model else None,
         max_turns=agent.max_turns,
@@ -60,6 +65,7 @@ def load_kit(config: Config) -> Kit:
         image_sources=agent.image_sources,
         threads=agent.concurrency,
         runners={source: runners_by_path[path] for source, path in config.data.agents().items()},
+        rewards=_load_rewards(config),
     )
 
 
@@ -71,7 +77,7 @@ def check_agent_files(config: Config) -> None:
     context = multiprocessing.get_context("spawn")
     our_end, child_end = context.Pipe()
     process = context.Process(target=_report_load_error, args=(config, child_end))
-    paths = " and ".join(config.agent_paths)
+    paths = " and ".join(config.agent_paths) or "the task's code"
     process.start()
     child_end.close()
     try:
@@ -88,6 +94,8 @@ def _report_load_error(config: Config, pipe: Connection) -> None:
     escape_output()
     try:
         _load_runners(config)
+        _stock_runner(config)
+        _load_rewards(config)
         pipe.send(None)
     except InstarError as error:
         pipe.send(str(error))
@@ -95,8 +103,19 @@ def _report_load_error(config: Config, pipe: Connection) -> None:
 
 def _load_runners(config: Config) -> dict[str, Runner]:
     """Returns each agent file's runner, by the file's path."""
+    turn_telemetry_off()
     runners = {}
     for index, path in enumerate(config.agent_paths):
         module_name = "instar_agent" if index == 0 else f"instar_agent{index}"
         runners[path] = load_runner(Path(path), module_name)
     return runners
+
+
+def _stock_runner(config: Config) -> Runner:
+    """Returns the runner for a config with no `agent.path`."""
+    return StepEnvRunner(_OneReply)
+
+
+def _load_rewards(config: Config) -> Rewards:
+    functions = [load_reward_function(each.function, each.part_name, each.args) for each in config.agent.rewards]
+    return Rewards(functions, config.train.steps)

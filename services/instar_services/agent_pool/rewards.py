@@ -31,7 +31,17 @@ def settle_rewards(sides: list[Side], task: Task, settings: AgentConfig) -> list
             if settings.overlong_buffer:  # it stays out of the score, on which pass@k and the filters go
                 episode.reward_parts[OVERLONG] = _overlong(episode, task.sampling.max_tokens, settings.overlong_buffer)
                 _add_reward(episode, settings.overlong_penalty * episode.reward_parts[OVERLONG])
+    if weights and settings.limit_reward == "lowest":
+        _keep_unrewarded_lowest([each for each in outcomes if isinstance(each, Episode)], weights)
     return outcomes
+
+
+def _keep_unrewarded_lowest(episodes: list[Episode], weights: dict[str, float]) -> None:
+    """An episode that neither its agent nor any function has scored must not beat those that they have."""
+    lowest = min((episode.reward for episode in episodes), default=0.0)
+    for episode in episodes:
+        if not episode.scored and weights.keys().isdisjoint(episode.reward_parts):
+            _add_reward(episode, lowest - episode.reward)
 
 
 def _add_reward(episode: Episode, amount: float) -> None:

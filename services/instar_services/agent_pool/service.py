@@ -7,13 +7,16 @@ a task, and each second while it plays, and cancels a task for which that traine
 import asyncio
 import contextlib
 import functools
+import itertools
 import logging
 import multiprocessing
 import socket
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import get_args
 
+from instar.agents.transcript import Outcome, Side
 from instar_protocol.actor import DRAIN_SECONDS, Actor, Placement
 from instar_protocol.bus import ACK_WAIT, Delivery
 from instar_protocol.errors import InstarError, MalformedMessage
@@ -29,10 +32,10 @@ from instar_protocol.messages import (
     Task,
     VoidTasks,
 )
-from instar_services.agent_pool.limits import apply_limit_reward
 from instar_services.agent_pool.link import STOP_SECONDS
 from instar_services.agent_pool.loading import check_agent_files, load_kit
 from instar_services.agent_pool.process import ForkedProcess, Process
+from instar_services.agent_pool.rewards import settle_rewards
 from instar_services.agent_pool.worker import work_as_process
 from instar_services.agent_pool.workers import StartWorker, Workers
 from instar_services.config import AgentConfig, Config
@@ -65,7 +68,7 @@ class AgentPool(Actor):
     def __init__(self, placement: Placement, start_worker: StartWorker, settings: AgentConfig) -> None:
         super().__init__(placement)
         self._concurrency = settings.concurrency
-        self._limit_reward = settings.limit_reward
+        self._settings = settings
         self._routers = Dispatcher(self, "router")
         self._workers = Workers(
             self,
@@ -140,7 +143,7 @@ class AgentPool(Actor):
         try:
             await asyncio.wait([held.episodes])
             if not held.episodes.cancelled():
-                await self._publish_group(held.task, apply_limit_reward(held.episodes.result(), self._limit_reward))
+                await self._publish_group(held.task, held.episodes.result())
             await held.delivery.ack()
         except asyncio.CancelledError:
             await held.delivery.give_back()  # another pool can start on the task at once
@@ -193,17 +196,33 @@ class AgentPool(Actor):
         if task.revocable:
             await self._confirm([held])
             await held.confirmed.wait()  # with no trainer, until the next one answers
-        return await asyncio.gather(*(self._run_episode(task, index) for index in range(task.samples)))
+        outcomes = await asyncio.gather(*(self._run_episode(task, index) for index in range(task.samples)))
 
-    async def _run_episode(self, task: Task, index: int) -> Episode | FailedEpisode:
+        results: list[Episode | FailedEpisode] = [each for each in outcomes if isinstance(each, FailedEpisode)]
+        by_player = defaultdict(list)
+        for side in itertools.chain.from_iterable(each for each in outcomes if isinstance(each, list)):
+            by_player[side.episode.player].append(side)
+        for index, sides in enumerate(by_player.values(), task.samples):
+            results += await self._score(task, index, sides)
+        return results
+
+    async def _score(self, task: Task, index: int, sides: list[Side]) -> list[Episode | FailedEpisode]:
+        """Returns one player's episodes with their final rewards. `index` seeds any calls that a judge makes."""
+        scored = await self._workers.play(task, index, sides) if self._workers.scores_groups else sides
+        if isinstance(scored, FailedEpisode):
+            log.info("the rewards of %s failed: %s", task.task_id, scored.error)
+            return [FailedEpisode(side.episode.episode_id, scored.reason, scored.error) for side in sides]
+        return settle_rewards(scored, task, self._settings)
+
+    async def _run_episode(self, task: Task, index: int) -> Outcome:
         started = time.monotonic()
         try:
             outcome = await self._workers.play(task, index)
         except asyncio.CancelledError:
             self._cancelled.inc()
             raise
-        if isinstance(outcome, Episode):
-            self._episodes.labels(outcome.stop_reason).inc()
+        if isinstance(outcome, list):
+            self._episodes.labels(outcome[0].episode.stop_reason).inc()
         else:
             log.info("%s failed: %s", outcome.episode_id, outcome.error)
             self._episodes.labels(outcome.reason).inc()

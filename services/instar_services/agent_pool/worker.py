@@ -27,12 +27,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from instar.agents.runner import EpisodeError, Rollout, play
+from instar.agents.runner import EpisodeError, Rollout, outcome_of
+from instar.agents.transcript import Outcome, Side
 from instar.tokens.token_tree import Context
 from instar_protocol.actor import GARBAGE_THRESHOLD
 from instar_protocol.codec import decode, encode
 from instar_protocol.errors import describe
-from instar_protocol.messages import Episode, FailedEpisode, Generate, Group, Prompt, Sampling, Task, Tokens
+from instar_protocol.messages import FailedEpisode, Generate, Sampling, Task, Tokens
 from instar_protocol.seeds import derive_seed
 from instar_services.agent_pool.link import (
     NO_EPISODE,
@@ -41,11 +42,13 @@ from instar_services.agent_pool.link import (
     CancelRequest,
     EpisodeEnded,
     Link,
+    PackedSides,
     PlayEpisode,
     Pulse,
     Ready,
     Reply,
     Request,
+    ScoreGroup,
     StopEpisode,
 )
 from instar_services.agent_pool.loading import Kit
@@ -135,7 +138,7 @@ class Worker:
         try:
             self._kit = self._load()
             self._agent_loop.set_default_executor(ThreadPoolExecutor(self._kit.threads, "agent"))
-            ready = Ready()
+            ready = Ready(scores_groups=self._kit.rewards.scores_groups)
         except Exception as error:
             ready = Ready(error=describe(error))
         self._agent_loop.set_task_factory(self._create_task)
@@ -144,13 +147,13 @@ class Worker:
         self._agent_loop.run_forever()
         self._agent_loop.run_until_complete(_cancel_other_tasks())
 
-    def _start_episode(self, message: PlayEpisode) -> None:
+    def _start_episode(self, message: PlayEpisode | ScoreGroup) -> None:
         number = message.episode_number
         task = decode(message.task)
         assert isinstance(task, Task)
         rollout = self._make_rollout(task, message.index)
         _episode_number.set(number)  # the next line copies the context
-        playing = self._agent_loop.create_task(self._play(number, rollout))
+        playing = self._agent_loop.create_task(self._report(message, rollout))
         self._episodes[number] = _OpenEpisode(playing, rollout)
         playing.add_done_callback(lambda _: self._episodes.pop(number))
 
@@ -166,20 +169,34 @@ class Worker:
             await asyncio.wait([episode.task for episode in self._episodes.values()])
         await self._agent_loop.shutdown_default_executor()
 
-    async def _play(self, number: int, rollout: Rollout) -> None:
-        """Plays one episode, and sends its outcome to the pool however it ends."""
-        task = rollout.task
-        runner = self._kit.runners.get(task.prompt.source, self._kit.runner)
-        outcome: Episode | FailedEpisode = FailedEpisode(rollout.episode_id, "agent_error", "the agent was cancelled")
+    async def _report(self, message: PlayEpisode | ScoreGroup, rollout: Rollout) -> None:
+        """Does what the pool has asked, and sends it the outcome however that ends."""
+        outcome: Outcome = FailedEpisode(rollout.episode_id, "agent_error", "the agent was cancelled")
         try:
-            outcome = await play(runner, rollout)
+            work = self._score_group(message, rollout) if isinstance(message, ScoreGroup) else self._play(rollout)
+            outcome = await outcome_of(work, rollout)
         finally:
-            group = Group(task.task_id, task.purpose, Prompt(""), episodes=[])  # the pool has the prompt already
-            if isinstance(outcome, Episode):
-                group.episodes.append(outcome)
-            else:
-                group.failed.append(outcome)
-            self._link_loop.call_soon_threadsafe(self._link.send, EpisodeEnded(number, encode(group)))
+            ended = EpisodeEnded(message.episode_number, PackedSides.of(outcome))
+            self._link_loop.call_soon_threadsafe(self._link.send, ended)
+
+    async def _play(self, rollout: Rollout) -> list[Side]:
+        """Plays one episode, and calls the reward functions that take one episode."""
+        kit = self._kit
+        runner = kit.runners.get(rollout.task.prompt.source, kit.runner)
+        sides = await runner.run(rollout)
+        rollout.closing.clear()  # the environment has closed, so the reward functions may be cancelled
+        for side in sides:
+            await kit.rewards.score_episode(side, rollout)
+            if not kit.rewards.scores_groups:  # nothing will read the messages
+                side.transcript.opening = []
+                side.transcript.completion = []
+        return sides
+
+    async def _score_group(self, message: ScoreGroup, rollout: Rollout) -> list[Side]:
+        sides = message.sides.unpack()
+        assert isinstance(sides, list)
+        await self._kit.rewards.score_group(sides, rollout)
+        return sides
 
     def _make_rollout(self, task: Task, index: int) -> Rollout:
         """Returns all that a runner needs for the episode at this index of the task, with its way to the models."""
@@ -233,7 +250,7 @@ class Worker:
         pulses = asyncio.create_task(self._send_pulses())
         has_played = False
         while message := await self._link.receive():
-            if isinstance(message, PlayEpisode):
+            if isinstance(message, PlayEpisode | ScoreGroup):
                 has_played = True
                 self._agent_loop.call_soon_threadsafe(self._start_episode, message)
             elif isinstance(message, StopEpisode):

@@ -19,11 +19,12 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from instar.agents.transcript import Outcome, Side
 from instar_protocol.actor import Actor
 from instar_protocol.codec import decode, encode
 from instar_protocol.errors import InstarError
 from instar_protocol.generation import Dispatcher, GenerationError
-from instar_protocol.messages import Episode, FailedEpisode, FailReason, Generate, Group, Task, Tokens
+from instar_protocol.messages import FailedEpisode, FailReason, Generate, Task, Tokens
 from instar_services.agent_pool.link import (
     NO_EPISODE,
     PULSE_SECONDS,
@@ -31,11 +32,13 @@ from instar_services.agent_pool.link import (
     CancelRequest,
     EpisodeEnded,
     Link,
+    PackedSides,
     PlayEpisode,
     Pulse,
     Ready,
     Reply,
     Request,
+    ScoreGroup,
     StopEpisode,
 )
 from instar_services.agent_pool.loading import LOAD_SECONDS
@@ -61,14 +64,20 @@ StartWorker = Callable[[socket.socket], Process]  # is given the worker's end of
 
 @dataclass(eq=False)
 class _Job:
-    """One episode to play, which may start more than once."""
+    """One episode to play, or one group to score, which may start more than once."""
 
     number: int  # names the episode on the link
     task: Task
     index: int  # of the episode in its task
-    outcome: "asyncio.Future[Episode | FailedEpisode]"
+    outcome: "asyncio.Future[Outcome]"
+    to_score: list[Side] | None  # the group, or None for an episode
     deadline: float | None = None  # None until its worker is ready
     moves: int = 0
+
+    def message(self) -> PlayEpisode | ScoreGroup:
+        if self.to_score is None:
+            return PlayEpisode(self.number, encode(self.task), self.index)
+        return ScoreGroup(self.number, encode(self.task), self.index, PackedSides.of(self.to_score))
 
     def fail(self, reason: FailReason, error: str) -> None:
         self.outcome.set_result(FailedEpisode(f"{self.task.task_id}-{self.index}", reason, error))
@@ -100,6 +109,7 @@ class Workers:
         timeout: float,
         memory_bytes: float,
     ) -> None:
+        self.scores_groups = False  # whether any reward function takes a group, as the workers have said
         self._actor = actor
         self._routers = routers
         self._start_worker = start_worker
@@ -123,12 +133,12 @@ class Workers:
             self._add_worker()
         await self._first_ready.wait()
 
-    async def play(self, task: Task, index: int) -> Episode | FailedEpisode:
+    async def play(self, task: Task, index: int, to_score: list[Side] | None = None) -> Outcome:
         """Returns the outcome of the episode at this index of the task, on however many workers it had to start.
 
-        Cancelling this call cancels the episode.
+        With `to_score`, it calls the reward functions on that group instead. Cancelling this call cancels the work.
         """
-        job = _Job(next(self._job_numbers), task, index, outcome=asyncio.get_running_loop().create_future())
+        job = _Job(next(self._job_numbers), task, index, asyncio.get_running_loop().create_future(), to_score)
         self._assign(job, self._choose_worker())
         try:
             return await asyncio.shield(job.outcome)  # a cancelled future could not be given its result later
@@ -168,7 +178,7 @@ class Workers:
         job.deadline = None
         if worker.link:
             job.deadline = time.monotonic() + self._timeout
-            worker.link.send(PlayEpisode(job.number, encode(job.task), job.index))
+            worker.link.send(job.message())
 
     def _withdraw(self, job: _Job) -> None:
         for worker in self._workers:
@@ -266,7 +276,8 @@ class Workers:
         now = time.monotonic()
         overdue = [job for job in worker.jobs.values() if job.deadline is not None and job.deadline < now]
         for job in overdue:
-            error = f"an episode passed agent.timeout={self._timeout:g}"
+            work = "an episode" if job.to_score is None else "a group's reward functions"
+            error = f"{work} passed agent.timeout={self._timeout:g}"
             if worker.pulse.stack:
                 error += f". An `async def` blocks its worker at:\n{worker.pulse.stack}"
             del worker.jobs[job.number]
@@ -316,6 +327,7 @@ class Workers:
                     if message.error:
                         worker.load_error = message.error
                         return
+                    self.scores_groups = message.scores_groups
                     self._on_ready(worker, link)
                 elif isinstance(message, Pulse) and worker.link:
                     worker.pulse = message
@@ -338,10 +350,8 @@ class Workers:
             self._assign(job, worker)
 
     def _on_episode_ended(self, worker: _Worker, message: EpisodeEnded) -> None:
-        group = decode(message.group)
-        assert isinstance(group, Group)
         job = worker.jobs.pop(message.episode_number)
-        job.outcome.set_result(group.episodes[0] if group.episodes else group.failed[0])
+        job.outcome.set_result(message.sides.unpack())
 
     async def _generate(self, link: Link, message: Request) -> None:
         """Gets the reply to a worker's request from a router, and sends the reply or the error to the worker."""

@@ -69,6 +69,10 @@ def _code_files(config: Config) -> dict[str, str | None]:
     files = {"agent.path": config.agent.path, "train.loop": config.train.loop}
     for key in FUNCTION_KEYS:
         files[key] = _file_of(get_value(config, key))
+    tools = [tool for tool in config.agent.tools if isinstance(tool, str)]
+    for function in [*tools, *(reward.function for reward in config.agent.rewards)]:
+        if _file_of(function).endswith(".py"):  # or else it is an installed module
+            files[function] = _file_of(function)
     for name, path in config.data.agents().items():
         files[f"the agent of {name}"] = path
     for source in config.data.all_sources():

@@ -86,8 +86,6 @@ async def rest(messages, label, level, row, reply_tokens, finish_reason, scale, 
 
 def test_trls_own_functions_and_factories_run_unchanged(cluster, train):
     code = """
-import signal
-
 def rank(completions, prompts, level, trainer_state, log_metric, **kwargs):
     assert len(prompts) == len(level) == len(kwargs["completion_ids"]) == 4 and trainer_state.max_steps == 1
     log_metric("level", level[0])
@@ -235,3 +233,10 @@ async def test_the_judge_ranks_a_group(monkeypatch, rule, expected):
     monkeypatch.setattr(Judge, "rule", staticmethod(rule), raising=False)
     rewards, engine = await scored_by(judge, [f"4{END}", f"7{END}", f"1{END}"], show_label=True)
     assert rewards == expected and len(engine.served) == 3 + 6 and "four" in engine.prompt()
+
+
+def test_a_batch_whose_replies_are_all_cut_and_masked_makes_no_update(train):
+    code = "def rank(completions, **rest): return list(range(len(completions)))"
+    settings = ["rollout.max_new_tokens=1", "train.mask_cut_replies=true", "train.kl_coef=0.1"]
+    (step,) = train(code, "agent.rewards=['task.py:rank']", *settings)
+    assert (step["episodes"], step["grad_norm"], step["skipped"]) == (8, 0, 0)

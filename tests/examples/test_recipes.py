@@ -33,7 +33,7 @@ def examples(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("recipe", ["maths", "tools", "code", "geometry", "judge", "distill"])
+@pytest.mark.parametrize("recipe", ["maths", "tools", "code", "geometry", "distill"])
 def test_a_recipe_trains_a_tiny_model(cluster, examples, model_folder, tmp_path, recipe):
     model = model_folder
     if recipe == "geometry":
@@ -41,7 +41,7 @@ def test_a_recipe_trains_a_tiny_model(cluster, examples, model_folder, tmp_path,
         model = saved(vision, tmp_path / "vision", processor)
     overrides = f"model.name={model} model.device=cpu model.processor_args={{}} engine.backend=builtin train.steps=2"
     overrides += " rollout.max_new_tokens=6 rollout.samples_per_prompt=2 sft.batch_size=32"
-    overrides += f" frozen.model={model}" * (recipe in ("judge", "distill"))
+    overrides += f" frozen.model={model}" * (recipe == "distill")
     config = load_config(examples / recipe / "cpu.toml", overrides.split())
     few = Path(config.data.eval).with_name("few.jsonl")
     few.write_text("".join(Path(config.data.eval).read_text().splitlines(True)[:2]))

@@ -50,6 +50,8 @@ class Oracle:
     def trained_tokens(self, version):
         for index, episode in enumerate(self.episodes):
             for number, turn in enumerate(episode.turns):
+                if self.train.mask_cut_replies and turn.finish == "length":
+                    continue
                 segment = episode.segments[turn.segment]
                 for position in range(turn.start, turn.end):
                     is_young = version - segment.versions[position] <= self.train.max_lag

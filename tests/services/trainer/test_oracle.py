@@ -36,6 +36,8 @@ CASES = [
     ),
     "train.gate=[0.9,1.1] train.max_lag=0 rollout.ahead=0",
     "train.max_grad_norm=0.01",
+    "train.mask_cut_replies=true train.per_turn=true train.aggregation=sequence_mean",
+    "train.mask_cut_replies=true train.kl_coef=0.3 train.estimator=gae",
     f"train.minibatches=2 {TWICE}",
     "lora.rank=2 lora.alpha=6 train.kl_coef=0.3",
     "train.estimator=gae train.kl_coef=0.3 train.entropy_coef=0.1 train.aggregation=sequence_mean train.minibatches=3",
@@ -48,7 +50,8 @@ def episode(model, random, prompt, segment_of_turn, rewards, versions=None, temp
     turns = []
     for index, reward in zip(segment_of_turn, rewards, strict=True):
         ids[index] += random.integers(3, 100, 4).tolist()
-        turns.append(Turn(index, len(ids[index]) - 3, len(ids[index]), "stop", None, reward))
+        finish = "length" if reward == 0.25 else "stop_token"
+        turns.append(Turn(index, len(ids[index]) - 3, len(ids[index]), finish, None, reward))
     segments = []
     for index, token_ids in ids.items():
         sampled_by = np.full(len(token_ids), -1)

@@ -10,6 +10,7 @@ import functools
 import itertools
 import json
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
@@ -27,6 +28,8 @@ _PARSE_ERRORS = (ValueError, KeyError, TypeError, RecursionError)  # a policy th
 _REPLY_START = "\ufdd4"  # a Unicode noncharacter, which tells the response parser where the reply begins
 _INCOMPLETE_CHARACTER = "\ufffd"  # what a tokenizer decodes a part of a UTF-8 character to
 _CACHED_PREFIX_SETS = 64
+_CALL_TEXT = "call_text"  # the field of a tool call that stays text
+_NAMED_GROUP = re.compile(r"\(\?P<\w+>")
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class Parser:
     Attributes:
         chat: The model's format. Without a response template, replies are read in `COMMON_TAGS`.
         prompt: The rendered prompt, which may itself have opened the reasoning.
-        tools: The tools on offer. With none, no call is parsed.
+        tools: The tools on offer. With none, a call stays text as the model wrote it, for the agent to parse.
         call_check: A further check of each call. A call that fails it counts as broken.
         prefill: The end of the prompt, where that is the start of the reply.
     """
@@ -140,7 +143,9 @@ class Parser:
         if not self.chat.template.writes_calls:  # then the model was told to call tools in the common tags
             fields["tool_calls"] = COMMON_TAGS["tool_calls"]
         if not (with_calls and self.tools):
-            fields.pop("tool_calls", None)
+            call_field = fields.pop("tool_calls", None)
+            if call_field and _opening(fields.get("content", {})):  # then the parser drops all text outside a field
+                fields[_CALL_TEXT] = {"open_pattern": f"(?={_opening(call_field)})", "content": "text"}
         return self.chat.tokenizer.get_response_parser(template | {"fields": fields}, prefix=prefix, tools=self.tools)
 
     def pieces(self, events: _Events, final: bool) -> list[Piece]:
@@ -155,18 +160,19 @@ class Parser:
             text = self._clean_text(region, is_first=region is regions[0], is_last=region is regions[-1], final=final)
             if not text:
                 continue
-            kind: PieceKind = "text" if region.field == "content" else "reasoning"
+            kind: PieceKind = "text" if region.field in ("content", _CALL_TEXT) else "reasoning"
             if any(piece.kind == kind for piece in pieces):
                 text = "\n" + text
             pieces.append(Piece(len(pieces), kind, text))
         return pieces
 
     def _clean_text(self, region: "_Region", *, is_first: bool, is_last: bool, final: bool) -> str:
-        """Returns a region's text without special tokens and layout."""
+        """Returns a region's text without layout, and without special tokens but those of a call that stays text."""
         text = region.text
         if is_last and not final:
             text = _without_partial_match(text, tuple(self.chat.special_texts))
-        text = self.chat.specials.sub("", text)
+        hidden = self.chat.specials if self.tools else _specials_outside_calls(self.chat)
+        text = hidden.sub("", text)
         # White space next to a tag is layout. At the two ends of a reply, plain text keeps its own.
         is_plain = region.field == "content"
         if not (is_plain and is_first):
@@ -305,6 +311,21 @@ def parses_calls(chat: ChatFormat) -> bool:
     except InstarError:
         return False
     return calls[-1:] == [PROBE_CALL]
+
+
+@functools.cache
+def _specials_outside_calls(chat: ChatFormat) -> re.Pattern[str]:
+    """Returns a pattern for the special tokens, but for those that the response template looks for in a tool call."""
+    fields = chat.response_template["fields"] if chat.response_template else COMMON_TAGS
+    call_syntax = json.dumps(fields.get("tool_calls"), ensure_ascii=False).replace("\\", "")  # patterns escape them
+    return any_of([text for text in chat.special_texts if text in chat.turn_ends or text not in call_syntax])
+
+
+def _opening(field: dict[str, Any]) -> str:
+    """Returns a pattern for what opens a field of a response template, or "" for a field that needs no opening."""
+    if literals := field.get("open"):
+        return any_of([literals] if isinstance(literals, str) else literals).pattern
+    return _NAMED_GROUP.sub("(?:", field.get("open_pattern", ""))  # the parser refuses a name that nothing uses
 
 
 @dataclass

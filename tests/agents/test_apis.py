@@ -264,6 +264,30 @@ async def test_a_call_that_is_broken_or_breaks_a_strict_schema_stays_text(stream
     assert len(episode.segments) == 1
 
 
+@streamed_and_not
+@pytest.mark.parametrize(
+    ("family", "before", "call", "end"),
+    [
+        ("qwen3", "<think>hm</think>", CALL, END),
+        ("gemma4", "<|channel>thought\nhm<channel|>", "<|tool_call>call:add{a:1}<tool_call|>", "<|tool_response>"),
+        ("lfm2_2_5", "<think>hm</think>", "<|tool_call_start|>[add(a=1)]<|tool_call_end|>", END),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>hm<|end|><|start|>assistant ",
+            'to=functions.add<|channel|>commentary json<|message|>{"a": 1}',
+            "<|call|>",
+        ),
+    ],
+)
+async def test_without_tools_a_call_stays_in_the_content_with_its_tags(stream, family, before, call, end):
+    async def script(ctx):
+        said = await Talk(ctx, "completions", stream).ask()
+        assert (said.reasoning, said.text, said.calls) == ("hm", call, [])
+
+    episode, engine = await episode_of(script, before + call + end, chat=chat_format(family))
+    assert_trains_once(episode, engine.served)
+
+
 @every_api
 async def test_raw_replies_leave_the_parsing_to_the_agent(api):
     raw = f"<think>\nhm\n</think>\n\n<|bos|>{CALL}"

@@ -31,6 +31,11 @@ FAMILIES = {
     "deepseekv3": (["<｜end▁of▁sentence｜>"], ["<｜User｜>", "<｜Assistant｜>"]),  # noqa: RUF001
     "deepseekv3_v2": (["<｜end▁of▁sentence｜>"], ["<｜User｜>", "<｜Assistant｜>"]),  # noqa: RUF001
 }
+# These serve only the tests of parsing.
+PARSED_FAMILIES = {
+    "lfm2_2_5": (["<|im_end|>"], ["<|tool_call_start|>", "<|tool_call_end|>"]),
+    "gptoss": (["<|return|>", "<|call|>"], ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]),
+}
 ADD = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 END = "<|im_end|>"
@@ -40,7 +45,7 @@ END = "<|im_end|>"
 def chat_format(family="qwen3"):
     if family == "smollm2":
         return ChatFormat(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    stops, others = FAMILIES[family]
+    stops, others = (FAMILIES | PARSED_FAMILIES)[family]
     tokenizer = tiny_tokenizer((files("trl") / "chat_templates" / f"{family}.jinja").read_text())
     tokenizer.add_special_tokens({"eos_token": stops[0], "additional_special_tokens": [*stops, *others]})
     if family != "gemma3":

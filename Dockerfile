@@ -14,6 +14,8 @@ RUN uv pip install --system --no-cache '/opt/instar[gpu,ray]' \
     && uv pip install --system --no-cache --no-deps nemo-automodel==0.7.0
 
 ENV VLLM_NO_USAGE_STATS=1 HF_HUB_DISABLE_TELEMETRY=1 RAY_USAGE_STATS_ENABLED=0 HOME=/tmp USER=instar
+# Other caches follow HOME. FlashInfer would write into its package of precompiled kernels, which only root can.
+ENV FLASHINFER_CUBIN_DIR=/tmp/.cache/flashinfer/cubins
 USER 1000:1000
 WORKDIR /tmp
 ENTRYPOINT []

@@ -108,10 +108,14 @@ containers:
       - { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
       - { name: POD_IP, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
       - { name: INSTAR_BUS_URL, value: {{ $values.bus.url | default (printf "nats://%s-bus:4222" $name) | quote }} }
-      - { name: HOME, value: /tmp }
-      - { name: USER, value: instar }
-      - { name: HF_HOME, value: /instar/cache }
-      - { name: PYTHONUNBUFFERED, value: "1" }
+      {{- /* Most caches follow HOME. FlashInfer's would lie in its package of precompiled kernels, on the read-only root. */}}
+      {{- $defaults := dict "HOME" "/tmp" "USER" "instar" "HF_HOME" "/instar/cache" "FLASHINFER_CUBIN_DIR" "/instar/cache/flashinfer" "PYTHONUNBUFFERED" "1" }}
+      {{- range $values.env }}
+      {{- $_ := unset $defaults .name }}{{/* server-side apply refuses a name that comes twice */}}
+      {{- end }}
+      {{- range $variable, $value := $defaults }}
+      - { name: {{ $variable }}, value: {{ quote $value }} }
+      {{- end }}
       {{- if not .plan.gpus }}
       - { name: CUDA_VISIBLE_DEVICES, value: "" }
       {{- end }}

@@ -6,6 +6,7 @@ import re
 import subprocess
 import tomllib
 import urllib.request
+from pathlib import Path
 
 import nats
 import pytest
@@ -122,6 +123,23 @@ def test_each_pod_takes_its_settings_and_keeps_the_keys_that_the_chart_relies_on
         assert names.items() <= pod["spec"].items()
         assert (pod["metadata"]["labels"]["queue"], pod["metadata"]["annotations"]["note"]) == ("1", "a: {{ b }}")
         assert pod["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"] is False
+
+
+@pytest.mark.parametrize("variable", ["HOME", "HF_HOME", "FLASHINFER_CUBIN_DIR"])
+def test_each_root_of_caches_is_on_a_writable_mount(authority, variable):
+    pods = pods_of((CHART / "values-gpu.yaml").read_text())
+    for name in ("trainer", "engine"):
+        (container,) = pods[name]["spec"]["containers"]
+        folder = Path({entry["name"]: entry.get("value") for entry in container["env"]}[variable])
+        writable = [mount["mountPath"] for mount in container["volumeMounts"] if not mount.get("readOnly")]
+        assert any(map(folder.is_relative_to, writable))
+
+
+def test_a_variable_of_the_users_replaces_the_charts(authority):
+    mine = {"name": "HF_HOME", "value": "/data/models"}
+    run("helm", "install", "mine", CHART, "--values=-", input=json.dumps({"env": [mine]}))
+    (container,) = parts("mine", "deployments")["engine"]["spec"]["template"]["spec"]["containers"]
+    assert [entry for entry in container["env"] if entry["name"] == "HF_HOME"] == [mine]
 
 
 def test_any_text_reaches_the_pods_unchanged():

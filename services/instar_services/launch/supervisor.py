@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import shutil
 import signal
 import time
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from instar_protocol.bus import Bus
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Heartbeat, Message
 from instar_services.launch import exit_codes, logs, restarts, scaling, status
+from instar_services.launch.disk import DiskWatch
 from instar_services.launch.display import Display
 from instar_services.launch.machine import Machine
 from instar_services.launch.news import News
@@ -29,7 +29,6 @@ _QUIET_SECONDS = 3  # a silence this long is more than the usual gap between hea
 _LEAVE_SECONDS = DRAIN_SECONDS + 5
 _RANKS_FOLLOW_SECONDS = 0.5  # in which the death of one rank brings on the others'
 _ANNOUNCE_SECONDS = 3.0
-_FULL_DISK_BYTES = 2**20
 
 
 class OutsideTrainer(Protocol):
@@ -76,6 +75,7 @@ class Supervisor:
         self._newcomers: list[Service] = []  # that wait for the id or the GPUs of a service that is leaving
         self._news = News(self.folder, self.display)
         self._problems = Problems(self.display)
+        self._disk = DiskWatch(self.folder, self.display)
         self._recent_beats: dict[str, Heartbeat] = {}
         self._announce_at = 0.0
         self._bus_silence: float | None = None  # seconds since any heartbeat of our processes
@@ -103,6 +103,7 @@ class Supervisor:
     async def _tick(self, bus: Bus) -> bool:
         """Waits a moment, and attends to each process. Returns whether the trainer has finished."""
         await asyncio.sleep(_TICK_SECONDS)
+        self._watch_disk()  # before the news, which may be of a full disk's consequences
         codes = {name: process.poll() for name, process in self.children.running.items()}
         self._news.show()
         self._announce_targets()
@@ -129,6 +130,14 @@ class Supervisor:
             else:
                 self._kill_if_hung(name, health, bus_works)
         return False
+
+    def _watch_disk(self) -> None:
+        """Once a write has failed, nats-server stores nothing more until it is restarted."""
+        was_full = self._disk.is_full
+        self._disk.look()
+        if was_full and not self._disk.is_full and BUS in self.children.running:
+            self.children.stop([BUS], grace=0)
+            self._restart(BUS, deaths=0)
 
     # Starting
 
@@ -221,8 +230,7 @@ class Supervisor:
         code = codes[name]
         deaths = self._deaths_in_a_row(self._health[names[0]])
 
-        if shutil.disk_usage(self.folder).free < _FULL_DISK_BYTES:
-            raise InstarError(self._describe_death(name, code, deaths, disk_is_full=True))
+        self._disk.require_room(self._describe_death(name, code, deaths))
         is_hopeless = restarts.would_fail_again(code, is_trainer(name), has_made_a_step=self._news.furthest_step > 0)
         if is_hopeless or not self.may_restart or deaths > restarts.MAX_RESTARTS:
             self._give_up(name, self._describe_death(name, code, deaths))
@@ -242,15 +250,13 @@ class Supervisor:
         was_useful = health.up_at_step is not None and self._news.furthest_step > health.up_at_step
         return 1 if was_useful else health.deaths + 1
 
-    def _describe_death(self, name: str, code: int, deaths: int, disk_is_full: bool = False) -> str:
+    def _describe_death(self, name: str, code: int, deaths: int) -> str:
         log = self.children.log(name)
         text = f"{name} {_how_it_ended(code)}"
         if deaths > restarts.MAX_RESTARTS:
             text += f" {deaths} times in a row"
         if code > 0:
             text += logs.cause(log)
-        if disk_is_full:
-            text += f"\nThe disk of {self.folder} is full."
         return f"{text}\nIts log is {log}"
 
     def _give_up(self, name: str, problem: str) -> None:

@@ -49,12 +49,13 @@ class Alerts:
     def note_group(self, group: Group) -> None:
         """Shows each error that is new, as soon as its group arrives. The metrics count the repeats."""
         for failure in group.failed:
-            if failure.reason != "limit" and self._is_new(failure):  # the user has asked to drop those at a limit
-                self._show(failure, group.prompt.source)
-        unscored = [episode for episode in group.episodes if not episode.scored]
-        if unscored and not self._has_seen_unscored:
-            self._has_seen_unscored = True
-            _warn_of_unscored(unscored[0])
+            # The user has asked to drop episodes at a limit, but an exception there may have another cause.
+            is_error = failure.reason != "limit" or _TRACEBACK_FRAME.search(failure.error)
+            if is_error and self._is_new(failure):
+                self._show(f"failed with {failure.reason}, and is left out:\n{failure.error}", group)
+        for episode in group.episodes:
+            if not episode.scored:
+                self._note_unscored(episode, group)
 
     def note_selection(self, group: Group, is_taken: bool) -> None:
         """Names a source whose groups keep failing or being filtered out, since the others fill its place unseen."""
@@ -124,6 +125,18 @@ class Alerts:
                 f"comparing them teaches nothing.{hint}"
             )
 
+    def _note_unscored(self, episode: Episode, group: Group) -> None:
+        """Explains the first episode that a limit has ended, and any later one whose agent raised a new error."""
+        error = str(episode.info.get("error", ""))
+        has_new_error = bool(error) and self._is_new(FailedEpisode(episode.episode_id, "limit", error))
+        if has_new_error or not self._has_seen_unscored:
+            self._has_seen_unscored = True
+            text = (
+                f"ended at a limit ({episode.stop_reason}) before its agent gave a reward. Such episodes train with "
+                f"the reward from agent.limit_reward, here {episode.reward:g}.\n{error}"
+            )
+            self._show(text.rstrip(), group)
+
     def _is_new(self, failure: FailedEpisode) -> bool:
         """Remembers the failure, and returns whether it differs from all that were shown by more than its numbers."""
         if self._errors_shown >= _MAX_ERRORS_SHOWN:
@@ -135,9 +148,9 @@ class Alerts:
         wordings.add(wording)
         return True
 
-    def _show(self, failure: FailedEpisode, source: str) -> None:
-        of_source = f" of the source {source!r}" if source else ""
-        _warn(f"an episode{of_source} failed with {failure.reason}, and is left out:\n{failure.error}")
+    def _show(self, what_happened: str, group: Group) -> None:
+        of_source = f" of the source {group.prompt.source!r}" if group.prompt.source else ""
+        _warn(f"an episode{of_source} {what_happened}")
         self._errors_shown += 1
         if self._errors_shown == _MAX_ERRORS_SHOWN:
             _warn(f"that makes {_MAX_ERRORS_SHOWN} different errors. Further ones are only in the agent pools' logs")
@@ -157,14 +170,6 @@ def _warn(text: str) -> None:
     log.warning(printable(text))
 
 
-def _warn_of_unscored(episode: Episode) -> None:
-    error = episode.info.get("error")
-    _warn(
-        f"an episode ended at a limit ({episode.stop_reason}) before its agent gave a reward. Such episodes train with "
-        f"the reward from agent.limit_reward, here {episode.reward:g}." + (f"\n{error}" if error else "")
-    )
-
-
 def _place_of(failure: FailedEpisode) -> str:
     """Returns the last frame of the failure's traceback and its exception's type, or else the start of its text."""
     frames = list(_TRACEBACK_FRAME.finditer(failure.error))
@@ -177,9 +182,14 @@ def _place_of(failure: FailedEpisode) -> str:
 
 def _high_failed_share(groups: list[Group]) -> str:
     """Returns "F of N episodes failed" if that share is high, and otherwise ""."""
-    failed = sum(failure.reason != "limit" for group in groups for failure in group.failed)
-    total = sum(len(group.episodes) + len(group.failed) for group in groups)
-    return f"{failed} of {total} episodes failed" if failed >= _MAX_FAILED_FRACTION * total else ""
+    failures = [failure for group in groups for failure in group.failed]
+    total = len(failures) + sum(len(group.episodes) for group in groups)
+    if not failures or len(failures) < _MAX_FAILED_FRACTION * total:
+        return ""
+    share = f"{len(failures)} of {total} episodes failed"
+    if at_limit := sum(failure.reason == "limit" for failure in failures):
+        share += f', {at_limit} of them at a limit with agent.limit_reward = "drop"'
+    return share
 
 
 def _has_equal_rewards(group: Group) -> bool:

@@ -11,9 +11,11 @@ from rich.console import Console
 from instar import Mix, Policy, Prompt
 from instar.agents import Env, Result
 from instar.run.alerts import Alerts
-from instar_protocol.messages import FailedEpisode, Group
+from instar_protocol.messages import Episode, FailedEpisode, Group
+from instar_services.agent_pool.limits import apply_limit_reward
 from instar_services.launch.display import Display
 from loops import SHORT, metrics_of
+from recordings import conversation, episode
 from tiny import tiny_model, tiny_tokenizer
 
 GOOD = [Prompt("a", source="good")]
@@ -90,6 +92,34 @@ def test_a_reward_of_the_survivors_comes_with_the_count_and_a_warning(run_with, 
     for line in metrics_of(cluster):
         Display(2, Console(file=screen, width=200)).show_metrics(line)
     assert screen.getvalue().count("reward 1.000  failed episodes 6") == 2 and "(6 more failed)" in screen.getvalue()
+
+
+def group_at_limit(rule, *errors):
+    """An episode with reward 1, and for each error an episode whose agent raised it after a cut reply."""
+    outcomes = [episode("scored", 1.0, conversation("a", "b"))]
+    for error in errors:
+        cut = episode("cut", 0.0, conversation("a", "b"))
+        cut.scored = False
+        cut.info = {"error": f'Traceback:\n  File "agent.py", line 3, in run\n    parse()\n{error}'}
+        outcomes.append(cut)
+    outcomes = apply_limit_reward(outcomes, rule)
+    failed = [each for each in outcomes if isinstance(each, FailedEpisode)]
+    return Group("t", "train", GOOD[0], [each for each in outcomes if isinstance(each, Episode)], failed)
+
+
+@pytest.mark.parametrize("rule", ["lowest", "drop"])
+def test_each_distinct_error_at_a_limit_is_shown_once(said, rule):
+    alerts = Alerts()
+    for _ in range(2):
+        alerts.note_group(group_at_limit(rule, "ValueError: cut at 1", "ValueError: cut at 2", "KeyError: 'a bug'"))
+    assert said("ValueError") == said("KeyError") == 1 and said("an episode") == 2
+
+
+def test_dropping_most_episodes_at_a_limit_warns_of_the_bias(said):
+    Alerts().warn_of_biased_step(1, [group_at_limit("lowest", *"abc")])
+    assert not said("biased")
+    Alerts().warn_of_biased_step(1, [group_at_limit("drop", *"abc")])
+    assert said("3 of 4 episodes failed, 3 of them at a limit") == said("biased") == 1
 
 
 def test_errors_that_never_repeat_cannot_flood_the_log_or_steer_a_terminal(caplog):

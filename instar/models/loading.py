@@ -1,6 +1,6 @@
 """Loads a Transformers model onto a device, and answers what the trainer and the engines ask about its architecture.
 
-In this file, `name` is a hub id or a folder.
+In this file, `name` is a hub id or a folder, of a whole model or of a peft adapter.
 """
 
 import contextlib
@@ -12,7 +12,9 @@ import torch
 import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from instar.models.adapters import adapter_base, holder_of
 from instar.models.image_positions import GRID_MODELS
+from instar.models.merging import Merged, merge_adapter
 from instar_protocol.errors import InstarError
 
 # In these families an image's tokens attend as text does, and Instar knows their positions.
@@ -63,7 +65,7 @@ def gpu_uuid(device: torch.device) -> str | None:
 def load_config(name: str) -> Any:
     """Returns the model's Transformers config. Refuses a quantized model."""
     with _explain_load_errors(name):
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = transformers.AutoConfig.from_pretrained(adapter_base(name) or name)
     if getattr(config, "quantization_config", None):  # its stored values mean nothing without their scales
         raise InstarError(f"the model {name!r} is quantized; train from its bfloat16 or float32 checkpoint")
     return config
@@ -72,22 +74,33 @@ def load_config(name: str) -> Any:
 def load_processor(name: str, arguments: dict[str, Any] | None = None) -> Any:
     """Returns the model's tokenizer, or its processor if it sees images. `arguments` go to `from_pretrained`."""
     config = load_config(name)
-    auto_class: Any = transformers.AutoProcessor if sees_images(config) else transformers.AutoTokenizer
+    if not sees_images(config):
+        return load_tokenizer(name, arguments)
+    holder = holder_of(name, "processor_config.json", "preprocessor_config.json")
     with _explain_load_errors(name):
-        return auto_class.from_pretrained(name, **(arguments or {}))
+        return transformers.AutoProcessor.from_pretrained(holder, **(arguments or {}))
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, arguments: dict[str, Any] | None = None) -> Any:
     """Returns a model's tokenizer alone, whatever the model itself is."""
     with _explain_load_errors(name):
-        return transformers.AutoTokenizer.from_pretrained(name)
+        return transformers.AutoTokenizer.from_pretrained(holder_of(name, "tokenizer_config.json"), **(arguments or {}))
+
+
+def load_generation_config(name: str) -> Any:
+    """Returns the model's generation settings, or None if it has no file for them."""
+    with _explain_load_errors(name), contextlib.suppress(OSError):
+        return transformers.GenerationConfig.from_pretrained(holder_of(name, "generation_config.json"))
+    return None
 
 
 def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """Returns the model with its weights.
+    """Returns the model with its weights, into which any adapter is merged.
 
     It is in eval mode: dropout would make the trainer score another distribution than the engine sampled from.
     """
+    if adapter_base(name):
+        return _cast_weights(load_merged(name).model, dtype).to(device)
     with _explain_load_errors(name):
         auto_class = _auto_class(load_config(name))
         model, report = auto_class.from_pretrained(name, dtype=dtype, output_loading_info=True)
@@ -95,6 +108,13 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     if missing:
         raise InstarError(f"the model {name!r} has no weights for {', '.join(missing[:_MISSING_WEIGHTS_SHOWN])}")
     return model.to(device).eval()
+
+
+def load_merged(name: str) -> Merged:
+    """Returns an adapter's base model with the adapter merged in, in float32 and on the CPU."""
+    base = load_model(adapter_base(name) or name, torch.float32, torch.device("cpu"))
+    base.generation_config = load_generation_config(name) or base.generation_config
+    return merge_adapter(base, name)
 
 
 def blank_model(name: str) -> Any:
@@ -105,15 +125,18 @@ def blank_model(name: str) -> Any:
     config = load_config(name)
     with _explain_load_errors(name), parameters_without_data():
         model = _auto_class(config).from_config(config, dtype=torch.float32)
-    with contextlib.suppress(OSError):  # not every model has a generation config
-        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    model.generation_config = load_generation_config(name) or model.generation_config
     return model.eval()
+
+
+def transformers_class(model: Any) -> Any:
+    """Returns the model's class in Transformers. A wrapper such as FSDP gives the model a subclass of its own."""
+    return next(base for base in type(model).__mro__ if base.__module__.startswith("transformers."))
 
 
 def eager_twin(model: Any, dtype: torch.dtype = torch.float32) -> Any:
     """Returns a new instance of the model's Transformers class, with eager kernels and without the model's weights."""
-    # A wrapper such as FSDP gives the model a subclass of its own.
-    model_class: Any = next(base for base in type(model).__mro__ if base.__module__.startswith("transformers."))
+    model_class = transformers_class(model)
     config = copy.deepcopy(model.config)
     twin = model_class._from_config(config, dtype=dtype, attn_implementation="eager", experts_implementation="eager")
     return twin.eval()
@@ -128,6 +151,15 @@ def parameters_without_data() -> contextlib.AbstractContextManager[Any]:
         return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     return register_module_parameter_registration_hook(move_to_meta)
+
+
+def _cast_weights(model: Any, dtype: torch.dtype) -> Any:
+    """Returns the model as Transformers would load it in `dtype`. Unlike `model.to`, that keeps some values exact."""
+    if dtype == torch.float32:
+        return model
+    cast = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict(), dtype=dtype)
+    cast.config.name_or_path = model.config.name_or_path
+    return cast.eval()
 
 
 def _auto_class(config: Any) -> Any:

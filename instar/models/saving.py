@@ -24,6 +24,11 @@ def save_settings(model: Any, processor: Any, folder: Path) -> None:
         delattr(config, key)
 
     config.save_pretrained(folder)
+    save_chat_settings(generation_config, processor, folder)
+
+
+def save_chat_settings(generation_config: Any, processor: Any, folder: Path) -> None:
+    """Writes the files that hold the tokenizer, the chat template and the stop tokens."""
     if generation_config is not None:
         # `save_pretrained` refuses settings that load well, such as a temperature without `do_sample`.
         generation_config.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])

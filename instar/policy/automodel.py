@@ -15,9 +15,10 @@ from nemo_automodel.components.distributed.tp_replicas import synchronize_tp_rep
 from nemo_automodel.components.training.utils import get_expert_tp_replication_factor, scale_grads_and_clip_grad_norm
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from instar.models.adapters import adapter_base
 from instar.models.experts import Routing
 from instar.models.loading import blank_model, layers_of, load_config, sees_images
-from instar.policy.backbone import Backbone, checkpoint_activations
+from instar.policy.backbone import Backbone, checkpoint_activations, merge_on_rank_0
 from instar.weights import ranks
 from instar_protocol.errors import InstarError
 
@@ -143,6 +144,7 @@ def load_automodel(
 ) -> AutoModelBackbone:
     """Loads a model from a hub id or a folder, and splits it over parallel groups of the given sizes."""
     config = load_config(name)
+    base = adapter_base(name)
     force_hf = _needs_transformers_class(config, expert_parallel, context_parallel)
     is_native = not get_is_hf_model(config, force_hf)
     setup = _distributed_setup(dtype, tensor_parallel, expert_parallel, context_parallel)
@@ -150,7 +152,7 @@ def load_automodel(
     loader = NeMoAutoModelForImageTextToText if sees_images(config) else NeMoAutoModelForCausalLM
     try:
         model = loader.from_pretrained(
-            name,
+            base or name,
             dtype=torch.float32,
             attn_implementation="sdpa",
             use_liger_kernel=False,
@@ -172,7 +174,10 @@ def load_automodel(
     architecture = blank_model(name) if is_native else None
     mesh = setup.mesh_context if setup else None
     # The backbone keeps eval mode, which also keeps AutoModel's load-balancing loss out of the gradient.
-    return AutoModelBackbone(model, dtype, device, mesh, architecture)
+    backbone = AutoModelBackbone(model, dtype, device, mesh, architecture)
+    if base:
+        merge_on_rank_0(backbone, name)
+    return backbone
 
 
 def check_parallel_sizes(model: Any, tensor: int, expert: int, context: int) -> None:

@@ -10,14 +10,25 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
+from instar.models.adapters import adapter_base
 from instar.models.experts import Routing
 from instar.models.linear import speed_up_linear_layers
-from instar.models.loading import attention_windows, avoid_cudnn_attention, blank_model, layers_of, load_model
+from instar.models.loading import (
+    attention_windows,
+    avoid_cudnn_attention,
+    blank_model,
+    layers_of,
+    load_generation_config,
+    load_merged,
+    load_model,
+)
+from instar.models.merging import Factors
 from instar.policy import tree_masks
 from instar.policy.lora import Lora, add_adapters, initialize_adapters
 from instar.weights import ranks
-from instar.weights.files import read_weights, stored_shapes
+from instar.weights.files import checkpoint_table, read_weights, stored_shapes
 from instar.weights.naming import CheckpointForm, ToCheckpoint
+from instar.weights.shards import plan_buckets
 from instar.weights.table import WeightTable, whole
 from instar_protocol.errors import InstarError
 
@@ -44,6 +55,8 @@ class Backbone:
         data_rank: this process's number among the data-parallel ranks, which get different micro-batches.
         data_ranks: how many data-parallel ranks there are.
         needs_finishing: whether gradients are wrong until `clip_gradients` has run.
+        merged_factors: on rank 0, what an adapter that the model was loaded with has added to each layer. None on all
+            ranks if that adapter is not plain LoRA.
     """
 
     native = False
@@ -67,6 +80,7 @@ class Backbone:
         self.data_rank = ranks.rank()
         self.data_ranks = ranks.count()
         self.needs_finishing = False
+        self.merged_factors: dict[str, Factors] | None = {}
         self._fsdp_modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
 
     def windows(self) -> dict[str, int | None] | None:
@@ -129,6 +143,12 @@ def load_backbone(
     name: str, dtype: torch.dtype, device: torch.device, activation_checkpointing: bool, lora: Lora | None
 ) -> Backbone:
     """Loads a model from a hub id or a folder. If there is a process group, the model is sharded over its ranks."""
+    base = adapter_base(name)
+    if base and not ranks.joined():
+        model, factors = load_merged(name)
+        backbone = wrap_backbone(model, dtype, activation_checkpointing, lora, device)
+        backbone.merged_factors = factors
+        return backbone
     if not ranks.joined():
         # Under LoRA the model goes to the GPU only once its frozen weights have shrunk.
         model = load_model(name, torch.float32, torch.device("cpu") if lora else device)
@@ -141,9 +161,39 @@ def load_backbone(
     model.to_empty(device=device)  # this also wipes the buffers
     for key, buffer in buffers.items():
         model.get_buffer(key).copy_(buffer)
-    read_weights(model, name)
+    read_weights(model, base or name)
     initialize_adapters(model)
-    return Backbone(model, dtype, device)
+    backbone = Backbone(model, dtype, device)
+    if base:
+        merge_on_rank_0(backbone, name)
+    return backbone
+
+
+def merge_on_rank_0(backbone: Backbone, adapter: str) -> None:
+    """Merges an adapter into a backbone that has its base model's weights. Every rank must call this.
+
+    peft merges into a whole model, so rank 0 holds one in host memory, and sends the result to the other ranks.
+    """
+    merged_weights = None
+    factors = None
+    problem = ""
+    if ranks.rank() == 0:
+        try:
+            model, factors = load_merged(adapter)
+            merged_weights = checkpoint_table(model)
+        except InstarError as error:
+            problem = str(error)
+    problem, is_plain = ranks.broadcast((problem, factors is not None))
+    if problem:
+        raise InstarError(problem)
+
+    for pieces in plan_buckets(backbone.weights.specs()):
+        for piece in pieces:
+            rows = ranks.broadcast(merged_weights.view(piece).clone() if merged_weights else None)
+            backbone.weights.write(piece.spec.name, rows, piece.first_row)
+    backbone.merged_factors = (factors or {}) if is_plain else None
+    if generation_config := load_generation_config(adapter):
+        backbone.model.generation_config = generation_config
 
 
 def wrap_backbone(

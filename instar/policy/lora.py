@@ -4,19 +4,16 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from instar.models.experts import expert_blocks, router_of
-from instar.weights import ranks
-from instar.weights.table import adapted_layers, local_shard, whole
+from instar.weights.table import adapted_layers, local_shard
 from instar_protocol.errors import InstarError
 from instar_protocol.seeds import derive_seed
 
-_ADAPTER = "default"  # peft's name for a model's only adapter
+ADAPTER = "default"  # peft's name for a model's only adapter
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ def _layers_to_adapt(model: Any, targets: Sequence[str]) -> list[str]:
 def initialize_adapters(model: Any) -> None:
     """Sets each A at random and each B to 0, as peft does, but to the same values on any number of ranks."""
     for name, layer in adapted_layers(model).items():
-        matrix_a = layer.lora_A[_ADAPTER].weight  # [rank, inputs]
+        matrix_a = layer.lora_A[ADAPTER].weight  # [rank, inputs]
         generator = torch.Generator().manual_seed(derive_seed(name, torch.initial_seed()))
         uniform = 2 * torch.rand(matrix_a.shape, generator=generator) - 1
         values = uniform / math.sqrt(matrix_a.shape[1])
@@ -77,7 +74,7 @@ def initialize_adapters(model: Any) -> None:
         first_row = offsets[0]
         shard_a.copy_(values[first_row : first_row + len(shard_a)])
 
-        shard_b, _ = local_shard(layer.lora_B[_ADAPTER].weight)
+        shard_b, _ = local_shard(layer.lora_B[ADAPTER].weight)
         shard_b.zero_()
 
 
@@ -85,8 +82,8 @@ def adapter_tensors(model: Any) -> dict[str, torch.Tensor]:
     """Returns each adapter's A and B by name. A model without LoRA has none."""
     tensors = {}
     for name, layer in adapted_layers(model).items():
-        tensors[f"{name}.lora_A.weight"] = layer.lora_A[_ADAPTER].weight
-        tensors[f"{name}.lora_B.weight"] = layer.lora_B[_ADAPTER].weight
+        tensors[f"{name}.lora_A.weight"] = layer.lora_A[ADAPTER].weight
+        tensors[f"{name}.lora_B.weight"] = layer.lora_B[ADAPTER].weight
     return tensors
 
 
@@ -101,16 +98,8 @@ def without_adapters(model: Any) -> Iterator[None]:
         raise InstarError("only a policy with LoRA still holds its base model")
     try:
         for layer in layers:
-            layer.set_scale(_ADAPTER, 0.0)
+            layer.set_scale(ADAPTER, 0.0)
         yield
     finally:
         for layer in layers:
-            layer.set_scale(_ADAPTER, 1.0)
-
-
-def save_adapters(model: Any, folder: Path) -> None:
-    """Writes any adapters in the form that `peft.PeftModel.from_pretrained` reads. Every rank must call this."""
-    tensors = {f"base_model.model.{name}": whole(tensor).cpu() for name, tensor in adapter_tensors(model).items()}
-    if tensors and ranks.rank() == 0:
-        model.peft_config[_ADAPTER].save_pretrained(folder)
-        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+            layer.set_scale(ADAPTER, 1.0)

@@ -109,7 +109,10 @@ class Policy:
         template_args: dict[str, Any] | None = None,
         chat_template: str | None = None,
     ) -> "Policy":
-        """Loads a model from a hub id or a folder. The settings are those of the config's [model] and [train]."""
+        """Loads a model or a peft adapter from a hub id or a folder. An adapter is merged into its base model.
+
+        The settings are those of the config's [model] and [train].
+        """
         ranks.join()
         torch_device = choose_device(device)
         torch_dtype = choose_dtype(dtype, torch_device)
@@ -128,6 +131,8 @@ class Policy:
             backbone = load_automodel(name, torch_dtype, torch_device, activation_checkpointing, *sizes)
         else:
             backbone = load_backbone(name, torch_dtype, torch_device, activation_checkpointing, lora)
+        if lora and backbone.merged_factors is None:
+            log.warning("%s is not plain LoRA, so a saved model will be merged and have no adapter/", name)
         processor = load_processor(name, processor_args)
         if chat_template:  # a saved model then has the template, and stops where the template ends a reply
             settings = _generation_settings(backbone.model)

@@ -8,7 +8,6 @@ two kinds of invisible mark, so that equal texts mean equal inputs:
 - A digest of the image follows each image's placeholder.
 """
 
-import contextlib
 import functools
 import hashlib
 import json
@@ -118,16 +117,14 @@ class ChatFormat:
         chat_template: str | None = None,
     ) -> "ChatFormat":
         """Loads the format of the model `name`. The settings are those of the config's [model] and [data]."""
-        # These imports are slow, and every agent file imports this module.
-        from transformers import GenerationConfig
-
-        from instar.models.loading import load_config, load_processor
+        # This import is slow, and every agent file imports this module.
+        from instar.models.loading import load_config, load_generation_config, load_processor
 
         processor = load_processor(name, processor_args)
         config = load_config(name).get_text_config()
         stop_token_ids = getattr(config, "eos_token_id", None)
-        with contextlib.suppress(OSError):  # not every model has a generation config
-            stop_token_ids = GenerationConfig.from_pretrained(name).eos_token_id or stop_token_ids
+        if generation_config := load_generation_config(name):
+            stop_token_ids = generation_config.eos_token_id or stop_token_ids
         if chat_template:
             stop_token_ids = use_chat_template(processor, chat_template, stop_token_ids)
         if response_template:

@@ -38,6 +38,11 @@ def stored_shapes(model_name: str) -> dict[str, list[int]]:
     return shapes
 
 
+def checkpoint_table(model: Any) -> WeightTable:
+    """Returns a Transformers model's weights, in the form of the files that it was loaded from."""
+    return WeightTable(model, CheckpointForm(model, stored_shapes(model.config.name_or_path)))
+
+
 def read_weights(model: Any, model_name: str) -> None:
     """Fills `model` from the safetensors files of `model_name`. Each rank takes only its share."""
     paths = _weight_files(model_name, download=True)

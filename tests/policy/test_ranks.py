@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from adapters import saved_adapter
 from instar import Lora, Policy
 from mixtures import moe
 from ranks_program import train, train_on_ranks, weights_in
@@ -45,6 +46,7 @@ def trained(request, tmp_path_factory):
         },
         "offloaded": {"model": llama, "batch": THREE, "offload": True, "restore": root / "adam" / "checkpoint"},
         "lora": {"model": llama, "batch": THREE, "lora": Lora(3, 6), "restore": root / "lora" / "checkpoint"},
+        "from an adapter": {"model": saved_adapter(llama, root / "adapter")[0], "batch": THREE, "lora": Lora(3, 6)},
         "values": {"model": llama, "batch": THREE, "value_head": True},
         "bfloat16": {"model": llama, "batch": THREE, "dtype": "bfloat16"},
     }
@@ -64,6 +66,7 @@ def trained(request, tmp_path_factory):
         "one image",
         "offloaded",
         "lora",
+        "from an adapter",
         "values",
     ],
 )
@@ -82,6 +85,12 @@ def test_ranks_get_equally_many_micro_batches_of_like_size(trained):
     assert results["three micro-batches"]["sizes"] == [[3, 1], [3, 0]]
     assert results["even"]["sizes"] == [[20], [20]]
     assert results["one image"]["sizes"] == [[2, IMAGE.end + 2], [1, 0]]
+
+
+def test_two_ranks_save_an_adapter_that_includes_the_one_that_they_started_from(trained):
+    _, _, folder = trained
+    merged = Policy.load(str(folder / "from an adapter" / "final" / "adapter"), device="cpu")
+    torch.testing.assert_close(merged.state, weights_in(folder / "from an adapter"))
 
 
 def test_mixed_precision_follows_the_float32_gradient(trained):

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import automodel_on_cpu
+from adapters import saved_adapter
 from automodel_on_cpu import automodel_anywhere
 from instar import Policy
 from ranks_program import train, train_on_ranks, weights_in
@@ -53,6 +54,14 @@ def test_mixed_precision_follows_the_float32_gradient(cases, family, tmp_path):
     with automodel_anywhere():
         rough = train(tmp_path / "a", **cases[family], loader="automodel", dtype="bfloat16")
     assert rough["norm"] == pytest.approx(train(tmp_path / "b", **cases[family])["norm"], rel=0.1)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_run_from_an_adapter_trains_as_with_transformers(cases, family, tmp_path):
+    case = cases[family] | {"model": saved_adapter(cases[family]["model"], tmp_path / "adapter")[0]}
+    with automodel_anywhere():
+        result = train(tmp_path / "a", **case, loader="automodel")
+    assert_trained_alike(result, tmp_path / "a", case, tmp_path / "b")
 
 
 def test_the_native_qwen3_moe_replays_experts_and_pushes_under_checkpoint_names(cases):

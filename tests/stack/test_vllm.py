@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, RequestOutput, WeightVersionSpan
 
+from adapters import saved_adapter
 from engine_contract import PROMPT, EngineContract, complete, gaps, push, request, served_model
 from instar import InstarError
 from instar.engines.vllm import engine as vllm_engine
@@ -48,6 +50,21 @@ class TestContract(EngineContract):
     async def engine(self, tmp_path_factory):
         async with running(tmp_path_factory.mktemp("model"), served_model(seed=99)) as engine:
             yield engine
+
+
+@pytest.mark.any_device
+async def test_an_adapter_is_served_merged_and_takes_pushes(tmp_path):
+    name, adapted = saved_adapter(saved(served_model(), tmp_path / "base"), tmp_path / "adapter")
+    engine = VllmEngine(name, dtype="float32", max_length=2048, arguments=ARGUMENTS)
+    try:
+        await engine.prepare_for_pushes()
+        await engine.keep_loaded_weights()
+        assert gaps(adapted, PROMPT, await complete(engine, request())).max() < 1e-3
+        assert not list(Path(engine._merged_folder.name).glob("*.safetensors"))
+        await push(engine, served_model(seed=5), 1)
+        assert gaps(served_model(seed=5), PROMPT, await complete(engine, request())).max() < 1e-3
+    finally:
+        await engine.close()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="an engine of two ranks needs two GPUs")

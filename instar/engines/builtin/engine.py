@@ -26,7 +26,7 @@ from instar.models.loading import (
     longest_sequence,
     shares_images,
 )
-from instar.weights.files import stored_shapes
+from instar.weights.files import checkpoint_table
 from instar.weights.memory import free_bytes
 from instar.weights.naming import CheckpointForm
 from instar.weights.proof import ReadBack, WrongWeights, some_of
@@ -75,7 +75,7 @@ class BuiltinEngine:
         self._cache_tokens = cache_tokens
         self._max_batch = max_batch
         self._receiver = Receiver(host, model.device)
-        self._weights = WeightTable(model, CheckpointForm(model, stored_shapes(model.config.name_or_path)))
+        self._weights = checkpoint_table(model)
 
         speed_up_linear_layers(model, model.device)
         avoid_cudnn_attention(model.device)

@@ -24,6 +24,8 @@ from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
 from instar.engines.vllm.arguments import engine_arguments, sampling_params
 from instar.engines.vllm.images import prompt_with_images
+from instar.engines.vllm.merged import delete_weights, write_merged
+from instar.models.adapters import adapter_base
 from instar.models.experts import Routing, compact, expert_blocks
 from instar.models.loading import blank_model, gpu_uuid, longest_sequence, sees_images
 from instar.weights.files import stored_shapes
@@ -61,6 +63,9 @@ class VllmEngine:
         `experts` asks for routed experts where the model has them and vLLM can capture them.
         """
         arguments = arguments or {}
+        self._merged_folder = write_merged(model_name) if adapter_base(model_name) else None
+        if self._merged_folder:
+            model_name = self._merged_folder.name
         blank = blank_model(model_name)  # has the model's structure and no weights
         self.version: int | None = None
         self.keeps_kv = keeps_kv
@@ -126,6 +131,7 @@ class VllmEngine:
 
     async def keep_loaded_weights(self) -> None:
         """Serves the weights that vLLM loaded from disk as version 0."""
+        delete_weights(self._merged_folder)
         await self._llm.update_weight_version("0")
         self.version = 0
         self._serving.set()
@@ -140,6 +146,7 @@ class VllmEngine:
             raise InstarError(
                 f'vLLM cannot take pushes for this model: {error}. Try engine.backend="builtin"'
             ) from None
+        delete_weights(self._merged_folder)
 
     async def stage_weights(self, plan: PushPlan, first_rank: int, staging: Staging) -> bool:
         """Has each worker receive a push while vLLM goes on sampling. Returns whether all of them did."""

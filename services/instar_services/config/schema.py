@@ -33,7 +33,7 @@ class RunConfig(Struct):
 class ModelConfig(Struct):
     """[model]: the model that trains, and how chats become its tokens."""
 
-    name: Text  # a Hugging Face hub id, or a folder
+    name: Text  # a Hugging Face hub id or a folder, of a model or of a peft adapter
     # To compute in. "auto" is float32 on a CPU and bfloat16 on a GPU. The trainer's own weights stay float32.
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"  # "auto" takes GPUs if there are any

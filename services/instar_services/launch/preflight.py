@@ -5,6 +5,7 @@ import itertools
 from pathlib import Path
 
 from instar import read_prompts
+from instar.models.adapters import adapter_base
 from instar.tokens.images import images_in
 from instar_protocol.errors import InstarError, describe
 from instar_services.config import Config
@@ -48,6 +49,11 @@ def check_trainer(config: Config, on_gpu: bool) -> None:
 
 def check_model(name: str, key: str) -> None:
     """Raises InstarError, under the config's `key`, unless the model exists. Of a hub model, fetches the config."""
+    try:
+        if adapter_base(name):  # this has found the base's config
+            return
+    except InstarError as error:
+        raise InstarError(f"{key}: {error}") from None
     if Path(name).is_dir():
         if not Path(name, "config.json").is_file():
             raise InstarError(f"{key}: the folder {name} has no config.json")

@@ -151,6 +151,8 @@ class Parser:
     def pieces(self, events: _Events, final: bool) -> list[Piece]:
         """Returns the reasoning and text in the events. Unless `final`, only what no later text can change."""
         regions = _regions(events)
+        if regions and self.prefill:
+            regions[0].text = regions[0].text.removeprefix(self._held_prefill)
         pieces: list[Piece] = []
         for region in regions:
             if region.field == "tool_calls":
@@ -165,6 +167,18 @@ class Parser:
                 text = "\n" + text
             pieces.append(Piece(len(pieces), kind, text))
         return pieces
+
+    @functools.cached_property
+    def _held_prefill(self) -> str:
+        """What the response parser holds back of the prefill, and so hands out with the reply.
+
+        It holds text back where only a later `</think>` would show it to be reasoning.
+        """
+        try:
+            _, events = self.stream().finalize()
+        except _PARSE_ERRORS:
+            return ""
+        return "".join(event.get("text", "") for event in events)
 
     def _clean_text(self, region: "_Region", *, is_first: bool, is_last: bool, final: bool) -> str:
         """Returns a region's text without layout, and without special tokens but those of a call that stays text."""

@@ -178,6 +178,19 @@ async def test_a_previous_response_id_stands_for_the_conversation_so_far():
     assert len(episode.segments) == 1
 
 
+@streamed_and_not
+@pytest.mark.parametrize("family", ["qwen3", "glm4moe", "deepseekv3_v2"])
+async def test_a_reply_does_not_repeat_its_prefill(family, stream):
+    async def script(ctx):
+        talk = Talk(ctx, "messages", stream)
+        talk.history.append({"role": "assistant", "content": "The sum is"})
+        assert (await talk.ask()).text == " 5"
+
+    chat = chat_format(family)
+    episode, engine = await episode_of(script, " 5" + chat.turn_ends[0], chat=chat)
+    assert_trains_once(episode, engine.served)
+
+
 async def test_an_assistants_last_message_is_continued_on_anthropics_api():
     def script(ctx):
         def ask(*rest, max_tokens=50):

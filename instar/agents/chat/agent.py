@@ -18,6 +18,7 @@ from instar.data.user_files import users_traceback
 from instar.sampling_params import SamplingParams
 from instar.tokens.images import data_url, images_in, map_images, open_image
 from instar.tokens.messages import Messages, Tools, as_messages
+from instar.tokens.raw_prompts import warn_if_rendered
 from instar.tokens.token_tree import to_segments
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, StopReason
@@ -141,6 +142,7 @@ def _context(session: Session, server_url: str) -> ChatContext:
     session_url = f"{server_url}/{session.token}"
     prompt = copy.deepcopy(rollout.task.prompt)  # the group's other episodes must not see this one's changes
     messages = as_messages(copy.deepcopy(prompt.content))  # nor must ctx.prompt see changes to ctx.messages
+    warn_if_rendered(rollout.chat, prompt.content)
     return ChatContext(
         messages=map_images(messages, _openai_image_part),
         tools=prompt.tools,

@@ -13,6 +13,7 @@ import contextvars
 import functools
 import gc
 import itertools
+import logging
 import os
 import signal
 import socket
@@ -28,6 +29,7 @@ from pathlib import Path
 from typing import Any
 
 from instar.agents.runner import EpisodeError, Rollout, play
+from instar.records.terminal import escape_output
 from instar.tokens.token_tree import Context
 from instar_protocol.actor import GARBAGE_THRESHOLD
 from instar_protocol.codec import decode, encode
@@ -49,6 +51,9 @@ from instar_services.agent_pool.link import (
     StopEpisode,
 )
 from instar_services.agent_pool.loading import Kit
+from instar_services.launch import logs
+
+log = logging.getLogger("instar.agent_pool")
 
 _FIRST_TO_KILL = "1000"  # the highest oom_score_adj
 _TICK_SLACK_SECONDS = 2 * PULSE_SECONDS  # a loop whose last tick is no older does not count as blocked
@@ -83,12 +88,23 @@ class _OpenEpisode:
 
 def work_as_process(end: socket.socket, load: Callable[[], Kit]) -> None:
     """Runs a worker as this process's one job, and exits once the link has ended and the episodes have closed."""
+    _set_up_output()
     _leave_signals_to_pool()
     with contextlib.suppress(OSError):  # when memory runs out, the kernel should kill a worker and not the trainer
         Path("/proc/self/oom_score_adj").write_text(_FIRST_TO_KILL)
     end.set_inheritable(False)  # or a program that an agent starts would keep the link open after a crash
     gc.set_threshold(GARBAGE_THRESHOLD)
     Worker(end, load, on_end=functools.partial(os._exit, 0)).run()
+
+
+def _set_up_output() -> None:
+    """Keeps agents' prints plain text, and logs Instar's warnings in the form that the launcher shows."""
+    escape_output()
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(logs.FORMAT))
+    ours = logging.getLogger("instar")  # the root logger is left to the agent
+    ours.addHandler(handler)
+    ours.propagate = False
 
 
 def _leave_signals_to_pool() -> None:
@@ -256,7 +272,7 @@ class Worker:
                 request.whole_reply.set_result(_NO_REPLY)
         await asyncio.wait([asyncio.wrap_future(stopping)], timeout=STOP_SECONDS)
         if self._episodes:
-            print(f"{len(self._episodes)} episodes did not close within {STOP_SECONDS} seconds", file=sys.stderr)
+            log.warning("a worker has run out of time to stop: %d of its episodes had not closed", len(self._episodes))
 
     async def _ask_pool(self, request: Generate, on_tokens: OnTokens) -> Tokens:
         """Returns the whole reply to a request, which the pool sends on to a router."""

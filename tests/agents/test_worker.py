@@ -1,4 +1,4 @@
-"""A worker whose link ends. The test takes the pool's place, and the worker is a real process."""
+"""How a worker stops, and what it logs. The test takes the pool's place, and the worker is a real process."""
 
 import asyncio
 import multiprocessing
@@ -19,6 +19,7 @@ from instar_protocol.messages import Prompt, Sampling, Task, Tokens
 from instar_services.agent_pool.link import Link, PlayEpisode, Ready, Reply, Request, StopEpisode
 from instar_services.agent_pool.loading import Kit
 from instar_services.agent_pool.worker import work_as_process
+from instar_services.launch import logs
 from tiny import tiny_tokenizer
 
 PATIENCE = 60
@@ -103,8 +104,21 @@ class Chatting(ChatAgent):
             Path(ctx.label, "closed").touch()
 
 
+class Printing(Noting):
+    async def step(self, state):
+        print("\x1b[2J", flush=True)
+        await super().step(state)
+
+
+def work_with_log(end, path):
+    with path.open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    work_as_process(end, load)
+
+
 def load():
-    runners = {env.__name__: StepEnvRunner(env) for env in (Noting, Plain, Stubborn, Quick, Blocking, Parent)}
+    runners = {env.__name__: StepEnvRunner(env) for env in (Noting, *Noting.__subclasses__())}
     return Kit(ChatAgentRunner(Chatting), ChatFormat(tiny_tokenizer()), None, 10, False, [], 1, runners)
 
 
@@ -115,12 +129,12 @@ class Pool:
         self.link, self.process, self.folder = link, process, folder
         self.episodes = []
 
-    async def play(self, kind, until="busy"):
+    async def play(self, kind, until="busy", prompt="hi"):
         """Starts an episode, and returns its number once it has come that far."""
         folder = self.folder / kind.__name__
         folder.mkdir()
         self.episodes.append(folder)
-        task = Task("t", "train", Prompt("hi", str(folder), source=kind.__name__), 1, Sampling(5, 1.0), 500, 0, 0)
+        task = Task("t", "train", Prompt(prompt, str(folder), source=kind.__name__), 1, Sampling(5, 1.0), 500, 0, 0)
         self.link.send(PlayEpisode(len(self.episodes), encode(task), 0))
         async with asyncio.timeout(PATIENCE):
             request = await self.receive(Request)
@@ -151,7 +165,7 @@ async def pool(tmp_path):
     our_end, worker_end = socket.socketpair()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([work_as_process.__module__, "instar_services.preload", "openai"])
-    process = context.Process(target=work_as_process, args=(worker_end, load))
+    process = context.Process(target=work_with_log, args=(worker_end, tmp_path / "log"))
     with worker_end:
         process.start()
     pool = Pool(await Link.over(our_end), process, tmp_path)
@@ -189,6 +203,16 @@ async def test_a_signal_to_all_processes_leaves_the_worker_to_its_pool_and_its_c
     assert await pool.stop() == []
 
 
-async def test_a_blocked_worker_still_ends(pool):
+async def test_a_blocked_worker_still_ends_and_says_what_it_left_open(pool, tmp_path):
     await pool.play(Blocking)
     assert await pool.stop() == ["Blocking"]
+    (warning,) = logs.warnings((tmp_path / "log").read_text().splitlines())
+    assert "1 of its episodes had not closed" in warning
+
+
+async def test_a_workers_log_is_plain_text_and_has_warnings_that_the_launcher_shows(pool, tmp_path):
+    await pool.play(Printing)
+    await pool.play(Chatting, prompt="<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n")
+    lines = (tmp_path / "log").read_text().splitlines()
+    (warning,) = logs.warnings(lines)
+    assert "through a chat template already" in warning and r"\x1b[2J" in lines

@@ -7,12 +7,14 @@ import logging
 import math
 import time
 from collections.abc import Coroutine, Sequence
+from datetime import datetime
 from threading import Thread
 from typing import Any, TypeVar
 
 import nats.errors
 import nats.js.errors
 from nats.js.api import StreamState
+from nats.js.kv import KeyValue
 
 from instar.records.logs import Entry
 from instar_protocol.access import BusAddress
@@ -40,7 +42,9 @@ class BusLog:
         self._thread.start()
         self._bus = Bus(address)
         self._stream = self._bus.subjects.store("trajectories")
-        self._cursors: Any = None  # the key-value store of named subscribers, once `load_cursor` has opened it
+        self._created: datetime | None = None  # when the stream that our positions count in was made
+        self._checked_breaks = 0  # the bus's `breaks` when that was last checked
+        self._cursors: KeyValue | None = None  # the named subscribers' store, while it is open
         self._live_until = time.monotonic() + _SILENT_SECONDS
         self._final_position = math.inf  # that of the last message, once the trainer has left
         try:
@@ -76,7 +80,7 @@ class BusLog:
         """Ignores a failure, whose only effect is that a few records come again."""
         if self._bus.connected:
             with contextlib.suppress(InstarError):
-                self._call(self._cursors.put(name, cursor))
+                self._call(self._save_cursor(name, cursor))
 
     def close(self) -> None:
         """Closes the connection, and ends the thread."""
@@ -95,7 +99,7 @@ class BusLog:
     async def _connect(self) -> None:
         await self._bus.connect()
         try:
-            await self._stream_state()
+            self._created = (await self._bus.jetstream.stream_info(self._stream)).created
         except nats.js.errors.NotFoundError:
             raise InstarError(f"the bus has no run named {self._bus.subjects.run!r}") from None
         await self._bus.subscribe(self._bus.subjects.heartbeats("trainer"), self._on_heartbeat)
@@ -105,6 +109,11 @@ class BusLog:
             if position > self._final_position:
                 return None
             raise ConnectionError("it has gone before all was read. The run's folder has the rest")
+        if await self._is_stream_new():
+            log.warning(
+                "the bus has lost its store, with any messages that were not read here; the run's folder has them"
+            )
+            return Entry(None, 1)
         sequence = max(position, 1)  # a stream counts from 1
         try:
             stored = await self._bus.jetstream.get_msg(self._stream, sequence)
@@ -116,12 +125,37 @@ class BusLog:
         log.warning("the stream has evicted messages that were not read here; the run's folder has them all")
         return Entry(None, state.first_seq)
 
-    async def _load_cursor(self, name: str) -> bytes | None:
-        self._cursors = await self._bus.jetstream.create_key_value(bucket=self._bus.subjects.store("subscribers"))
+    async def _is_stream_new(self) -> bool:
+        """Returns true once if the server has come back with an empty store, where positions start at 1 again."""
+        breaks = self._bus.breaks
+        if breaks == self._checked_breaks:
+            return False
+        self._cursors = None
         try:
-            return (await self._cursors.get(name)).value
+            created = (await self._bus.jetstream.stream_info(self._stream)).created
+        except nats.js.errors.NotFoundError:
+            raise ConnectionError("it has lost its store. The run's folder has the rest") from None
+        self._checked_breaks = breaks
+        is_new = created != self._created
+        self._created = created
+        return is_new
+
+    async def _open_cursors(self) -> KeyValue:
+        if self._cursors is None:
+            self._cursors = await self._bus.jetstream.create_key_value(bucket=self._bus.subjects.store("subscribers"))
+        return self._cursors
+
+    async def _load_cursor(self, name: str) -> bytes | None:
+        cursors = await self._open_cursors()
+        try:
+            return (await cursors.get(name)).value
         except nats.js.errors.KeyNotFoundError:
             return None
+
+    async def _save_cursor(self, name: str, cursor: bytes) -> None:
+        if self._bus.breaks == self._checked_breaks:  # or the position may be one in a store that is gone
+            cursors = await self._open_cursors()
+            await cursors.put(name, cursor)
 
     async def _on_heartbeat(self, heartbeat: Message, _: str) -> None:
         if not isinstance(heartbeat, Heartbeat):

@@ -13,6 +13,7 @@ from threading import Thread
 from typing import IO, Any, TypeVar
 
 from instar.records import run_files
+from instar.run.outstanding import OutstandingTasks
 from instar_protocol.actor import CONNECT_SECONDS, Actor, Placement
 from instar_protocol.errors import InstarError
 from instar_protocol.generation import Dispatcher, GenerationError
@@ -37,6 +38,7 @@ from instar_protocol.messages import (
 log = logging.getLogger("instar.run")
 T = TypeVar("T")
 
+_READER = "trainer"  # the name of our consumer of trajectories
 _PATIENCE_SECONDS = 15.0  # with services that have not come up
 _TRIM_SECONDS = 5.0  # between trims of the trajectories stream
 _SHUTDOWN_SECONDS = 10.0
@@ -78,7 +80,7 @@ class TrainerActor(Actor):
         self._retention = retention
         self._hurry = asyncio.Event()
         self._folder_lock: IO[str] | None = None
-        self._outstanding: set[str] = set()  # ids of the tasks that have no group yet
+        self._outstanding = OutstandingTasks(self, _READER)  # those that have no group yet
         # Only groups of outstanding tasks enter these queues, and the loop bounds their number.
         self._finished: dict[Purpose, asyncio.Queue[Group]] = {"train": asyncio.Queue(), "eval": asyncio.Queue()}
         self._broadcaster: Heartbeat  # the one that planned the latest push
@@ -141,6 +143,8 @@ class TrainerActor(Actor):
         """Returns the future's result, unless the actor crashes first."""
         either: list[Future[Any]] = [future, self._ended]
         wait(either, timeout, FIRST_COMPLETED)
+        if future.cancelled():  # by the end of the actor's event loop, whose cause follows in a moment
+            wait([self._ended], _SHUTDOWN_SECONDS)
         if self._ended.done():
             self._ended.result()
         return future.result(timeout=0)
@@ -169,6 +173,7 @@ class TrainerActor(Actor):
 
         await self.bus.subscribe(self.bus.subjects.stream("policy"), self._on_policy_event)
         self.spawn(self._read_groups())
+        self.spawn(self._outstanding.resend_lost())
         self.spawn(self._trim_trajectories())
         self.spawn(self._warn_of_missing_services())
         self._event_loop.set_result(asyncio.get_running_loop())
@@ -181,7 +186,7 @@ class TrainerActor(Actor):
         """Tells a pool which of its tasks are void: an earlier trainer's or loop's, or those that have a group."""
         if not isinstance(request, HeldTasks):
             return await super().answer(request)
-        return VoidTasks([task_id for task_id in request.task_ids if task_id not in self._outstanding])
+        return VoidTasks(self._outstanding.note_held(request.task_ids))
 
     async def drain(self) -> None:
         """Has the pools cancel the tasks in flight, since nobody will read their groups."""
@@ -239,12 +244,12 @@ class TrainerActor(Actor):
     async def submit(self, tasks: list[Task]) -> None:
         """Puts the tasks on the agent pool's work queue."""
         for task in tasks:
-            self._outstanding.add(task.task_id)
-            await self.bus.append("tasks", task, task.task_id)
+            await self._outstanding.send(task)
 
     async def void(self, task_ids: list[str]) -> None:
         """Forgets the training tasks in flight, which the pools then cancel, and the groups that they delivered."""
-        self._outstanding.difference_update(task_ids)
+        for task_id in task_ids:
+            self._outstanding.discard(task_id)
         self._finished["train"] = asyncio.Queue()
 
     async def next_group(self, purpose: Purpose, timeout: float) -> Group | None:
@@ -270,7 +275,7 @@ class TrainerActor(Actor):
         return run_files.sizes(self._folder)
 
     async def _read_groups(self) -> None:
-        async for message, delivery in self.bus.consume("trajectories", "trainer"):
+        async for message, delivery in self.bus.consume("trajectories", _READER):
             if isinstance(message, Group):
                 self._accept(message)
             await delivery.ack()
@@ -279,7 +284,7 @@ class TrainerActor(Actor):
         if group.task_id not in self._outstanding:  # its task was voided, or has been answered already
             self._groups_ignored.inc()
             return
-        self._outstanding.remove(group.task_id)
+        self._outstanding.discard(group.task_id)
         run_files.append_message(self._folder, group)
         self._finished[group.purpose].put_nowait(group)
         self._groups_received.labels(group.purpose).inc()
@@ -287,7 +292,7 @@ class TrainerActor(Actor):
     async def _trim_trajectories(self) -> None:
         while True:
             await asyncio.sleep(_TRIM_SECONDS)
-            await self.bus.trim_trajectories(self._retention, reader="trainer")
+            await self.bus.trim_trajectories(self._retention, reader=_READER)
 
     # Pushes
 

@@ -32,6 +32,7 @@ MAILBOX_SIZE = 4096
 DRAIN_SECONDS = 25.0  # inside Kubernetes' and Slurm's default grace of 30 seconds
 CONNECT_SECONDS = 120.0
 GARBAGE_THRESHOLD = 50_000  # at Python's 700, the garbage collector keeps walking through thousands of open requests
+_BUS_PATIENCE_SECONDS = 30  # for which the bus may fail, as in a restart, before that is the service's problem
 _ID_CHECK_SECONDS = 5  # for a live service with the same id to answer
 _CANCEL_SECONDS = 2  # for cancelled tasks to end
 _SECONDS_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
@@ -73,7 +74,8 @@ class Actor:
         roster: The live services of the watched roles.
         registry: The Prometheus metrics that /metrics serves.
         state: "starting" until `start` returns, then "up", and "draining" after `stop`.
-        problem: Why the service cannot do its job at the moment, or "". Heartbeats carry it, and /readyz fails.
+        problem: Why the service cannot do its job at the moment, or "". Heartbeats carry it, and the probes fail.
+            A bus that keeps failing has the same effect.
     """
 
     role: ClassVar[Role]
@@ -93,12 +95,14 @@ class Actor:
         self._crash: BaseException | None = None
         self._started = time.time()
         self._metrics_url = ""
+        self._bus_problem = ""  # once it has lasted
 
         ProcessCollector(registry=self.registry)
         received = self.counter("messages_received", "Messages taken from the mailbox", "type")
         self._received_of_type = functools.cache(received.labels)  # saves a lookup under a lock for each message
         self.gauge("mailbox_depth", "Messages waiting in the mailbox").set_function(self._mailbox.qsize)
         self.gauge("malformed_messages", "Messages set aside unread").set_function(lambda: self.bus.malformed)
+        self.gauge("problem", "1 while the service cannot do its job").set_function(lambda: bool(self._any_problem()))
 
     # Hooks
 
@@ -121,7 +125,7 @@ class Actor:
 
     def ready(self) -> bool:
         """Returns whether the service can take work, for /readyz."""
-        return self.state == "up" and self.bus.connected and not self.problem
+        return self.state == "up" and not self.bus.problem and not self._any_problem()
 
     def engine_state(self) -> EngineState | None:
         """Returns what an engine adds to its heartbeats."""
@@ -168,7 +172,7 @@ class Actor:
             metrics_url=self._metrics_url,
             state=self.state,
             engine=self.engine_state(),
-            problem=self.problem,
+            problem=self._any_problem(),
         )
         if self.bus.connected:
             await self.bus.publish(self.bus.subjects.heartbeats(self.role), heartbeat)
@@ -232,7 +236,7 @@ class Actor:
     async def _start_http_server(self) -> web.AppRunner:
         host = self.placement.host
         try:
-            runner = await serve_probes(host, self.placement.port, self.registry, self.ready)
+            runner = await serve_probes(host, self.placement.port, self.registry, self.ready, self._any_problem)
         except OSError as error:
             raise InstarError(f"{self.id} cannot listen on {host}:{self.placement.port}: {error.strerror}") from None
         bound_port = runner.addresses[0][1]
@@ -242,6 +246,7 @@ class Actor:
     async def _start_and_serve(self) -> None:
         await self._join_bus()
         self.spawn(self._send_heartbeats())
+        self.spawn(self._watch_bus())
         await self.start()
         self.state = "up"
         await self.beat()
@@ -294,6 +299,22 @@ class Actor:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if self.bus.connected:  # while we are cut off, silence says nothing about the others
                 self.roster.tick()
+
+    async def _watch_bus(self) -> None:
+        """Makes a lasting problem of the bus our own, and logs it, since no heartbeat may get through to tell of it."""
+        failing_seconds = 0.0
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            problem = self.bus.problem
+            failing_seconds = failing_seconds + HEARTBEAT_SECONDS if problem else 0.0
+            if failing_seconds < _BUS_PATIENCE_SECONDS:
+                problem = ""
+            elif not self._bus_problem:
+                log.warning("%s has been without a working bus for %g seconds: %s", self.id, failing_seconds, problem)
+            self._bus_problem = problem
+
+    def _any_problem(self) -> str:
+        return self.problem or self._bus_problem
 
     def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

@@ -3,28 +3,30 @@
 A direct message (`publish`, `request`, `subscribe`) arrives at most once. A message in a stream (`append`, `consume`)
 is stored by the server, and arrives at least once. A message above the server's payload limit is put into a bucket of
 the server's object store, and a `Reference` travels in its place.
+
+A server may come back from an outage with an empty store. Writers and readers then create the streams again. What the
+streams held is lost, so the trainer sends its outstanding tasks again.
 """
 
 import asyncio
 import contextlib
-import functools
 import io
 import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import nats.errors
 import nats.js.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.js import api
+from nats.js import JetStreamContext, api
 from nats.js.object_store import ObjectStore
 
 from instar_protocol.access import BusAddress
 from instar_protocol.codec import decode, encode
+from instar_protocol.connection import OUTAGE_ERRORS, Connection
 from instar_protocol.errors import InstarError, MalformedMessage, describe
 from instar_protocol.messages import Failure, Message, Reference
 from instar_protocol.subjects import Stream, Subjects
@@ -35,24 +37,19 @@ T = TypeVar("T")
 
 TIMEOUT = 10.0  # seconds for one call to the server
 OUTAGE_SECONDS = 600.0  # the longest outage that a write to a stream outlasts
+DEDUPE_SECONDS = 1.5 * OUTAGE_SECONDS  # for which the server drops a repeat. It must outlast a write's last retry.
 ACK_WAIT = 15.0  # seconds without a word from its reader, after which a stream's message is delivered again
 MAX_QUEUED_TASKS = 1_000_000
 MAX_MESSAGE_BYTES = 2**31
 
 _DECLARE_TIMEOUTS = 3  # multiples of TIMEOUT, for creating the streams
 _DOWNLOAD_TIMEOUTS = 12  # multiples of TIMEOUT, for fetching a large message
-_RECONNECT_SECONDS = 1
-_PING_SECONDS = 20  # pings find a connection that died without a word
-_CLOSE_SECONDS = 2
 _FETCH_SECONDS = 2
 _RETRY_SECONDS = 0.5
 _MAX_REFUSALS = 40
 _MAX_WAITING_FETCHES = 65536
 _MAX_POLICY_EVENTS = 10_000
 _HEADER_ROOM = 1024  # bytes; the server counts headers against the payload limit, and the client's check does not
-
-# What a server that is down, or only just back, can cause.
-_OUTAGE_ERRORS = (TimeoutError, OSError, nats.errors.Error)
 
 # The buckets for large messages
 _STORED = "stored"  # for streams that keep what was read
@@ -72,28 +69,44 @@ class Delivery:
         bus: The connection that received the message.
         stream: The stream that it came from.
         raw: The message as nats-py gave it.
+        breaks: The bus's `breaks` when the message came.
     """
 
     bus: "Bus"
     stream: Stream
     raw: Msg
+    breaks: int = 0
 
     async def ack(self) -> None:
         """Tells the server that the message has been dealt with."""
-        with contextlib.suppress(*_OUTAGE_ERRORS):
-            await self.raw.ack()
+        with contextlib.suppress(*OUTAGE_ERRORS):
+            await self._reply(Msg.Ack.Ack)
             if self.stream == "tasks":  # a work queue keeps nothing
                 await self.bus.delete_object(self.raw.data)
 
     async def hold(self) -> None:
         """Tells the server that the work goes on, so that no other reader gets the message for another ACK_WAIT."""
-        with contextlib.suppress(*_OUTAGE_ERRORS):
-            await self.raw.in_progress()
+        with contextlib.suppress(*OUTAGE_ERRORS):
+            await self._reply(Msg.Ack.Progress)
 
     async def give_back(self) -> None:
         """Tells the server to deliver the message again at once."""
-        with contextlib.suppress(*_OUTAGE_ERRORS):
-            await self.raw.nak()
+        with contextlib.suppress(*OUTAGE_ERRORS):
+            await self._reply(Msg.Ack.Nak)
+
+    async def _reply(self, word: bytes) -> None:
+        """Raises one of OUTAGE_ERRORS if the word cannot reach the store that has the message.
+
+        A reply names its message only by number, and a new store gives that number to another message.
+        """
+        bus = self.bus
+        if not bus.connected:  # nats-py would keep the reply for the next server
+            raise ConnectionError
+        if bus.breaks != self.breaks:
+            stored = await bus.jetstream.get_msg(bus.subjects.store(self.stream), self.raw.metadata.sequence.stream)
+            if stored.data != self.raw.data:
+                raise nats.js.errors.NotFoundError
+        await bus._client.publish(self.raw.reply, word)
 
 
 class Bus:
@@ -102,50 +115,46 @@ class Bus:
     Attributes:
         subjects: The run's names on the server.
         malformed: How many messages were set aside because they could not be read.
-        jetstream: nats-py's client for streams and buckets.
     """
 
     def __init__(self, address: BusAddress) -> None:
         self.subjects = Subjects(address.run)
         self.malformed = 0
-        self._address = address
-        self._client = Client()
-        self.jetstream = self._client.jetstream(timeout=TIMEOUT)
-        self._last_error: Exception | None = None
+        self._connection = Connection(address)
+        self._restore_at = 0.0  # when the stores may next be created again
+        self._failing: dict[object, str] = {}  # for each call of `insist` that is retrying, what has gone wrong
 
     @property
     def connected(self) -> bool:
         """Whether the connection is up at this moment."""
         return self._client.is_connected
 
-    async def connect(self, timeout: float = TIMEOUT) -> None:
-        """Waits for the server, which may start later. From then on, the client reconnects by itself."""
-        options = self._address.credentials.options()
-        try:
-            async with asyncio.timeout(timeout):
-                await self._client.connect(
-                    self._address.url,
-                    error_cb=self._on_error,
-                    max_reconnect_attempts=-1,  # no limit
-                    reconnect_time_wait=_RECONNECT_SECONDS,
-                    ping_interval=_PING_SECONDS,
-                    **options,
-                )
-        except _OUTAGE_ERRORS as error:
-            cause = describe(self._last_error or error)
-            if isinstance(self._last_error, ConnectionResetError | BrokenPipeError):  # a reset can overtake a refusal
-                cause += ". Authorization may have failed"
-            url_without_password = self._address.url.rpartition("@")[2]
-            raise InstarError(f"cannot connect to the bus at {url_without_password}: {cause}") from None
+    @property
+    def problem(self) -> str:
+        """Why messages cannot be sent, stored or read at this moment, or ""."""
+        return self._connection.problem or next(iter(self._failing.values()), "")
 
-    async def _on_error(self, error: Exception) -> None:
-        self._last_error = error
-        log.info("bus: %s", describe(error))
+    @property
+    def breaks(self) -> int:
+        """A number that grows whenever the connection is lost. After a break, the server may have another store."""
+        return self._connection.breaks
+
+    @property
+    def jetstream(self) -> JetStreamContext:
+        """nats-py's client for streams and buckets. Do not keep it or what it opens, since a break may end them."""
+        return self._client.jetstream(timeout=TIMEOUT)
+
+    @property
+    def _client(self) -> Client:
+        return self._connection.client
+
+    async def connect(self, timeout: float = TIMEOUT) -> None:
+        """Waits for the server, which may start later. From then on, the bus reconnects by itself."""
+        await self._connection.open(timeout)
 
     async def close(self) -> None:
         """Closes the connection, without waiting long for a server that is down."""
-        with contextlib.suppress(*_OUTAGE_ERRORS):
-            await asyncio.wait_for(self._client.close(), _CLOSE_SECONDS)
+        await self._connection.close()
 
     async def declare(self) -> None:
         """Creates the run's streams and buckets. Every service calls this, so that any service may start first."""
@@ -153,26 +162,44 @@ class Bus:
         await self.insist(self._create_stores, what, _DECLARE_TIMEOUTS * TIMEOUT)
 
     async def _create_stores(self) -> None:
-        names = self.subjects
-        await self.jetstream.add_stream(
-            name=names.store("tasks"),
-            subjects=[names.stream("tasks")],
-            retention=api.RetentionPolicy.WORK_QUEUE,
-            max_msgs=MAX_QUEUED_TASKS,
-            discard=api.DiscardPolicy.NEW,
+        await self._create_stream(
+            "tasks", retention=api.RetentionPolicy.WORK_QUEUE, max_msgs=MAX_QUEUED_TASKS, discard=api.DiscardPolicy.NEW
         )
-        await self.jetstream.add_stream(name=names.store("trajectories"), subjects=[names.stream("trajectories")])
-        await self.jetstream.add_stream(
-            name=names.store("policy"), subjects=[names.stream("policy")], max_msgs=_MAX_POLICY_EVENTS
-        )
+        await self._create_stream("trajectories")
+        await self._create_stream("policy", max_msgs=_MAX_POLICY_EVENTS)
         for bucket, ttl in _BUCKET_TTL_SECONDS.items():
-            await self.jetstream.create_object_store(names.store(bucket), ttl=ttl)
+            await self.jetstream.create_object_store(self.subjects.store(bucket), ttl=ttl)
+
+    async def _create_stream(self, stream: Stream, **settings: Any) -> None:
+        name = self.subjects.store(stream)
+        try:
+            existing = (await self.jetstream.stream_info(name)).config
+        except nats.js.errors.NotFoundError:
+            subjects = [self.subjects.stream(stream)]
+            await self.jetstream.add_stream(name=name, subjects=subjects, duplicate_window=DEDUPE_SECONDS, **settings)
+            return
+        if existing.duplicate_window < DEDUPE_SECONDS:  # an older Instar has made the stream
+            await self.jetstream.update_stream(existing, duplicate_window=DEDUPE_SECONDS)
+
+    async def _insist_on_stores(self, attempt: Callable[[], Awaitable[T]], what: str) -> T:
+        """Works like `insist`, and after a failure creates any stream or bucket that the server has lost."""
+
+        async def attempt_or_restore() -> T:
+            try:
+                return await attempt()
+            except OUTAGE_ERRORS:
+                if self.connected and time.monotonic() > self._restore_at:  # many calls can fail at once
+                    self._restore_at = time.monotonic() + _RETRY_SECONDS
+                    await self._create_stores()
+                raise
+
+        return await self.insist(attempt_or_restore, what)
 
     # Direct messages: at most once
 
     async def publish(self, subject: str, message: Message) -> None:
         """Sends a message to whoever listens on the subject. During an outage it may be lost, with no error."""
-        with contextlib.suppress(*_OUTAGE_ERRORS):
+        with contextlib.suppress(*OUTAGE_ERRORS):
             data = await self._pack(message, _TRANSIT)
             await self._client.publish(subject, data)
 
@@ -185,7 +212,7 @@ class Bus:
             data = await self._pack(message, _TRANSIT)
             raw = await self._client.request(self.subjects.mailbox(service_id), data, timeout)
             reply = await self._unpack(raw.data)
-        except _OUTAGE_ERRORS:
+        except OUTAGE_ERRORS:
             raise ConnectionError(f"{service_id} did not answer {type(message).__name__}") from None
         if isinstance(reply, Failure):
             raise InstarError(reply.error)
@@ -203,55 +230,93 @@ class Bus:
             if message := await self.unpack_or_count(raw.data):
                 await handle(message, raw.reply)
 
-        await self._client.subscribe(subject, cb=on_message)
-        with contextlib.suppress(*_OUTAGE_ERRORS):  # the client subscribes again when it reconnects
+        await self._connection.subscribe(subject, on_message)
+        with contextlib.suppress(*OUTAGE_ERRORS):  # the subscription is made again after a break
             await self._client.flush(int(TIMEOUT))
 
     # Streams: at least once
 
-    async def append(self, stream: Stream, message: Message, key: str) -> None:
-        """Stores a message in a stream, and retries through an outage.
+    async def append(self, stream: Stream, message: Message, key: str) -> int:
+        """Stores a message in a stream, retries through an outage, and returns the message's number in the stream.
 
         An attempt that timed out may have been stored, so the server drops a repeat with the same `key`.
         """
-        pack = functools.partial(self._pack, message, _BUCKET_OF_STREAM[stream])
-        data = await self.insist(pack, "store a large message")
-        subject = self.subjects.stream(stream)
-        publish = functools.partial(self.jetstream.publish, subject, data, headers={"Nats-Msg-Id": key})
-        ack = await self.insist(publish, "store a message")
+        data = b""
+
+        async def publish() -> api.PubAck:
+            nonlocal data
+            if not data or await self._has_lost_object(data):
+                data = await self._pack(message, _BUCKET_OF_STREAM[stream])
+            if not self.connected:  # nats-py would keep the message for the next server, which may lack its object
+                raise ConnectionError("it is not connected")
+            return await self.jetstream.publish(self.subjects.stream(stream), data, headers={"Nats-Msg-Id": key})
+
+        ack = await self._insist_on_stores(publish, "store a message")
         if ack.duplicate:
-            with contextlib.suppress(*_OUTAGE_ERRORS):
+            with contextlib.suppress(*OUTAGE_ERRORS):
                 stored = await self.jetstream.get_msg(ack.stream, ack.seq)
                 if stored.data != data:  # another writer's message was stored, so nothing refers to our object
                     await self.delete_object(data)
+        return ack.seq
 
     async def consume(self, stream: Stream, consumer: str) -> AsyncIterator[tuple[Message, Delivery]]:
         """Yields each message with the handle that acknowledges it, and fetches none before it is needed.
 
         Readers that give the same consumer name share its messages and its position.
         """
-        settings = api.ConsumerConfig(
-            ack_wait=ACK_WAIT, max_ack_pending=MAX_QUEUED_TASKS, max_waiting=_MAX_WAITING_FETCHES
-        )
-        subscribe = functools.partial(
-            self.jetstream.pull_subscribe, self.subjects.stream(stream), consumer, self.subjects.store(stream), settings
-        )
-        subscription = await self.insist(subscribe, "be read")
+
+        async def subscribe() -> JetStreamContext.PullSubscription:
+            settings = api.ConsumerConfig(
+                ack_wait=ACK_WAIT, max_ack_pending=MAX_QUEUED_TASKS, max_waiting=_MAX_WAITING_FETCHES
+            )
+            names = self.subjects
+            return await self.jetstream.pull_subscribe(names.stream(stream), consumer, names.store(stream), settings)
+
         while True:
+            subscription = await self._insist_on_stores(subscribe, "be read")
+            while delivery := await self._fetch(stream, subscription):
+                try:
+                    message = await self.unpack_or_count(delivery.raw.data)
+                except OUTAGE_ERRORS as error:  # the message will come again
+                    log.info("bus: %s", describe(error))
+                    continue
+                if message is None:  # malformed, so it must not come again
+                    await delivery.ack()
+                else:
+                    yield message, delivery
+            with contextlib.suppress(*OUTAGE_ERRORS):
+                await subscription.unsubscribe()
+
+    async def _fetch(self, stream: Stream, subscription: JetStreamContext.PullSubscription) -> Delivery | None:
+        """Waits for the next message. Returns None if the server is there, but the subscription no longer works."""
+        while True:
+            breaks = self.breaks
             try:
                 (raw,) = await subscription.fetch(1, timeout=_FETCH_SECONDS)
-                message = await self.unpack_or_count(raw.data)
+                return Delivery(self, stream, raw, breaks)
             except TimeoutError:
-                continue
-            except _OUTAGE_ERRORS as error:
-                await self._on_error(error)
+                pass
+            except OUTAGE_ERRORS as error:
+                log.info("bus: %s", describe(error))
                 await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            delivery = Delivery(self, stream, raw)
-            if message is None:  # malformed, so it must not come again
-                await delivery.ack()
-            else:
-                yield message, delivery
+            if self.connected:
+                try:
+                    await subscription.consumer_info()  # a fetch from a consumer that is gone only times out
+                except OUTAGE_ERRORS:
+                    return None
+
+    async def queued_tasks(self) -> range:
+        """Returns a range with the number of each task in the work queue. It may also have numbers of tasks that left.
+
+        Raises one of OUTAGE_ERRORS in an outage.
+        """
+        state = (await self.jetstream.stream_info(self.subjects.store("tasks"))).state
+        return range(state.first_seq, state.last_seq + 1)
+
+    async def has_read_all(self, stream: Stream, consumer: str) -> bool:
+        """Returns whether the consumer has acknowledged every message. Raises one of OUTAGE_ERRORS in an outage."""
+        progress = await self.jetstream.consumer_info(self.subjects.store(stream), consumer)
+        return not progress.num_pending and not progress.num_ack_pending
 
     async def last(self, stream: Stream) -> Message | None:
         """Returns a stream's newest message, or None if the stream is empty or that message is malformed."""
@@ -267,13 +332,17 @@ class Bus:
 
     async def purge_tasks(self) -> None:
         """Drops all queued tasks."""
-        for name in (self.subjects.store("tasks"), self._stream_behind(_QUEUED)):
-            await self.insist(functools.partial(self.jetstream.purge_stream, name), "drop old tasks")
+
+        async def purge() -> None:
+            await self.jetstream.purge_stream(self.subjects.store("tasks"))
+            await self.jetstream.purge_stream(self._stream_behind(_QUEUED))
+
+        await self._insist_on_stores(purge, "drop old tasks")
 
     async def trim_trajectories(self, limit: float, reader: str) -> None:
         """Drops the oldest messages until `limit` bytes are left, but none that the consumer `reader` has not acked."""
         name = self.subjects.store("trajectories")
-        with contextlib.suppress(*_OUTAGE_ERRORS):
+        with contextlib.suppress(*OUTAGE_ERRORS):
             consumer = await self.jetstream.consumer_info(name, reader)
             acked = consumer.ack_floor
             while True:
@@ -294,15 +363,20 @@ class Bus:
         """
         deadline = time.monotonic() + seconds
         refusals = 0
-        while True:
-            try:
-                return await attempt()
-            except _OUTAGE_ERRORS as error:
-                if isinstance(error, nats.js.errors.Error):  # the server is there, and may be out of space
-                    refusals += 1
-                if time.monotonic() > deadline or refusals > _MAX_REFUSALS:
-                    raise InstarError(f"the bus cannot {what}: {describe(error)}") from None
-                await asyncio.sleep(_RETRY_SECONDS)
+        call = object()
+        try:
+            while True:
+                try:
+                    return await attempt()
+                except OUTAGE_ERRORS as error:
+                    self._failing[call] = f"the bus cannot {what}: {describe(error)}"
+                    if isinstance(error, nats.js.errors.Error):  # the server is there, and may be out of space
+                        refusals += 1
+                    if time.monotonic() > deadline or refusals > _MAX_REFUSALS:
+                        raise InstarError(self._failing[call]) from None
+                    await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            self._failing.pop(call, None)
 
     # Messages to bytes and back, through a bucket if they are large
 
@@ -318,13 +392,20 @@ class Bus:
 
     async def delete_object(self, data: bytes) -> None:
         """If these bytes are a `Reference`, deletes the object that it refers to."""
-        if len(data) >= _HEADER_ROOM:  # too long for a reference, so not worth decoding
-            return
-        with contextlib.suppress(MalformedMessage):
-            message = decode(data)
-            if isinstance(message, Reference):
-                store = await self._open_bucket(message)
-                await store.delete(message.name)
+        if reference := _as_reference(data):
+            with contextlib.suppress(MalformedMessage):
+                store = await self._open_bucket(reference)
+                await store.delete(reference.name)
+
+    async def _has_lost_object(self, data: bytes) -> bool:
+        """Returns whether these bytes are a `Reference` to an object that the server does not have."""
+        if reference := _as_reference(data):
+            try:
+                store = await self._open_bucket(reference)
+                await store.get_info(reference.name)
+            except nats.js.errors.NotFoundError:
+                return True
+        return False
 
     async def _pack(self, message: Message, bucket: str) -> bytes:
         """Returns the bytes to send: the message itself, or a `Reference` to where it now lies in the bucket."""
@@ -369,3 +450,13 @@ class Bus:
     def _stream_behind(self, bucket: str) -> str:
         """Returns the name of the stream in which JetStream keeps a bucket's objects."""
         return f"OBJ_{self.subjects.store(bucket)}"
+
+
+def _as_reference(data: bytes) -> Reference | None:
+    if len(data) >= _HEADER_ROOM:  # too long for a reference, so not worth decoding
+        return None
+    try:
+        message = decode(data)
+    except MalformedMessage:
+        return None
+    return message if isinstance(message, Reference) else None

@@ -8,13 +8,24 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 _SHUTDOWN_SECONDS = 1
 
 
-async def serve_probes(host: str, port: int, registry: CollectorRegistry, ready: Callable[[], bool]) -> web.AppRunner:
-    """Starts the server, and returns the runner whose `cleanup` stops it. Raises OSError if it cannot listen."""
+async def serve_probes(
+    host: str,
+    port: int,
+    registry: CollectorRegistry,
+    ready: Callable[[], bool],
+    problem: Callable[[], str] = lambda: "",
+) -> web.AppRunner:
+    """Starts the server, and returns the runner whose `cleanup` stops it. Raises OSError if it cannot listen.
+
+    /healthz fails, with that text, while `problem` returns any.
+    """
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def healthz(_: web.Request) -> web.Response:
+        if cause := problem():
+            return web.Response(status=503, text=f"{cause}\n")
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:

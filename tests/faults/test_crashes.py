@@ -122,6 +122,13 @@ def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(tmp_path, m
     assert audit(tmp_path) == 20 and "going on from step" in result.stdout
 
 
+def test_a_private_bus_that_restarts_on_a_half_full_disk_takes_writes(tmp_path):
+    script = 'ip link set lo up; mount -t tmpfs -o size=100m none "$1"; "$2" "$3" "$1"'
+    program = Path(__file__).with_name("half_full.py")
+    result = in_namespace("bash", "-c", script, "_", tmp_path, sys.executable, program)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def test_a_run_across_two_networks_survives_a_partition(tmp_path, model_folder):
     write_project(tmp_path, model_folder)
     result = in_namespace(sys.executable, Path(__file__).with_name("partition.py"), tmp_path)

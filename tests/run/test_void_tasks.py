@@ -9,6 +9,7 @@ from cluster import in_thread, metric, wait_until
 from gated import gated_env
 from instar import Policy, Prompt
 from instar_protocol import bus
+from instar_services.agent_pool import workers
 from instar_services.agent_pool.service import AgentPool
 from instar_services.config import AgentConfig
 from loops import SHORT
@@ -69,6 +70,27 @@ def test_a_task_that_is_delivered_again_to_its_holder_is_played_once(cluster, po
         threads.submit(lambda: (wait_until(lambda: env.started["slow"]), time.sleep(2), env.gate.set()))
         next(run.batches(iter([Prompt("b", "slow")]), **PAIRS))
     assert env.started["slow"] == 2
+
+
+def test_a_pool_with_no_worker_that_can_load_the_agent_has_a_problem(cluster, policy, monkeypatch):
+    monkeypatch.setattr(workers, "_LOAD_RETRY_SECONDS", 1)
+    cluster.start(env := gated_env(), timeout=1, workers=1)
+    pool, kit = cluster.actors["pool"], cluster.kit
+    with cluster.connect() as run, ThreadPoolExecutor() as threads:
+        run.publish(policy)
+        del cluster.kit  # as if the agent's file had been broken since the first worker loaded it
+
+        def mend():
+            try:
+                return wait_until(lambda: metric(pool, "problem") and pool.problem, 20)
+            finally:
+                cluster.kit = kit
+
+        problem = threads.submit(mend)
+        prompts = iter([Prompt("a", "slow"), Prompt("b", "quick")])  # the first times out, which retires the worker
+        next(run.batches(prompts, **PAIRS, ahead=0))
+    assert problem.result() == "no worker can load the agent"
+    assert env.closed["quick"] == 2 and not metric(pool, "problem")
 
 
 def test_a_pool_that_leaves_finishes_the_groups_for_which_the_trainer_waits(cluster, policy):

@@ -250,6 +250,8 @@ class Workers:
         if not self._first_ready.is_set() or self._failed_loads == _MAX_FAILED_LOADS:
             raise InstarError(worker.load_error)
         log.warning("%s\nIt will be tried again.", worker.load_error)
+        if not any(other.link for other in self._workers):
+            self._actor.problem = "no worker can load the agent"
         await asyncio.sleep(_LOAD_RETRY_SECONDS)
 
     def _extend_deadlines_in_outage(self, worker: _Worker) -> None:
@@ -333,6 +335,7 @@ class Workers:
         worker.link = link
         worker.pulse = Pulse()
         self._failed_loads = 0
+        self._actor.problem = ""
         self._first_ready.set()
         for job in list(worker.jobs.values()):
             self._assign(job, worker)

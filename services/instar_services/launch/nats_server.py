@@ -78,24 +78,32 @@ def start_server(binary: Path, folder: Path, run: str, children: Children, host:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     token = secrets.token_hex(_TOKEN_BYTES)
     settings = folder / "server.conf"
-    settings.write_text(_server_settings(host, _ANY_PORT, token))
-    command = [str(binary), "-c", str(settings), "--pid", str(folder / "pid")]
-    command += ["-js", "-sd", str(folder), "--ports_file_dir", str(folder)]
+    settings.write_text(_server_settings(host, _ANY_PORT, token, folder))
+    command = [str(binary), "-c", str(settings), "--pid", str(folder / "pid"), "--ports_file_dir", str(folder)]
     server = children.start("bus", command, {})
 
     deadline = time.monotonic() + _START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         if url := _announced_url(folder, server):
             port = int(url.rpartition(":")[2])
-            settings.write_text(_server_settings(host, port, token))  # a restart must listen where the clients look
+            # A restart must listen where the clients look.
+            settings.write_text(_server_settings(host, port, token, folder))
             return BusAddress(url, run, Credentials(token))
         time.sleep(_POLL_SECONDS)
     log_end = children.log("bus").read_text(errors="replace")[-_LOG_END_CHARACTERS:]
     raise InstarError(f"nats-server did not start:\n{log_end}")
 
 
-def _server_settings(host: str, port: int, token: str) -> str:
-    return f'listen: "{host}:{port}"\nauthorization {{ token: "{token}" }}\n'
+def _server_settings(host: str, port: int, token: str, folder: Path) -> str:
+    """JetStream is set up here and not by flags, which the server forgets when SIGHUP has it read this file again."""
+    store_dir = "".join(f"\\x{byte:02x}" for byte in os.fsencode(folder))  # so that any name is safe inside quotes
+    # By default the limit is 75% of what is free at each start, which can be less than the store already holds.
+    store_bytes = shutil.disk_usage(folder).total
+    return (
+        f'listen: "{host}:{port}"\n'
+        f'authorization {{ token: "{token}" }}\n'
+        f'jetstream {{ store_dir: "{store_dir}", max_file_store: {store_bytes} }}\n'
+    )
 
 
 def _announced_url(folder: Path, server: Process) -> str | None:

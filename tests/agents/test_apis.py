@@ -178,6 +178,19 @@ async def test_a_previous_response_id_stands_for_the_conversation_so_far():
     assert len(episode.segments) == 1
 
 
+@streamed_and_not
+@pytest.mark.parametrize("family", ["qwen3", "glm4moe", "deepseekv3_v2"])
+async def test_a_reply_does_not_repeat_its_prefill(family, stream):
+    async def script(ctx):
+        talk = Talk(ctx, "messages", stream)
+        talk.history.append({"role": "assistant", "content": "The sum is"})
+        assert (await talk.ask()).text == " 5"
+
+    chat = chat_format(family)
+    episode, engine = await episode_of(script, " 5" + chat.turn_ends[0], chat=chat)
+    assert_trains_once(episode, engine.served)
+
+
 async def test_an_assistants_last_message_is_continued_on_anthropics_api():
     def script(ctx):
         def ask(*rest, max_tokens=50):
@@ -262,6 +275,30 @@ async def test_a_call_that_is_broken_or_breaks_a_strict_schema_stays_text(stream
     episode, engine = await episode_of(script, text + END, END)
     assert_trains_once(episode, engine.served)
     assert len(episode.segments) == 1
+
+
+@streamed_and_not
+@pytest.mark.parametrize(
+    ("family", "before", "call", "end"),
+    [
+        ("qwen3", "<think>hm</think>", CALL, END),
+        ("gemma4", "<|channel>thought\nhm<channel|>", "<|tool_call>call:add{a:1}<tool_call|>", "<|tool_response>"),
+        ("lfm2_2_5", "<think>hm</think>", "<|tool_call_start|>[add(a=1)]<|tool_call_end|>", END),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>hm<|end|><|start|>assistant ",
+            'to=functions.add<|channel|>commentary json<|message|>{"a": 1}',
+            "<|call|>",
+        ),
+    ],
+)
+async def test_without_tools_a_call_stays_in_the_content_with_its_tags(stream, family, before, call, end):
+    async def script(ctx):
+        said = await Talk(ctx, "completions", stream).ask()
+        assert (said.reasoning, said.text, said.calls) == ("hm", call, [])
+
+    episode, engine = await episode_of(script, before + call + end, chat=chat_format(family))
+    assert_trains_once(episode, engine.served)
 
 
 @every_api

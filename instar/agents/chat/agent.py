@@ -22,6 +22,7 @@ from instar.data.user_files import users_traceback
 from instar.sampling_params import SamplingParams
 from instar.tokens.images import data_url, images_in, map_images, open_image
 from instar.tokens.messages import Messages, Tools, as_messages
+from instar.tokens.raw_prompts import warn_if_rendered
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import StopReason
 
@@ -200,6 +201,7 @@ def chat_context(session: Session, server: ChatServer) -> ChatContext:
     session_url = f"{server.url}/{session.token}"
     prompt = copy.deepcopy(rollout.task.prompt)  # the group's other episodes must not see this one's changes
     messages = as_messages(copy.deepcopy(prompt.content))  # nor must ctx.prompt see changes to ctx.messages
+    warn_if_rendered(rollout.chat, prompt.content)
     return ChatContext(
         messages=map_images(messages, _openai_image_part),
         tools=prompt.tools,

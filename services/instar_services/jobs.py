@@ -44,8 +44,8 @@ def evaluate(config_path: Path, overrides: Sequence[str], model: str, samples: i
     kept = _folder_to_keep(overrides)
     folder = kept or scratch / "run"
     config = load_config(config_path, [*overrides, *_own_settings(folder)], trains=False)
-    if not config.data.eval:
-        raise InstarError("instar eval needs prompts in data.eval")
+    if not config.evaluates:
+        raise InstarError("instar eval needs prompts in data.eval, or agent.env and eval.seeds")
     model_name = model or config.model.name
     if model:
         config.model.name = _loadable_model(model, config, scratch / "model")

@@ -10,6 +10,7 @@ from instar.agents.rewards.functions import load_reward_function
 from instar.agents.rewards.scoring import Rewards
 from instar.agents.runner import Runner, load_runner
 from instar.agents.telemetry import turn_telemetry_off
+from instar.integrations.loading import load_environment
 from instar.records.terminal import escape_output
 from instar.tokens.chat import ChatFormat
 from instar_protocol.errors import InstarError
@@ -113,7 +114,17 @@ def _load_runners(config: Config) -> dict[str, Runner]:
 
 def _stock_runner(config: Config) -> Runner:
     """Returns the runner for a config with no `agent.path`."""
+    if config.agent.env:
+        return _library_runner(config.agent.env, config)
     return StepEnvRunner(_OneReply)
+
+
+def _library_runner(env: str, config: Config) -> Runner:
+    if not env.startswith("textarena:"):
+        return load_environment(env, config.agent.env_args)
+    return load_environment(
+        env, config.agent.env_args, opponent=config.agent.opponent, eval_opponent=config.eval.opponent
+    )
 
 
 def _load_rewards(config: Config) -> Rewards:

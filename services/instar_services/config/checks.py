@@ -16,9 +16,11 @@ _FIXED_ON_RESUME = (
     "lora.alpha",
     "lora.targets",
     "data.shuffle",
+    "data.seeds",
     "model.chat_template",
     "data.raw_prompts",
 )
+_ENV_LIBRARIES = ("reasoning-gym", "textarena", "gymnasium", "openenv", "verifiers")  # of instar.integrations
 # vLLM's arguments that Instar sets itself, or that would break an invariant, each with the reason or the remedy.
 _REFUSED_VLLM_ARGUMENTS = {
     "model": "set model.name",
@@ -50,7 +52,7 @@ def missing_keys(config: Config, trains: bool) -> list[str]:
     missing = []
     if needs_agent and not config.gives_rewards:
         missing.append("agent.path (or agent.rewards, or agent.env)")
-    if needs_prompts and config.data.train is None:
+    if needs_prompts and config.data.train is None and not config.agent.env:
         missing.append("data.train")
     return missing
 
@@ -61,6 +63,7 @@ def check_together(config: Config) -> None:
     config.rollout.sampling().checked()
     _check_function_names(config)
     _check_task(config)
+    _check_env(config)
     _check_bands(config)
     _check_estimator(config)
     _check_training(config)
@@ -71,8 +74,8 @@ def check_together(config: Config) -> None:
     if config.frozen.model:
         _check_parallel_sizes(config.for_frozen().engine, config.train)
     _check_vllm_arguments(config)
-    if config.eval.every and not config.data.eval:
-        raise InstarError("eval.every needs data.eval")
+    if config.eval.every and not config.evaluates:
+        raise InstarError("eval.every needs data.eval, or agent.env and eval.seeds")
     if config.bus.url and "@" in config.bus.url:
         raise InstarError("bus.url is saved with the run, so it must hold no secret: set INSTAR_BUS_TOKEN")
 
@@ -120,6 +123,26 @@ def _check_task(config: Config) -> None:
         raise InstarError("agent.overlong_buffer must not pass rollout.max_new_tokens")
     if config.data.rest_after and config.rollout.samples_per_prompt < 2:
         raise InstarError("data.rest_after compares the samples of a prompt, so it needs two or more")
+
+
+def _check_env(config: Config) -> None:
+    env = config.agent.env
+    data = config.data
+    library, _, env_id = (env or "").partition(":")
+    if library != "textarena":
+        _require_defaults(config, ["agent.opponent", "eval.opponent"], without="a TextArena game in agent.env")
+    if not env or data.train:
+        _require_defaults(config, ["data.seeds"], without="agent.env, or with data.train")
+    if not env or data.eval:
+        _require_defaults(config, ["eval.seeds"], without="agent.env, or with data.eval")
+    if not env:
+        return
+    if library not in _ENV_LIBRARIES or not env_id:
+        raise InstarError(f"agent.env cannot be {env!r}: expected LIBRARY:ID, with one of {', '.join(_ENV_LIBRARIES)}")
+    if "frozen" in (config.agent.opponent, config.eval.opponent) and not config.frozen.model:
+        raise InstarError('the opponent "frozen" needs frozen.model')
+    if not data.train and not data.seeds:
+        _require_defaults(config, ["data.epochs", "data.rest_after"], without="data.seeds, as no task comes twice")
 
 
 def _check_bands(config: Config) -> None:

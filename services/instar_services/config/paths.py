@@ -14,7 +14,8 @@ from instar_services.config.schema import Config
 
 _FILE_KEYS = ("agent.path", "bus.server", "model.response_template", "train.loop")
 _MODEL_KEYS = ("model.name", "frozen.model", "model.chat_template")  # local if they exist, or else hub ids
-_INPUT_KEYS = (*_FILE_KEYS, *SOURCE_KEYS, *_MODEL_KEYS, *FUNCTION_KEYS)  # all that may name something to read
+_NAME_OR_FUNCTION_KEYS = (*FUNCTION_KEYS, "agent.opponent", "eval.opponent")
+_INPUT_KEYS = (*_FILE_KEYS, *SOURCE_KEYS, *_MODEL_KEYS, *_NAME_OR_FUNCTION_KEYS)  # all that may name something to read
 _SOURCE_PATHS = ("path", "agent")  # the fields of a `SourceConfig`
 _DATA_SET = re.compile(r"hf:(?P<path>[^?]*)(?P<query>.*)")
 _FUNCTION = re.compile(r"(?P<path>.*\.py)(?P<name>:\w*)")
@@ -97,7 +98,7 @@ def _resolve_function(key: str, entry: Any, base: Path) -> Any:
 def _resolve_path(key: str, value: Any, base: Path) -> Any:
     if not isinstance(value, str) or not value:
         return value
-    if key in FUNCTION_KEYS and ":" not in value:  # a built-in function
+    if key in _NAME_OR_FUNCTION_KEYS and ":" not in value:  # a built-in function
         return value
     if _CONTROL_CHARACTER.search(value):
         raise InstarError(f"{key} is {value!r}: in double quotes, a backslash starts an escape. Write a path with /")

@@ -16,6 +16,8 @@ AboveZero = Annotated[float, Meta(gt=0)]
 NotNegative = Annotated[float, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Text = Annotated[str, Meta(min_length=1)]
+Opponent = Annotated[str, Meta(pattern=r"^(self|random|frozen|.+\.py:\w+)$")]
+SeedCount = Annotated[int, Meta(ge=0, le=1_000_000)]
 
 OVERLONG = "overlong"  # the length penalty's name among a reward's parts
 _LEAST_RUN_TIMEOUT = 1800  # seconds that a trainer waits for the other services
@@ -84,6 +86,7 @@ class AgentConfig(Struct):
     tools: list[Text | McpServerConfig] = []  # functions as "file.py:name", and MCP servers, for a tool loop
     env: Text | None = None  # a library's environment, as "LIBRARY:ID"
     env_args: dict[str, Any] = {}  # arguments for that environment
+    opponent: Opponent = "self"  # in a TextArena game: "self", "random", "frozen" or "file.py:function"
     overlong_buffer: Count = 0  # a length penalty grows over so many tokens before `rollout.max_new_tokens`
     overlong_penalty: NotNegative = 1.0  # what that penalty reaches at the limit
     timeout: AboveZero = 600.0  # seconds for an episode, with its waits in an engine's queue
@@ -120,6 +123,7 @@ class DataConfig(Struct):
 
     train: Text | list[SourceConfig] | None = None  # a path as in `SourceConfig`, or several sources to mix
     eval: str | list[SourceConfig] | None = None  # held-out prompts, scored before the first step and after the last
+    seeds: SeedCount = 0  # with `agent.env` and no `train`, so many tasks are repeated; 0 makes each task a new one
     prompt_key: str = "prompt"  # the prompt's column, or a path into a nested column
     label_key: str = "label"  # the label's column, or a path such as "reward_model.ground_truth"
     raw_prompts: bool = False  # an Env gives string prompts to the model as they are, with no chat template
@@ -344,6 +348,8 @@ class EvalConfig(Struct):
     every: Count = 0  # also evaluate after each so many steps
     samples_per_prompt: Positive = 1  # episodes for each prompt, and the largest k of pass@k
     temperature: NotNegative | None = None  # by default `rollout.temperature`; 0 takes the likeliest token
+    seeds: SeedCount = 64  # with `agent.env` and no `data.eval`, so many held-out tasks are scored; 0 is none
+    opponent: Opponent | None = None  # by default a fixed `agent.opponent`, or else "random" if the game lists moves
 
 
 class LogConfig(Struct):
@@ -382,7 +388,12 @@ class Config(Struct, kw_only=True):
     @property
     def needs_engines(self) -> bool:
         """Whether anything is sampled. A run with only [sft] needs no service but the trainer."""
-        return bool(self.train.steps or self.train.loop or self.data.eval)
+        return bool(self.train.steps or self.train.loop or self.evaluates)
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether there are held-out prompts: those in `data.eval`, or an environment's own tasks."""
+        return bool(self.data.eval or (self.agent.env and self.eval.seeds))
 
     @property
     def gives_rewards(self) -> bool:

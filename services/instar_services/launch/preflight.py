@@ -30,7 +30,7 @@ def check_files(config: Config) -> bool:
     has_images = False
     for source in config.data.all_sources():
         if not source.is_function:  # users' code runs only in the services
-            has_images |= _starts_with_images(source)
+            has_images |= _starts_with_images(source, config)
     return has_images
 
 
@@ -86,6 +86,7 @@ def _file_of(function: str) -> str:
     return function.rpartition(":")[0]
 
 
-def _starts_with_images(source: SourceConfig) -> bool:
-    first_prompts = itertools.islice(read_source(source), _ROWS_SEARCHED_FOR_IMAGES)
+def _starts_with_images(source: SourceConfig, config: Config) -> bool:
+    prompts = read_source(source, env=config.agent.env)
+    first_prompts = itertools.islice(prompts, _ROWS_SEARCHED_FOR_IMAGES)
     return any(isinstance(prompt.content, list) and images_in(prompt.content) for prompt in first_prompts)

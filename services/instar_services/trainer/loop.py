@@ -87,8 +87,8 @@ def warm_start(run: instar.Run, policy: instar.Policy, config: Config) -> None:
 
 
 def evaluate(run: instar.Run, config: Config) -> None:
-    """Scores the published weights on `data.eval`, if the config has that."""
-    if config.data.eval:
+    """Scores the published weights on the held-out prompts, if the config has any."""
+    if config.evaluates:
         run.evaluate(
             evaluation_prompts(config),
             samples=config.eval.samples_per_prompt,

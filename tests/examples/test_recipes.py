@@ -28,12 +28,13 @@ def examples(tmp_path_factory):
     shutil.copytree(Path(__file__).parents[2] / "examples", root, ignore=shutil.ignore_patterns("data"))
     rows = [GSM8K, DAPO, DAPO, *(GSM8K | {"question": f"Number {n}?"} for n in range(6))]
     (root / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    for recipe, arguments in {"maths": [root / "rows.jsonl"], "tools": [], "code": [], "geometry": []}.items():
+    for recipe in ("maths", "tools", "code", "geometry", "nim"):
+        arguments = [root / "rows.jsonl"] if recipe == "maths" else []
         subprocess.run([sys.executable, root / recipe / "prepare.py", *arguments], check=True, timeout=100)
     return root
 
 
-@pytest.mark.parametrize("recipe", ["maths", "tools", "code", "geometry", "distill"])
+@pytest.mark.parametrize("recipe", ["maths", "tools", "code", "geometry", "distill", "nim", "sums"])
 def test_a_recipe_trains_a_tiny_model(cluster, examples, model_folder, tmp_path, recipe):
     model = model_folder
     if recipe == "geometry":
@@ -43,9 +44,12 @@ def test_a_recipe_trains_a_tiny_model(cluster, examples, model_folder, tmp_path,
     overrides += " rollout.max_new_tokens=6 rollout.samples_per_prompt=2 sft.batch_size=32"
     overrides += f" frozen.model={model}" * (recipe == "distill")
     config = load_config(examples / recipe / "cpu.toml", overrides.split())
-    few = Path(config.data.eval).with_name("few.jsonl")
-    few.write_text("".join(Path(config.data.eval).read_text().splitlines(True)[:2]))
-    config.data.eval = str(few)
+    if config.data.eval:
+        few = Path(config.data.eval).with_name("few.jsonl")
+        few.write_text("".join(Path(config.data.eval).read_text().splitlines(True)[:2]))
+        config.data.eval = str(few)
+    else:
+        config.eval.seeds = 2
     lines = cluster.train(config)
     assert [line["failed_episodes"] for line in lines if "reward" in line] == [0, 0]
     assert lines[-1]["eval_episodes"] == 2 and (cluster.folder / "final" / "config.json").exists()

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import msgspec
+
 from instar.agents import Env, Result, StepEnvRunner
 from instar.agents.rewards.functions import load_reward_function
 from instar.agents.rewards.scoring import Rewards
 from instar.agents.runner import Runner, load_runner
 from instar.agents.telemetry import turn_telemetry_off
+from instar.agents.tools.loading import load_tool_runner
 from instar.integrations.loading import load_environment
 from instar.records.terminal import escape_output
 from instar.tokens.chat import ChatFormat
@@ -116,6 +119,8 @@ def _stock_runner(config: Config) -> Runner:
     """Returns the runner for a config with no `agent.path`."""
     if config.agent.env:
         return _library_runner(config.agent.env, config)
+    if config.agent.tools:
+        return load_tool_runner(msgspec.to_builtins(config.agent.tools), ChatFormat.load(**config.model.chat_settings))
     return StepEnvRunner(_OneReply)
 
 

@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 STACK := .venv-stack
 AUTOMODEL := nemo-automodel==0.7.0
 # Each process that these start imports torch anew, which takes most of their time.
-PROCESS_TESTS := tests/services/cli tests/services/launch/test_sizes.py tests/policy/test_ranks.py \
+PROCESS_TESTS := tests/integrations/test_verifiers.py tests/services/cli \
+	tests/services/launch/test_sizes.py tests/policy/test_ranks.py \
 	tests/weights/test_push_group.py
 
 .PHONY: setup setup-gpu demo test test-processes test-faults test-deploy test-stack test-gpu lint lint-stack bench constraints
@@ -17,6 +18,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Instar needs Python 3.11 or later: set PYTHON=')"
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps openenv verifiers
 	touch $@
 
 setup-gpu: setup

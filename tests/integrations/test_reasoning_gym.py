@@ -2,6 +2,7 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 import reasoning_gym
 
@@ -24,12 +25,13 @@ async def test_the_library_asks_and_scores(tmp_path, seed):
     ]
 
 
-@pytest.mark.parametrize("name", ["list_functions", "pool_matrix"])  # they use Python's and NumPy's global generator
-async def test_a_group_gets_one_question(tmp_path, name):
-    runner = runner_of(tmp_path, f"reasoning-gym:{name}")
+async def test_a_group_gets_one_question_and_leaves_the_global_generator_alone(tmp_path):
+    runner = runner_of(tmp_path, "reasoning-gym:pool_matrix")  # it seeds NumPy's
+    before = np.random.get_state()[1].tolist()
     played = await asyncio.gather(*(play(runner, "1", seed) for seed in [1, 2] * 6))
     assert len({each.prompts[0] for each in played[::2]}) == len({each.prompts[0] for each in played[1::2]}) == 1
     assert played[0].prompts != played[1].prompts
+    assert np.random.get_state()[1].tolist() == before
 
 
 async def test_a_rows_arguments_go_over_the_configs(tmp_path):

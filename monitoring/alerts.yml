@@ -15,6 +15,11 @@ groups:
         for: 15m
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.run }} has no engine, so its requests wait." }
+      - alert: InstarProblem
+        expr: instar_problem > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} of {{ $labels.run }} cannot do its job. Read its log." }
       - alert: InstarRestarts
         expr: changes(process_start_time_seconds{run!="", role!=""}[30m]) > 2
         labels: { severity: warning }

@@ -52,3 +52,13 @@ tests:
         exp_alerts:
           - exp_labels: { run: bad, role: agent-pool, instance: pool, severity: warning }
             exp_annotations: { summary: pool of bad does not answer. Read its log. }
+  - interval: 1m
+    input_series:
+      - { series: 'instar_problem{run="bad", instance="pool"}', values: 0 1 1 }
+      - { series: 'instar_problem{run="good", instance="pool"}', values: 0 0 1 }
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: InstarProblem
+        exp_alerts:
+          - exp_labels: { run: bad, instance: pool, severity: critical }
+            exp_annotations: { summary: pool of bad cannot do its job. Read its log. }

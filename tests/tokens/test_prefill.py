@@ -2,8 +2,9 @@
 
 import pytest
 
-from chats import ADD, CALL, END, FAMILIES, chat_format, user
+from chats import ADD, CALL, END, FAMILIES, Talk, assert_trains_once, chat_format, episode_of, user
 from instar.agents import Env, Result
+from instar.tokens.chat import ChatFormat
 from instar_protocol.messages import Prompt
 from scripted_env import TOKENIZER, run
 
@@ -92,3 +93,34 @@ async def test_a_special_token_that_a_prefill_spells_stays_text():
 
     episode = await run(Once, "a", prompt=Prompt([user("hi"), assistant(END)]))
     assert episode.segments[0].token_ids.tolist().count(TOKENIZER.eos_token_id) == 1
+
+
+@pytest.mark.parametrize("api", ["completions", "responses", "messages"])
+async def test_a_chat_agent_that_sends_the_prompts_messages_gets_them_continued(api):
+    async def script(ctx):
+        talk = Talk(ctx, api)
+        talk.history = ctx.messages
+        assert (await talk.ask()).text == " 5"
+        talk.history.append(user("more"))
+        await talk.ask()
+
+    prompt = Prompt([user("hi"), assistant("The sum is")])
+    episode, engine = await episode_of(script, f" 5{END}", f"b{END}", chat=ChatFormat(TOKENIZER), prompt=prompt)
+    assert_trains_once(episode, engine.served)
+    assert [TOKENIZER.decode(each.token_ids) for each in episode.segments] == [
+        f"{OPENING}The sum is 5{END}{NEXT_TURN}b{END}"
+    ]
+
+
+async def test_a_chat_agent_continues_the_prompts_reasoning():
+    async def script(ctx):
+        talk = Talk(ctx, "completions", tools=True)
+        talk.history = ctx.messages
+        said = await talk.ask()
+        talk.answer(said.calls, "2")
+        await talk.ask()
+
+    prompt = Prompt([user("hi"), assistant("<think>\nFirst,")])
+    episode, engine = await episode_of(script, f" add.\n</think>\n\n{CALL}{END}", f"b{END}", prompt=prompt)
+    assert_trains_once(episode, engine.served)
+    assert len(episode.segments) == 1 and f"<think>\nFirst, add.\n</think>\n\n{CALL}{END}" in engine.prompt()

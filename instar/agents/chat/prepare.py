@@ -1,5 +1,6 @@
 """Turns a call into what an engine needs: its messages are rendered, and found in the episode's token tree."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,8 @@ from instar.agents.runner import Rollout
 from instar.tokens.chat import ChatFormat, Gallery
 from instar.tokens.history import History
 from instar.tokens.images import map_images
-from instar.tokens.messages import Message, Messages, image_part
+from instar.tokens.messages import Message, Messages, as_messages, image_part
+from instar.tokens.prefill import prefill_of, render_opening, with_prefill
 from instar.tokens.replies import Parser, parses_calls
 from instar.tokens.template import THINKING_SWITCHES
 from instar.tokens.token_tree import Context
@@ -51,16 +53,20 @@ def prepare_call(call: Call, rollout: Rollout, history: History) -> PreparedCall
         raise ApiError(f"tools: {problem}", "tools")
     sampling = call.sampling.over(rollout.sampling).checked()
 
-    messages = _escaped_messages(call, rollout)
-    prefill = ""
-    if call.prefill and call.ends_with("assistant"):
-        prefill = _prefill_text(messages.pop())
+    # A prompt's own prefill is continued on every API, although only Anthropic's has a way to ask for that.
+    prompts_prefill = prefill_of(chat.escape(as_messages(rollout.task.prompt.content)[-1]))
+    messages = _join_to_prefill(_escaped_messages(call, rollout), prompts_prefill)
 
     gallery: Gallery = {}
     tools = call.tools or None
-    prompt = chat.render(messages, tools, gallery, **_template_args(chat, call))
-    if prefill and not _reply_starts_with_text(chat, prompt):
-        raise ApiError("messages: this model does not start a reply with text, so none can be given", "messages")
+    arguments = _template_args(chat, call)
+    if prompts_prefill and prefill_of(messages[-1]) == prompts_prefill:
+        _, prompt, prefill = render_opening(chat, messages, tools, gallery, **arguments)
+    else:
+        prefill = _prefill_text(messages.pop()) if call.prefill and call.ends_with("assistant") else ""
+        prompt = chat.render(messages, tools, gallery, **arguments)
+        if prefill and not _reply_starts_with_text(chat, prompt):
+            raise ApiError("messages: this model does not start a reply with text, so none can be given", "messages")
     prompt += prefill
 
     parser = Parser(chat, prompt, tools, _StrictSchemas(call.strict_schemas), prefill)
@@ -79,6 +85,15 @@ def _escaped_messages(call: Call, rollout: Rollout) -> Messages:
         # A raw reply holds the special tokens that the model sampled, and they must come back as such.
         is_raw_reply = rollout.raw_replies and message["role"] == "assistant"
         messages.append(message if is_raw_reply else rollout.chat.escape(message))
+    return messages
+
+
+def _join_to_prefill(messages: Messages, prefill: str | None) -> Messages:
+    """Makes one message of the prompt's prefill and the reply that the agent has appended after it."""
+    if prefill:
+        for index, (message, reply) in enumerate(itertools.pairwise(messages)):
+            if prefill_of(message) == prefill and reply["role"] == "assistant":
+                return [*messages[:index], with_prefill(reply, prefill), *messages[index + 2 :]]
     return messages
 
 

@@ -5,6 +5,7 @@ In this file, `name` is a hub id or a folder, of a whole model or of a peft adap
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -200,10 +201,13 @@ def layers_of(model: Any) -> list[torch.nn.Module]:
 def layer_kinds(model: Any) -> list[str]:
     """Returns Transformers' name for the kind of each layer of the language model, such as "full_attention"."""
     config = model.config.get_text_config()
-    if getattr(config, "layer_types", None):
-        return config.layer_types
     only_kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
-    return [only_kind] * config.num_hidden_layers
+    kinds = getattr(config, "layer_types", None) or [only_kind] * config.num_hidden_layers
+    # A config may have a window that its family ignores, as a Llama's has if it was converted from a Mistral.
+    classes = {base for module in model.modules() for base in type(module).__mro__}
+    if not any(hasattr(inspect.getmodule(each), "create_sliding_window_causal_mask") for each in classes):
+        return ["full_attention" if kind == "sliding_attention" else kind for kind in kinds]
+    return kinds
 
 
 def attention_windows(model: Any) -> dict[str, int | None] | None:

@@ -16,6 +16,7 @@ from nemo_automodel.components.training.utils import get_expert_tp_replication_f
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from instar.models.adapters import adapter_base
+from instar.models.attention import attention_cap
 from instar.models.experts import Routing
 from instar.models.loading import blank_model, layers_of, load_config, sees_images
 from instar.policy.backbone import Backbone, checkpoint_activations, merge_on_rank_0
@@ -190,6 +191,8 @@ def check_parallel_sizes(model: Any, tensor: int, expert: int, context: int) -> 
     abilities: Any = query_capabilities(model.config) if is_native else ModelSupports(model, None)
     sizes = {"tensor": tensor, "expert": expert, "context": context}
     is_supported = {"tensor": abilities.supports_tp, "expert": abilities.supports_ep, "context": abilities.supports_cp}
+    if attention_cap(model.config):  # ring attention would leave the cap out
+        is_supported["context"] = False
     for kind, size in sizes.items():
         if size > 1 and not is_supported[kind]:
             raise InstarError(

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from instar.batch import Batch
+from instar.models.attention import attention_cap
 from instar.models.experts import Routing, expert_blocks, router_of
 from instar.models.image_positions import GRID_MODELS, tree_grid_positions
 from instar.models.loading import check_length, choose_device, choose_dtype, load_processor, sees_images, shares_images
@@ -86,6 +87,9 @@ class Policy:
         if self.trains_on_trees and not backbone.native:
             tree_masks.use_tree_attention(self.model)
             self._sparse = tree_masks.fits_sparse_kernel(self.model) and self.device.type == "cuda"
+        elif attention_cap(self.model.config) and self.model.config._attn_implementation == "sdpa":
+            name = type(self.model).__name__
+            raise InstarError(f"{name} caps its attention scores, which needs prefix trees: set context_parallel to 1")
 
         self._head = OutputHead(self.model, self.dtype)
         check_output_head(self._head, backbone)

@@ -27,7 +27,7 @@ def supervised_batches(
         max_length: a conversation with more tokens than this is an error.
     """
     chat = policy.chat
-    _check_conversations(chat, chats, max_length)
+    _check_conversations(policy, chats, max_length)
     step = 0
     for epoch in range(epochs):
         order = list(range(len(chats)))
@@ -38,11 +38,12 @@ def supervised_batches(
             yield Batch(step=step, version=0, groups=groups, max_lag=0)
 
 
-def _check_conversations(chat: ChatFormat, conversations: Sequence[Prompt], max_length: int) -> None:
+def _check_conversations(policy: Policy, conversations: Sequence[Prompt], max_length: int) -> None:
     """Tokenizes all conversations before the first step, so that a bad one cannot end a run halfway."""
     for number, conversation in enumerate(conversations, 1):
         try:
-            _to_group(chat, conversation, max_length)
+            (episode,) = _to_group(policy.chat, conversation, max_length).episodes
+            policy.check_length(max(len(segment.token_ids) for segment in episode.segments))
         except InstarError as error:
             raise InstarError(f"conversation {number}: {error}") from None
 

@@ -18,12 +18,13 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from instar.models.attention import attention_cap, capped_attention
 from instar.models.loading import sees_images
 
 BACKEND = "instar_tree"
 MIN_SPARSE_NODES = 1024  # a smaller tree is not worth a kernel's compilation
 _BLOCK = 128  # nodes along each side of a block of FlexAttention's mask
-_CPU_BLOCK = 256  # nodes that gather their ancestors together on a CPU
+_CPU_BLOCK = 256  # nodes that gather their ancestors together, without FlexAttention
 _MIN_SPARSE_HEAD_SIZE = 16  # FlexAttention's kernel takes no smaller heads
 _NO_WINDOW = 2**30  # beyond any position
 
@@ -87,10 +88,10 @@ def use_tree_attention(model: Any) -> None:
 
 
 def fits_sparse_kernel(model: Any) -> bool:
-    """Returns whether FlexAttention's kernel can take the model's heads."""
+    """Returns whether FlexAttention's kernel can take the model's heads. Instar gives it no capped scores."""
     config = model.config.get_text_config()
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return head_size >= _MIN_SPARSE_HEAD_SIZE
+    return head_size >= _MIN_SPARSE_HEAD_SIZE and not attention_cap(config)
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **settings: Any) -> Any:
@@ -100,13 +101,23 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, 
     [rows, nodes, heads, head size], and None in place of the attention weights.
     """
     scale = settings.get("scaling")
-    if isinstance(attention_mask, BlockMask):
+    if cap := settings.get("softcap"):
+        output = _attend_block_by_block(query, key, value, _additive(attention_mask, query), scale, cap)
+    elif isinstance(attention_mask, BlockMask):
         output = _attend_sparsely(query, key, value, attention_mask, scale)
     elif query.is_cpu and _is_large_dense_mask(attention_mask):
-        output = _attend_block_by_block(query, key, value, attention_mask, scale)
+        output = _attend_block_by_block(query, key, value, attention_mask, scale, cap=None)
     else:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **settings)
     return output.transpose(1, 2).contiguous(), None
+
+
+def _additive(mask: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor:
+    """Returns any of SDPA's masks as an additive one. It takes None for a causal mask, and booleans too."""
+    if mask is None:
+        length = query.shape[2]
+        mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=query.device).tril()
+    return mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
 
 
 def _is_large_dense_mask(mask: torch.Tensor | None) -> bool:
@@ -126,23 +137,31 @@ def _flex_kernel(device_type: str) -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=True) if device_type == "cuda" else flex_attention
 
 
-def _attend_block_by_block(query: Any, key: Any, value: Any, mask: torch.Tensor, scale: float | None) -> torch.Tensor:
-    """Stands in for FlexAttention, which has no backward pass on CPUs."""
+def _attend_block_by_block(
+    query: Any, key: Any, value: Any, mask: torch.Tensor, scale: float | None, cap: float | None
+) -> torch.Tensor:
+    """Stands in for FlexAttention, which has no backward pass on CPUs. Capped scores take this way on any device."""
     outputs = []
     for block_query, block_mask_rows in zip(query.split(_CPU_BLOCK, 2), mask.split(_CPU_BLOCK, 2), strict=True):
         # Recomputed in the backward pass, or each block of each layer would keep its copy of keys, values and mask.
-        output = checkpoint(_attend_to_visible, block_query, block_mask_rows, key, value, scale, use_reentrant=False)
+        output = checkpoint(
+            _attend_to_visible, block_query, block_mask_rows, key, value, scale, cap, use_reentrant=False
+        )
         outputs.append(output)
     return torch.cat(outputs, 2)
 
 
-def _attend_to_visible(query: Any, mask: Any, key: Any, value: Any, scale: float | None) -> torch.Tensor:
+def _attend_to_visible(
+    query: Any, mask: Any, key: Any, value: Any, scale: float | None, cap: float | None
+) -> torch.Tensor:
     """Attends from a block of queries to only those keys that at least one of the queries sees."""
     is_visible = mask.flatten(0, 2).amax(0) > -torch.inf  # [nodes]
     visible = is_visible.nonzero()[:, 0]
     key = key.index_select(2, visible)
     value = value.index_select(2, visible)
     mask = mask.index_select(3, visible)
+    if cap:
+        return capped_attention(query, key, value, mask, scale, cap)
     return sdpa(query, key, value, mask, scale=scale, enable_gqa=True)
 
 

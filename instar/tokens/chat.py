@@ -118,7 +118,7 @@ class ChatFormat:
     ) -> "ChatFormat":
         """Loads the format of the model `name`. The settings are those of the config's [model] and [data]."""
         # This import is slow, and every agent file imports this module.
-        from instar.models.loading import load_config, load_generation_config, load_processor
+        from instar.models.loading import load_config, load_generation_config, load_processor, longest_sequence
 
         processor = load_processor(name, processor_args)
         config = load_config(name).get_text_config()
@@ -129,9 +129,8 @@ class ChatFormat:
             stop_token_ids = use_chat_template(processor, chat_template, stop_token_ids)
         if response_template:
             _set_response_template(_tokenizer_of(processor), response_template)
-        return cls(
-            processor, stop_token_ids, getattr(config, "max_position_embeddings", None), template_args, raw_prompts
-        )
+        context_limit = longest_sequence(config) or getattr(config, "max_position_embeddings", None)
+        return cls(processor, stop_token_ids, context_limit, template_args, raw_prompts)
 
     @property
     def has_template(self) -> bool:

@@ -8,6 +8,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from instar.models.attention import capped_attention
+
 BACKEND = "instar_prefix_cache"
 
 # One more attention call costs about as much as this many query-key pairs.
@@ -15,7 +17,7 @@ _CALL_COST = {"cpu": 4_000, "cuda": 4_000_000}
 
 
 class LayerCache(NamedTuple):
-    """One layer's part of the key-value cache."""
+    """One attention call's part of the key-value cache. Most models make one call in each layer."""
 
     keys: torch.Tensor  # [capacity, kv_heads, head_size]
     values: torch.Tensor  # [capacity, kv_heads, value_size]
@@ -54,11 +56,12 @@ class Block:
 class Step:
     """What the attention layers need in one forward pass."""
 
-    storage: dict[int, LayerCache]  # by layer; each layer allocates its entry in the first pass
+    storage: dict[int, LayerCache]  # by call; each call allocates its entry in the first pass
     capacity: int  # of the cache, in slots
     windows: list[int | None]  # by layer: how many positions a token sees, or None for all
     row_slots: torch.Tensor  # [rows]: where each row's key and value go
     blocks: list[Block]  # together they cover the rows, in order
+    calls: int = 0  # of the attention function, so far
 
 
 def plan_blocks(spans: list[Span], positions: np.ndarray, device: torch.device) -> list[Block]:
@@ -127,21 +130,23 @@ def _attend(
     *,
     cache_step: Step,
     scaling: float | None = None,
+    softcap: float | None = None,
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     """Stores the rows' keys and values in the cache, and lets each row attend to its path.
 
     Returns the output, [1, rows, heads, value_size], and None where Transformers expects attention weights.
     """
-    layer = module.layer_idx
+    call = cache_step.calls  # not the layer's index: a layer may attend twice, or run several times
+    cache_step.calls += 1
     _, heads, _, head_size = query.shape
     _, kv_heads, _, value_size = value.shape
-    if layer not in cache_step.storage:
-        cache_step.storage[layer] = LayerCache(
+    if call not in cache_step.storage:
+        cache_step.storage[call] = LayerCache(
             keys=key.new_empty(cache_step.capacity, kv_heads, head_size),
             values=value.new_empty(cache_step.capacity, kv_heads, value_size),
         )
-    cache = cache_step.storage[layer]
+    cache = cache_step.storage[call]
     cache.keys.index_copy_(0, cache_step.row_slots, key[0].transpose(0, 1))
     cache.values.index_copy_(0, cache_step.row_slots, value[0].transpose(0, 1))
 
@@ -149,13 +154,16 @@ def _attend(
     repeats = heads // kv_heads
     outputs = []
     for block in cache_step.blocks:
-        output = scaled_dot_product_attention(
+        inputs = (
             query[:, :, block.rows].reshape(1, kv_heads, -1, head_size),  # [1, kv_heads, repeats * rows, head_size]
             cache.keys.index_select(0, block.slots).transpose(0, 1)[None],  # [1, kv_heads, slots, head_size]
             cache.values.index_select(0, block.slots).transpose(0, 1)[None],  # [1, kv_heads, slots, value_size]
-            block.mask(cache_step.windows[layer], repeats, query.dtype),
-            scale=scaling,
+            block.mask(cache_step.windows[module.layer_idx], repeats, query.dtype),
         )
+        if softcap:
+            output = capped_attention(*inputs, scaling, softcap)
+        else:
+            output = scaled_dot_product_attention(*inputs, scale=scaling)
         outputs.append(output.reshape(1, heads, -1, value_size).transpose(1, 2))  # [1, rows, heads, value_size]
     return torch.cat(outputs, dim=1), None
 

@@ -25,6 +25,8 @@ def load_policy(config: Config, frozen: bool = False) -> instar.Policy:
         template_args=config.model.template_args,
         chat_template=config.model.chat_template,
     )
+    if train.steps and not train.loop:  # now, and not after a warm start and the first evaluation
+        policy.check_length(config.rollout.max_length)
     if train.freeze_router:
         policy.freeze_router()
     if train.freeze_vision:

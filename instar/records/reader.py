@@ -40,7 +40,8 @@ class Reader:
         self._join = Join()
         # Messages between the floor and the cursor's position are read again, only to refill the join.
         self._position = self._cursor.floor
-        self._next_step: int | None = None  # the number that the next step event should have, if that is known
+        # The number that the next step event should have, if that is known.
+        self._next_step = 1 if self._cursor.position == 0 else None
 
     def poll(self, follow: bool, wanted: Callable[[Record], bool]) -> Iterator[Record | None]:
         """Yields the wanted records, and None whenever a run that it follows has nothing new."""
@@ -114,7 +115,7 @@ class Reader:
             step = entry.message.step
             if self._next_step is not None and step > self._next_step:
                 lost = f"step {step - 1}" if step - 1 == self._next_step else f"steps {self._next_step} to {step - 1}"
-                log.warning("the record of %s is lost; any groups that are left of it count as untrained", lost)
+                log.warning("there is no record of %s; any groups that remain from there count as untrained", lost)
             self._next_step = step + 1
 
     def _save(self, floor: int, done: int) -> None:

@@ -82,7 +82,7 @@ class Checkpoints:
             later_messages = run_files.read_messages(self._folder, record_sizes.get(run_files.TRAJECTORIES, 0))
             self._rolled_back_groups = sum(isinstance(message, Group) for message in later_messages)
             log.warning(
-                f"going on from step {self._steps.finished} of {recorded_steps}; "
+                f"going on from step {self._steps.finished} of {max(recorded_steps, self._steps.finished)}; "
                 f"{self._rolled_back_groups} later groups are dropped"
             )
         kept_sizes = run_files.cut_back(self._folder, record_sizes)

@@ -78,7 +78,12 @@ def test_a_resume_cuts_back_to_whole_records_and_warns(tmp_path, caplog):
     assert (tmp_path / run_files.TRAJECTORIES).read_bytes() == framed(*steps(1), group("a2"), *steps(3))
     caplog.clear()
     assert tasks(tmp_path, trained=True) == ["a1", "b1", "a3", "b3"]
-    assert caplog.messages == ["the record of step 2 is lost; any groups that are left of it count as untrained"]
+    assert caplog.messages == ["there is no record of step 2; any groups that remain from there count as untrained"]
+
+
+def test_a_loss_of_the_first_steps_is_named_too(tmp_path, caplog):
+    assert tasks(write(tmp_path, framed(group("a1"), *steps(3))), trained=True) == ["a3", "b3"]
+    assert "there is no record of steps 1 to 2;" in caplog.text
 
 
 @pytest.mark.parametrize("name", [run_files.TRAJECTORIES, run_files.METRICS])

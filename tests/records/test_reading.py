@@ -235,6 +235,22 @@ def test_a_mix_gives_each_source_its_agent_and_resumes_exactly(cluster, configur
     assert [r.step_number for r in instar.subscribe(cluster.folder, purpose="eval")] == [5] * 20
 
 
+def test_a_resume_over_records_that_are_cut_short_warns_and_leaves_them_readable(cluster, configure, tmp_path, caplog):
+    cluster.train(configure("train.steps=2", "rollout.ahead=0"))
+    for name, lost in [(run_files.TRAJECTORIES, 1000), (run_files.METRICS, 10)]:
+        (cluster.folder / name).write_bytes((cluster.folder / name).read_bytes()[:-lost])
+    cluster.train(configure("train.steps=4", "rollout.ahead=0"))
+
+    export(cluster.folder, tmp_path / "rows.jsonl")
+    trained = pd.read_json(tmp_path / "rows.jsonl", lines=True).trained_step.dropna()
+    assert list(trained) == sorted([1, 3, 4] * 16)
+    assert [line["step"] for line in run_files.read_metrics(cluster.folder)] == [1, 3, 4]
+    replay(cluster.folder, tmp_path / "again", [])
+    warnings = ["trajectories.msgpack is cut short", "metrics.jsonl is cut short", "going on from step 2 of 2"]
+    warnings += ["there is no record of step 2;", "lacks records of step 2,"]
+    assert [warning for warning in warnings if warning not in caplog.text] == []
+
+
 def test_a_run_ends_with_its_epochs(cluster, configure):
     lines = cluster.train(configure("train.steps=99", "data.epochs=1", "rollout.groups_per_step=16"))
     assert [line["episodes"] for line in lines] == [64, 64, 32] and (cluster.folder / "final").exists()

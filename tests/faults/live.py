@@ -1,15 +1,18 @@
 """A live `instar run` on a tiny model, ways to harm it, and the audit of what it leaves."""
 
 import asyncio
-import collections
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 import urllib.request
+
+import msgspec
+import psutil
 
 from cluster import wait_until
 from instar import Mix, read_prompts
@@ -17,8 +20,10 @@ from instar.records import run_files
 from instar.records.export import export
 from instar.tokens.token_tree import check_token_identity
 from instar_protocol.access import Credentials
+from instar_protocol.codec import decode, encode
 from instar_protocol.messages import Group, StepEvent
 from instar_services.launch import status
+from own_server import change_token
 
 INSTAR = [sys.executable, "-m", "instar_services"]
 AGENT = """
@@ -35,17 +40,17 @@ class Game(Env):
 
 AgentRunner = StepEnvRunner(Game)
 """
-# Python imports this into each process of the run. It kills one at an exact moment, when a file asks for that.
+# Python imports this into each process of the run. It harms one at an exact moment, when a file asks for that.
 TRIPWIRES = """
-import os, signal, sys
+import os, signal, sys, time
 from pathlib import Path
 
-def trip(name):
+def trip(name, harm=lambda: os.kill(os.getpid(), signal.SIGKILL)):
     try:
         Path(__file__).with_name(name).unlink()
     except FileNotFoundError:
         return
-    os.kill(os.getpid(), signal.SIGKILL)
+    harm()
 
 if "serve" in sys.orig_argv and "engine" in sys.orig_argv:
     from instar.weights.table import WeightTable
@@ -55,10 +60,13 @@ if "serve" in sys.orig_argv and "trainer" in sys.orig_argv:
     import torch.distributed.checkpoint as dcp
     save = dcp.save
     dcp.save = lambda *args, **kwargs: (save(*args, **kwargs), trip("mid-save"))
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+    register_optimizer_step_post_hook(lambda *_: trip("hang", lambda: time.sleep(9999)))
 if "serve" in sys.orig_argv and {"engine", "trainer"} & set(sys.orig_argv):
     from instar.weights import shards
     shards.BUCKET_BYTES = 20_000  # so that a push has a middle
 """
+CUT_RECORDS = "cut-records.msgpack"  # in the project: what `LiveRun.harm` has cut off the trajectory file
 
 
 def write_project(folder, model, prompts=50_000):
@@ -76,6 +84,11 @@ def write_project(folder, model, prompts=50_000):
 def recorded_steps(folder):
     path = folder / "metrics.jsonl"
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def cut_records(project):
+    path = project / CUT_RECORDS
+    return [decode(record) for record in msgspec.msgpack.decode(path.read_bytes())] if path.exists() else []
 
 
 def beats(folder):
@@ -109,7 +122,7 @@ class LiveRun:
     def steps(self):
         return recorded_steps(self.folder)
 
-    def advance(self, count=2, timeout=150):
+    def advance(self, count=2, timeout=300):
         """Waits until the run has made so many steps that it never made before. Returns the seconds."""
         started, goal = time.monotonic(), len(self.steps()) + count
         while len(self.steps()) < goal:
@@ -127,13 +140,45 @@ class LiveRun:
 
     def harm(self, name, how="kill"):
         """Returns the seconds until the run has made more steps than were under way."""
-        if how.startswith("mid-"):
+        if how in ("mid-push", "mid-save", "hang"):
             (self.project / how).touch()
             wait_until(lambda: not (self.project / how).exists(), 120)
+        elif how == "-ERR":
+            change_token(self.folder / "bus", self.folder / "logs" / "bus.log")
+        elif how == "empty-store":
+            with self._killed_after(name):
+                shutil.rmtree(self.folder / "bus" / "jetstream")
+        elif how == "cut-records":
+            with self._killed_after(name):
+                self._cut_records()
+        elif how == "cut-checkpoint":
+            with self._killed_after(name):
+                os.truncate(next(run_files.checkpoints(self.folder)[-1].glob("*.distcp")), 1000)
         else:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid(name), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[how])
         return self.advance(3)
+
+    @contextlib.contextmanager
+    def _killed_after(self, name):
+        """Holds a process still while its files are damaged, and then kills it."""
+        wait_until(lambda: len(run_files.checkpoints(self.folder)) >= 2, 120)  # so that one can be spared
+        process = psutil.Process(self.pid(name))
+        process.suspend()
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+        process.kill()
+
+    def _cut_records(self):
+        """Cuts the trajectory file inside what the latest checkpoint covers, and keeps what is lost for the audit."""
+        progress = msgspec.msgpack.decode((run_files.checkpoints(self.folder)[-1] / "run.msgpack").read_bytes())
+        path, covered = self.folder / run_files.TRAJECTORIES, progress["sizes"][run_files.TRAJECTORIES]
+        os.truncate(path, covered)
+        before = list(run_files.read_messages(self.folder))
+        os.truncate(path, covered - 1000)
+        lost = before[len(list(run_files.read_messages(self.folder))) :]
+        records = [encode(message) for message in cut_records(self.project) + lost]
+        (self.project / CUT_RECORDS).write_bytes(msgspec.msgpack.encode(records))
 
     def finish(self, *overrides):
         """Stops it, and has the same command run it to a near end."""
@@ -150,25 +195,39 @@ class LiveRun:
 
 
 def audit(project):
-    """Returns the number of steps, if no work was lost or doubled and all tokens are those that were sampled."""
+    """Returns the number of steps, if no work was lost or doubled and all tokens are those that were sampled.
+
+    Only the records that a fault has cut off may be missing from the run's folder.
+    """
     folder = project / "run"
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    events = [message for message in run_files.read_messages(folder) if isinstance(message, StepEvent)]
-    assert [line["step"] for line in lines] == [event.step for event in events] == [*range(1, len(lines) + 1)]
+    kept = list(run_files.read_messages(folder))
+    kept_events = [message for message in kept if isinstance(message, StepEvent)]
+    kept_steps = [event.step for event in kept_events]
+    assert kept_steps == sorted(set(kept_steps))
+    messages = cut_records(project) + kept
+    events = {message.step: message for message in messages if isinstance(message, StepEvent)}  # the last of each step
+    assert [line["step"] for line in lines] == sorted(events) == [*range(1, len(lines) + 1)]
     assert not any(line["failed_episodes"] for line in lines), "an episode was lost"
-    tasks = [task for event in events for task in event.trained]
+    tasks = [task for event in events.values() for task in event.trained]
     assert len(set(tasks)) == len(tasks) == 2 * len(lines)
-    check_token_identity([message for message in run_files.read_messages(folder) if isinstance(message, Group)])
+    groups = {message.task_id: message for message in messages if isinstance(message, Group)}
+    check_token_identity(list(groups.values()))
 
-    export(folder, project / "rows.jsonl")
-    episodes, surviving = collections.defaultdict(set), {-1, 0}
+    trained = [groups[task] for task in tasks]
+    order = iter(Mix([read_prompts(project / "data.jsonl")]))
+    labels = sorted(group.prompt.label for group in trained)
+    assert labels == sorted(next(order).label for _ in tasks), "a prompt was skipped, or trained twice"
+    assert {len(group.episodes) for group in trained} == {4}
+
+    surviving = {-1, 0}
     for line in lines:  # a resumed trainer publishes its restored weights just before its first step's version
         surviving |= {line["version"] - 1, line["version"]}
-    for row in map(json.loads, (project / "rows.jsonl").open()):
-        if row["trained_step"]:
-            episodes[row["label"]].add(row["episode_id"])
-            assert set(row["versions"]) <= surviving, "a token of rolled-back weights trained"
-    order = iter(Mix([read_prompts(project / "data.jsonl")]))
-    assert episodes.keys() == {next(order).label for _ in tasks}, "a prompt was skipped"
-    assert {len(ids) for ids in episodes.values()} == {4}, "a prompt trained twice"
+    export(folder, project / "rows.jsonl")
+    rows = [row for row in map(json.loads, (project / "rows.jsonl").open()) if row["trained_step"]]
+    assert all(set(row["versions"]) <= surviving for row in rows), "a token of rolled-back weights trained"
+    whole = {task for event in kept_events for task in event.trained}
+    whole &= {message.task_id for message in kept if isinstance(message, Group)}
+    episodes = {episode.episode_id for task in whole for episode in groups[task].episodes}
+    assert {row["episode_id"] for row in rows} == episodes, "the export lacks a whole record"
     return len(lines)

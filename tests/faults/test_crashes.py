@@ -39,6 +39,21 @@ def test_a_run_survives_the_death_of_each_of_its_parts(launch):
     assert any(line["rolled_back_groups"] for line in run.steps())
 
 
+def test_a_run_survives_a_faulty_bus_a_hung_loop_and_damaged_files(launch):
+    run = launch("train.stall_timeout=20")
+    run.advance(7)
+    run.harm("bus", "empty-store")
+    run.harm("bus", "-ERR")
+    assert run.said.count("starts again") == 1, "only the bus may restart"
+    run.harm("trainer", "hang")
+    assert "the training loop has stood still" in run.said
+    run.harm("trainer", "cut-records")
+    run.harm("trainer", "cut-checkpoint")
+    assert list(run.folder.glob("checkpoints/*.damaged"))
+    run.finish()
+    audit(run.project)
+
+
 def test_services_scale_up_and_down_while_the_run_trains(launch):
     def scale(*changes):
         subprocess.run([*INSTAR, "scale", run.folder, *changes], check=True, timeout=100)
@@ -82,7 +97,7 @@ def test_an_agent_that_hangs_crashes_or_swells_costs_only_its_own_episodes(launc
         "".join(json.dumps({"prompt": "hi", "label": label}) + "\n" for label in labels)
     )
     run = launch(f"data.eval={tmp_path}/eval.jsonl", "agent.timeout=12", "agent.memory_gb=1.5")
-    run.advance(2, timeout=300)
+    run.advance(2)
     assert (run.steps()[0]["eval_episodes"], run.steps()[0]["eval_failed_episodes"]) == (3, 5)
     log = (run.folder / "logs" / "agent-pool-0.log").read_text()
     assert log.count("failed: an episode passed agent.timeout") == 3 and "starts again" not in run.said

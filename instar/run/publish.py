@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
 
 from instar.batch import Batch
 from instar.policy.policy import Policy
 from instar.records import run_files
+from instar.records.decoding import load_tokenizer
 from instar.run.actor import PushOutcome, TrainerActor
 from instar.run.checks import consistency, reference
 from instar.run.commands import Coordinator, RankState
@@ -160,7 +160,7 @@ class Publisher:
             return
         if not self._steps.finished or not path.exists():
             run_files.replace_file(path, backend.to_str())
-        elif Tokenizer.from_file(str(path)).get_vocab() != backend.get_vocab():
+        elif load_tokenizer(self._settings.folder).get_vocab() != backend.get_vocab():
             raise InstarError(f"the run cannot resume: the model's tokenizer has another vocabulary than {path}")
 
     def _check_open_step(self) -> None:

@@ -1,7 +1,7 @@
 """Notices a training loop that hangs. The trainer's heartbeats cannot, since another thread sends them.
 
-A loop stands still while its step and its stack stay the same. A slow step keeps moving from line to line, so it is
-never ended. Waits for other services do not count, since each has a timeout of its own.
+A loop stands still while it stays on the same lines of the same calls. A slow step keeps reaching other lines or making
+new calls, so it is not ended. Waits for other services do not count, since each has a timeout of its own.
 """
 
 import logging
@@ -40,9 +40,14 @@ class _Position:
 
     step: int
     lines: tuple[tuple[CodeType, int], ...]  # of its stack
+    has_new_call: bool  # whether a call in that stack has begun since the last poll
 
     def is_in(self, function: Callable[..., object]) -> bool:
         return any(code is function.__code__ for code, _ in self.lines)
+
+
+def _seen(*_: object) -> None:
+    """A frame's mark. Python calls it only under a debugger, which has its own in each frame that it follows."""
 
 
 class _Stopwatch:
@@ -111,12 +116,18 @@ class Watchdog:
         frame = sys._current_frames().get(self._loop_thread)
         if frame is None:
             return None
-        lines = tuple((caller.f_code, line) for caller, line in traceback.walk_stack(frame))
-        return _Position(self._current_step(), lines)
+        stack = list(traceback.walk_stack(frame))
+        # To know a call again, we mark its frame. Keeping the frame would keep its tensors alive, and ids are reused.
+        new_calls = [caller for caller, _ in stack if caller.f_trace is None]
+        for caller in new_calls:
+            caller.f_trace = _seen
+        lines = tuple((caller.f_code, line) for caller, line in stack)
+        return _Position(self._current_step(), lines, has_new_call=bool(new_calls))
 
     def _keep_time(self, position: _Position, last: _Position | None) -> None:
         is_waiting = position.is_in(TrainerActor.call if self._rank == 0 else Coordinator.on_rank_zero)
-        if position == last and not is_waiting:
+        is_in_place = last and (position.step, position.lines) == (last.step, last.lines)
+        if is_in_place and not position.has_new_call and not is_waiting:
             self._standstill.seconds += POLL_SECONDS
         else:
             if self._standstill.has_warned:

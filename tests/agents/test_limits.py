@@ -11,7 +11,7 @@ from unittest import mock
 import agents
 import pytest
 import torch
-from openai import AsyncOpenAI, BadRequestError
+from openai import AsyncOpenAI, BadRequestError, OpenAI
 
 from chats import CALL, END, Talk, assert_trains_once, episode_of, openai_client, user
 from instar import InstarError, Policy, Prompt, SamplingParams, algorithms
@@ -247,3 +247,15 @@ def test_dropped_episodes_are_counted_and_a_run_with_no_others_says_why(run_with
     (group,) = first_batch(run, Prompt("a")).groups
     assert sorted(episode.reward for episode in group.episodes) == [-2, -1]
     assert [failure.reason for failure in group.failed] == ["limit"]
+
+
+async def test_an_outside_judges_outage_after_a_cut_reply_is_no_reward():
+    def script(ctx):
+        messages = [{"role": "user", "content": "hi"}]
+        client = OpenAI(base_url=ctx.base_url, api_key=ctx.api_key, max_retries=0)
+        client.chat.completions.create(model=ctx.model_name, messages=messages, max_tokens=1)
+        # Our own server stands in for the judge, and refuses this key before the episode hears of the call.
+        client.with_options(api_key="wrong").chat.completions.create(model="judge", messages=messages)
+
+    episode, _ = await episode_of(script, "a long reply")
+    assert episode.reason == "agent_error" and "AuthenticationError" in episode.error

@@ -47,7 +47,9 @@ def loop(cluster, second_step, stall_timeout):
 
 def test_a_hang_is_shown_with_its_stack_and_ends_the_process(cluster, exits, caplog):
     def my_estimator():
-        exits.event.wait(60)
+        deadline = time.monotonic() + 60
+        while not exits.codes and time.monotonic() < deadline:
+            time.sleep(0.1)
 
     cluster.start(Letters)
     loop(cluster, my_estimator, TIMEOUT)
@@ -68,10 +70,12 @@ def test_sigterm_ends_a_hung_loop_that_has_no_timeout(cluster, exits):
 
 
 def test_a_slow_step_is_not_ended(cluster, exits):
+    def ask_a_judge():
+        time.sleep(TIMEOUT / 10)
+
     def work_slowly():
-        for _ in range(15):
-            time.sleep(TIMEOUT / 20)
-            time.sleep(TIMEOUT / 20)
+        for _ in range(20):
+            ask_a_judge()
 
     cluster.start(Letters)
     loop(cluster, work_slowly, TIMEOUT)

@@ -14,6 +14,8 @@ _REFUSAL_PREFIX = 60  # an exception that quotes this many of a refusal's first 
 _TURN_LIMIT_ERRORS = ("MaxTurnsExceeded", "GraphRecursionError")
 # These come from the agent's code or its surroundings, whatever the model wrote.
 _OWN_FAULTS = (ImportError, NameError, OSError, MemoryError)
+# So does a failed request, as to an outside judge. These are the base classes of the SDKs, httpx and aiohttp.
+_REQUEST_ERRORS = {"APIError", "HTTPError", "ClientError"}
 
 
 def limit_behind(error: Exception, session: Session) -> StopReason | None:
@@ -29,9 +31,11 @@ def limit_behind(error: Exception, session: Session) -> StopReason | None:
             return "max_turns"
 
     # Libraries share no exception for a cut reply. Many just fail to parse it.
-    if any(isinstance(cause, _OWN_FAULTS) for cause in causes):
-        return None
-    return session.cut_by
+    return None if any(map(_is_own_fault, causes)) else session.cut_by
+
+
+def _is_own_fault(error: BaseException) -> bool:
+    return isinstance(error, _OWN_FAULTS) or any(kind.__name__ in _REQUEST_ERRORS for kind in type(error).__mro__)
 
 
 def _with_causes(error: BaseException) -> list[BaseException]:

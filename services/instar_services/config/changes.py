@@ -40,6 +40,7 @@ _OPERATIONAL_KEYS = (
     "train.gpu_memory_utilization",
 )
 _WEIGHT_FILES = ("*.safetensors", "*model*.bin")
+_MODEL_SETTINGS = ("config.json", "tokenizer_config.json", "*.jinja")
 # A larger file is known by its size and by blocks from all over it, since reading a model whole takes minutes.
 _BLOCKS = 256
 _BLOCK_BYTES = 2**16
@@ -67,12 +68,15 @@ class Start:
 
     def moved_to(self, later: "Start") -> "Start":
         """Returns this start with the later one's path for each file or model that has only moved."""
-        paths_by_digest = {digest: path for path, digest in later.digests.items()}
-        moves = {
-            path: paths_by_digest[digest]
-            for path, digest in self.digests.items()
-            if digest in paths_by_digest and later.digests.get(path) != digest
-        }
+        moves: dict[str, str] = {}
+        for path, digest in self.digests.items():
+            if later.digests.get(path) == digest:
+                continue
+            copies = [other for other in later.digests if later.digests[other] == digest]
+            # A teacher may be a copy of the model, so first take a path that is new and not yet spoken for.
+            unclaimed = [other for other in copies if other not in self.digests and other not in moves.values()]
+            if copies:
+                moves[path] = (unclaimed or copies)[0]
         config = copy.deepcopy(self.config)
         map_paths(config, lambda path: moves.get(path, path))
         return Start(config, {moves.get(path, path): digest for path, digest in self.digests.items()})
@@ -85,7 +89,10 @@ def edited_paths(earlier: Start, later: Start) -> list[str]:
 
 def changed_keys(earlier: Config, later: Config) -> list[str]:
     """Returns the keys that differ and that shape a run's results."""
-    return [key for key in FIELDS if _shapes_results(key) and get_value(earlier, key) != get_value(later, key)]
+    keys = [key for key in FIELDS if _shapes_results(key)]
+    if later.train.lr_decay != "constant":  # the decay ends at the last step
+        keys.append("train.steps")
+    return [key for key in keys if get_value(earlier, key) != get_value(later, key)]
 
 
 def describe_changes(earlier: Start, later: Start) -> str:
@@ -106,9 +113,12 @@ def _shapes_results(key: str) -> bool:
 
 
 def _digest(path: Path) -> str | None:
-    """Returns the digest of a file, or of the weights in a model's folder."""
-    files = [path] if path.is_file() else sorted(file for pattern in _WEIGHT_FILES for file in path.glob(pattern))
-    if not files:
+    """Returns the digest of a file, or of the weights, config and chat template in a model's folder."""
+    if path.is_file():
+        files = [path]
+    elif weights := _matching(path, _WEIGHT_FILES):
+        files = weights + _matching(path, _MODEL_SETTINGS)
+    else:
         return None
     digest = hashlib.sha256()
     for file in files:
@@ -119,3 +129,7 @@ def _digest(path: Path) -> str | None:
                 content.seek(offset)
                 digest.update(content.read(_BLOCK_BYTES))
     return digest.hexdigest()
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted(file for pattern in patterns for file in folder.glob(pattern))

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from instar.records import history, run_files
 from instar_protocol.errors import InstarError
@@ -37,8 +38,8 @@ def claim(config: Config, warn: Callable[[str], None] = print) -> Iterator[None]
         elif (folder / FINAL).exists():
             raise InstarError(f"{folder} holds a finished run with no checkpoint; choose another run.dir")
 
-        if (folder / EVAL_RESULT).exists():
-            _set_evaluation_aside(folder)
+        if (folder / EVAL_RESULT).exists() and not step and not run_files.trained_steps(folder):
+            warn(f"the evaluation that {folder} held is now in {_set_evaluation_aside(folder)}")
         if run_files.trained_steps(folder) and not history.entries(folder):  # the first release kept no history
             history.record(folder, first_step=1)
         scaling.discard_request(folder)
@@ -61,8 +62,10 @@ def is_finished(config: Config) -> bool:
     if not step or config.train.loop or not (folder / FINAL).exists():
         return False
     earlier = start_of_step(folder, step)
-    ran_to_its_end = _final_step(folder) == step
-    if _has_steps_left(config, earlier.config, step, ran_to_its_end):
+    ending = _read_json(folder / _FINAL_STEP) or {}
+    ran_to_its_end = ending.get("step") == step
+    is_out_of_prompts = ran_to_its_end and ending["out_of_prompts"] and config.data.epochs == earlier.config.data.epochs
+    if config.train.steps > step and not is_out_of_prompts:
         return False
 
     start = Start.now(config)
@@ -80,9 +83,9 @@ def already_finished(config: Config) -> str:
     return f"This run has already finished, so nothing is written. The model is in {Path(config.run.dir, FINAL)}"
 
 
-def mark_finished(folder: Path, step: int) -> None:
+def mark_finished(folder: Path, step: int, out_of_prompts: bool) -> None:
     """Notes that `final/` is of this step, and that the run has nothing left to write."""
-    run_files.replace_file(folder / _FINAL_STEP, json.dumps({"step": step}))
+    run_files.replace_file(folder / _FINAL_STEP, json.dumps({"step": step, "out_of_prompts": out_of_prompts}))
 
 
 def checkpoint_step(folder: Path) -> int:
@@ -95,9 +98,8 @@ def start_of_step(folder: Path, step: int) -> Start:
     """Returns the settings that made a step. If they come with no digests, today's files stand in."""
     settings = history.folder_of_step(folder, step)
     config = load_config(settings / run_files.CONFIG)
-    if not (settings / history.INPUTS).exists():
-        return Start.now(config)
-    return Start(config, json.loads((settings / history.INPUTS).read_text()))
+    digests = _read_json(settings / history.INPUTS)
+    return Start.now(config) if digests is None else Start(config, digests)
 
 
 def free_evaluation_folder(folder: Path) -> Path:
@@ -108,25 +110,21 @@ def free_evaluation_folder(folder: Path) -> Path:
     return folder / _EVALS / str(number)
 
 
-def _set_evaluation_aside(folder: Path) -> None:
-    """A run that starts with no checkpoint empties the folder's records, which here are an evaluation's."""
+def _set_evaluation_aside(folder: Path) -> Path:
+    """Returns where the files went. A run that starts with no checkpoint would empty the folder's records."""
     files = [path for path in folder.iterdir() if path.name not in (run_files.RUN_LOCK, _EVALS)]
     aside = free_evaluation_folder(folder)
     aside.mkdir(parents=True)
     for path in files:
         path.rename(aside / path.name)
+    return aside
 
 
-def _final_step(folder: Path) -> int | None:
-    marker = folder / _FINAL_STEP
-    return json.loads(marker.read_text())["step"] if marker.exists() else None
-
-
-def _has_steps_left(config: Config, earlier: Config, step: int, ran_to_its_end: bool) -> bool:
-    if config.train.steps <= step:
-        return False
-    ran_out_of_prompts = ran_to_its_end and step < earlier.train.steps
-    return not ran_out_of_prompts or config.data.epochs != earlier.data.epochs
+def _read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else None
+    except ValueError:
+        raise InstarError(f"{path} is damaged. The run can go on without it, so remove it") from None
 
 
 def _check_resume(start: Start, step: int) -> list[str]:
@@ -147,8 +145,8 @@ def _check_resume(start: Start, step: int) -> list[str]:
     needs_first_weights = config.lora.rank or config.train.kl_coef or config.train.loop
     if needs_first_weights and config.model.name in edited_paths(earlier, start):
         raise InstarError(
-            f"{config.run.dir} cannot resume: {config.model.name} has other weights than when the run began. "
-            "Restore them, or choose another run.dir"
+            f"{config.run.dir} cannot resume: {config.model.name} has other weights or another config than when the "
+            "run began. Restore them, or choose another run.dir"
         )
     if changes := describe_changes(earlier, start):
         warnings.append(f"the steps after step {step} differ from the earlier ones in {changes}")

@@ -39,7 +39,7 @@ def serve(placement: Placement, config: Config, job: str = "train") -> None:
         else:
             _check(run, config)
     if job == "train" and ranks.rank() == 0:
-        mark_finished(run.dir, run.step)
+        mark_finished(run.dir, run.step, out_of_prompts=run.step < config.train.steps)
 
 
 def convert_checkpoint(config: Config, checkpoint: Path, folder: Path) -> None:

@@ -33,14 +33,15 @@ def config(*overrides):
 def train(*overrides, steps=(1, 2), finish=False):
     """Leaves the files of a start that made these steps, and returns its warnings."""
     warnings = []
-    with claim(config(f"train.steps={steps[-1]}", *overrides), warnings.append):
+    settings = config(f"train.steps={steps[-1]}", *overrides)
+    with claim(settings, warnings.append):
         history.record(RUN, first_step=steps[0])
         with (RUN / "metrics.jsonl").open("a") as metrics:
             metrics.writelines(json.dumps({"step": step, "reward": 0}) + "\n" for step in steps)
         (RUN / "checkpoints" / f"step-{steps[-1]}").mkdir(parents=True)
         if finish:
             (RUN / "final").mkdir(exist_ok=True)
-            mark_finished(RUN, steps[-1])
+            mark_finished(RUN, steps[-1], out_of_prompts=steps[-1] < settings.train.steps)
     return warnings
 
 
@@ -115,3 +116,38 @@ def test_training_in_an_evaluations_folder_keeps_the_evaluation():
     train()
     assert (RUN / "evals/1/trajectories.msgpack").read_bytes() == b"transcripts"
     assert not (RUN / "eval.json").exists()
+
+
+def test_a_users_own_eval_json_does_not_make_a_run_start_over():
+    train()
+    (RUN / "eval.json").write_text("{}")
+    train(steps=(3,))
+    assert not (RUN / "evals").exists() and (RUN / "checkpoints" / "step-2").exists()
+
+
+def test_a_run_that_was_ended_early_can_be_extended():
+    train("train.steps=100")
+    with claim(config("train.steps=2")):
+        (RUN / "final").mkdir()
+        mark_finished(RUN, 2, out_of_prompts=False)
+    assert is_finished(config("train.steps=2")) and not is_finished(config("train.steps=100"))
+
+
+def test_a_model_may_move_beside_a_teacher_that_is_its_copy_but_must_keep_its_template():
+    shutil.copytree("model", "teacher")
+    train("frozen.model=teacher")
+    Path("model").rename("moved")
+    assert train("frozen.model=teacher", "model.name=moved", steps=(3,)) == []
+    Path("moved").rename("retemplated")
+    Path("retemplated/chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(InstarError, match=r"model\.name"):
+        train("frozen.model=teacher", "model.name=retemplated", steps=(4,))
+
+
+def test_more_steps_change_a_decays_course_and_a_damaged_digest_file_is_named():
+    train("train.lr_decay=linear")
+    (warning,) = train("train.lr_decay=linear", steps=(3,))
+    assert "train.steps (2, now 3)" in warning
+    (RUN / "history/from-step-3/inputs.json").write_text("{")
+    with pytest.raises(InstarError, match=r"inputs\.json is damaged"):
+        train("train.lr_decay=linear", steps=(4,))

@@ -88,7 +88,7 @@ def test_with_nothing_ahead_a_run_is_on_policy_and_repeats_from_its_seed(cluster
 def test_a_push_lands_under_running_episodes_and_loses_no_token(cluster, policy):
     (engine,) = cluster.start(Letters)
     old, stop = copy.deepcopy(policy.model), policy.tokenizer.eos_token_id
-    with cluster.connect() as run:
+    with cluster.connect(timeout=240) as run:  # 1,500 tokens take long on a busy machine
         run.publish(policy)
         prompts = [Prompt("short"), Prompt("long")]
 

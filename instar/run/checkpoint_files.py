@@ -1,5 +1,6 @@
 """A run's checkpoint: the policy's own, plus all that it takes to go on as if the run had not stopped."""
 
+import contextlib
 import io
 import random
 import shutil
@@ -70,6 +71,16 @@ def cover_records(folder: Path, step: int, sizes: dict[str, int]) -> None:
     progress = msgspec.msgpack.decode(path.read_bytes())
     progress["sizes"] = sizes
     run_files.replace_file(path, msgspec.msgpack.encode(progress))
+
+
+def forget_lost_records(folder: Path, sizes: dict[str, int]) -> None:
+    """Lowers each checkpoint's sizes to these. Otherwise it would claim the records of the steps to come."""
+    for checkpoint in run_files.checkpoints(folder):
+        with contextlib.suppress(DamagedCheckpoint):  # no resume will use that one
+            with reading(checkpoint / _PROGRESS_FILE) as path:
+                progress = msgspec.msgpack.decode(path.read_bytes(), type=Progress)
+            lowered = {name: min(size, sizes[name]) for name, size in progress.sizes.items()}
+            cover_records(folder, progress.step, lowered)
 
 
 def read_checkpoint(local: RankState, checkpoint: Path) -> Progress | DamagedCheckpoint:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from instar.records import history, run_files
 from instar.run.actor import TrainerActor
-from instar.run.checkpoint_files import Progress, cover_records, read_checkpoint, write_checkpoint
+from instar.run.checkpoint_files import Progress, cover_records, forget_lost_records, read_checkpoint, write_checkpoint
 from instar.run.commands import Coordinator, RankState, Stopped
 from instar.run.publish import Publisher
 from instar.run.steps import Steps, step_statistics
@@ -87,8 +87,7 @@ class Checkpoints:
             )
         kept_sizes = run_files.cut_back(self._folder, record_sizes)
         if any(kept_sizes[name] < size for name, size in record_sizes.items()):
-            # Records were lost. With its old sizes, the checkpoint would claim those of the steps to come.
-            cover_records(self._folder, self._steps.finished, kept_sizes)
+            forget_lost_records(self._folder, kept_sizes)
         history.cut_back(self._folder, self._steps.finished)
 
     def take_rolled_back_groups(self) -> int:

@@ -98,13 +98,13 @@ def test_a_refused_resume_keeps_the_steps_after_the_checkpoint(cluster):
 
 def test_a_second_resume_over_cut_records_keeps_no_step_after_the_checkpoint(cluster):
     cluster.start(Letters)
-    train(cluster, steps=2, every=2)
+    train(cluster, steps=2, every=1)
     for name in ("metrics.jsonl", "trajectories.msgpack"):
         (cluster.folder / name).write_bytes(b"")
-    train(cluster, steps=3, every=2)
-    (cluster.folder / "checkpoints" / "step-3").rename(cluster.folder / "as if killed")
-    train(cluster, steps=3, every=2)
-    assert [line["step"] for line in metrics_of(cluster)] == [3]
+    train(cluster, steps=3, every=0)
+    cut_short(cluster.folder / "checkpoints" / "step-2" / "states.pt")
+    train(cluster, steps=3, every=0)
+    assert [line["step"] for line in metrics_of(cluster)] == [2, 3]
 
 
 def test_an_optimizer_that_counts_its_steps_in_an_int_resumes(cluster):

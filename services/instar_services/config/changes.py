@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from instar.models.adapters import adapter_base
 from instar_services.config.keys import FIELDS, get_value
 from instar_services.config.paths import map_paths
 from instar_services.config.schema import Config
@@ -118,6 +119,8 @@ def _digest(path: Path) -> str | None:
         files = [path]
     elif weights := _matching(path, _WEIGHT_FILES):
         files = weights + _matching(path, _MODEL_SETTINGS)
+        if base := adapter_base(str(path)):  # the model is the adapter and its base together
+            files += _matching(Path(base), _WEIGHT_FILES)
     else:
         return None
     digest = hashlib.sha256()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from adapters import saved_adapter
 from instar import InstarError
 from instar.records import history
 from instar_services.config import load_config
@@ -151,3 +152,11 @@ def test_more_steps_change_a_decays_course_and_a_damaged_digest_file_is_named():
     (RUN / "history/from-step-3/inputs.json").write_text("{")
     with pytest.raises(InstarError, match=r"inputs\.json is damaged"):
         train("train.lr_decay=linear", steps=(4,))
+
+
+def test_an_adapters_base_must_not_change():
+    saved_adapter(str(Path("model").absolute()), Path("adapter"))
+    train("model.name=adapter", "lora.rank=2")
+    saved(tiny_model(seed=5), Path("model"))
+    with pytest.raises(InstarError, match="other weights"):
+        train("model.name=adapter", "lora.rank=2", steps=(3,))

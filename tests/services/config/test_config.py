@@ -88,7 +88,7 @@ def test_every_shipped_config_loads_and_every_key_is_documented():
     assert shipped and len(shipped) >= 14
     for path in shipped:
         config = load_config(path)
-        assert config.train.distills or Path(config.agent.path).is_file()
+        assert config.train.distills or config.agent.env or Path(config.agent.path).is_file()
         if path.name == "gpu.toml":  # each of the 16 GPUs has one job
             seats = [
                 (s.node, gpu) for s in plan_services(config, [Node(64, 8)] * 2) if s.role == "engine" for gpu in s.gpus

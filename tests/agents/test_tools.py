@@ -16,7 +16,7 @@ from instar.tokens.chat import ChatFormat
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Prompt
 from instar_services.agent_pool.loading import check_agent_files
-from instar_services.config import load_config
+from instar_services.config import load_config, map_paths
 from manual import ROOT
 from tiny import tiny_tokenizer
 from tool_episodes import DONE, call, calling, play
@@ -260,3 +260,10 @@ def test_a_run_has_the_counts_among_its_metrics(cluster, model_folder):
     (step,) = [line for line in lines if "reward" in line]
     assert (step["failed_episodes"], step["info/tool_calls"], step["info/tool_errors"]) == (0, 0, 0)
     assert step["reward"] == step["reward_parts/length"] > 0
+
+
+def test_a_servers_files_are_found_from_the_configs_folder_and_move_with_it(tmp_path, model_folder):
+    config = write_task(tmp_path, model_folder, '[{ command = ["python", "task.py", "train.jsonl", "."] }]')
+    assert config.agent.tools[0].command == ["python", f"{tmp_path}/task.py", f"{tmp_path}/train.jsonl", "."]
+    map_paths(config, lambda path: f"/moved{path}")
+    assert config.agent.tools[0].command[1] == f"/moved{tmp_path}/task.py"

@@ -1,5 +1,6 @@
 """The paths in a config: makes them absolute, and points them elsewhere."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import msgspec
 
 from instar_protocol.errors import InstarError
 from instar_services.config.keys import FUNCTION_KEYS, SOURCE_KEYS, get_value, set_value
-from instar_services.config.schema import Config
+from instar_services.config.schema import Config, McpServerConfig
 
 _FILE_KEYS = ("agent.path", "bus.server", "model.response_template", "train.loop")
 _MODEL_KEYS = ("model.name", "frozen.model", "model.chat_template")  # local if they exist, or else hub ids
@@ -66,6 +67,10 @@ def map_paths(config: Config, change: Callable[[str], str]) -> None:
             return value
         return location.with_path(change(location.path))
 
+    def with_changed_code(server: McpServerConfig) -> McpServerConfig:
+        command = [changed(word) if word.endswith(".py") else word for word in server.command]
+        return msgspec.structs.replace(server, command=command)
+
     for key in _INPUT_KEYS:
         value = get_value(config, key)
         if isinstance(value, list):
@@ -75,7 +80,7 @@ def map_paths(config: Config, change: Callable[[str], str]) -> None:
         set_value(config, key, value)
     agent = config.agent
     agent.rewards = [msgspec.structs.replace(each, function=changed(each.function)) for each in agent.rewards]
-    agent.tools = [changed(tool) if isinstance(tool, str) else tool for tool in agent.tools]
+    agent.tools = [changed(tool) if isinstance(tool, str) else with_changed_code(tool) for tool in agent.tools]
 
 
 def _resolve_sources(key: str, value: Any, base: Path) -> Any:
@@ -91,8 +96,15 @@ def _resolve_function(key: str, entry: Any, base: Path) -> Any:
     """Resolves "file.py:name", alone or as a table's `function`. "module:name" has no path."""
     if isinstance(entry, dict) and "function" in entry:
         return entry | {"function": _resolve_function(key, entry["function"], base)}
+    if isinstance(entry, dict) and isinstance(entry.get("command"), list):
+        return entry | {"command": _resolve_command(entry["command"], base)}
     is_in_file = isinstance(entry, str) and _FUNCTION.fullmatch(entry)
     return _resolve_path(key, entry, base) if is_in_file else entry
+
+
+def _resolve_command(words: list[Any], base: Path) -> list[Any]:
+    """An MCP server runs in an empty folder, so each word that names a file in `base` becomes that file's path."""
+    return [str(base.absolute() / str(word)) if os.path.isfile(base / str(word)) else word for word in words]
 
 
 def _resolve_path(key: str, value: Any, base: Path) -> Any:

@@ -115,8 +115,15 @@ async def call_user(method: Callable[..., Any], *args: Any, threads: Executor | 
     """Calls an agent's method and returns its result. A plain `def` runs on `threads`, by default the event loop's."""
     if inspect.iscoroutinefunction(method):
         return await method(*args)
+
+    def call() -> Any:
+        try:
+            return method(*args)
+        except StopIteration as error:  # asyncio cannot pass this one on, and would wait for ever
+            raise RuntimeError("the function raised StopIteration") from error
+
     # A plain function may block, so it runs in a thread and the other episodes go on.
-    result = await asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, method, *args)
+    result = await asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, call)
     if inspect.isawaitable(result):  # for example, from a decorator around an `async def`
         return await result
     return result

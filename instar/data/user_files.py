@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import importlib.util
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
@@ -42,6 +43,22 @@ def load_function(place: str) -> Callable[..., Any]:
         raise InstarError(f"{path} failed to load:\n{users_traceback(error)}") from None
     if not callable(function):
         raise InstarError(f"{path} has no function {name}")
+    return function
+
+
+def import_function(place: str) -> Callable[..., Any]:
+    """Returns the function that `file.py:name` names, or `module:name` from an installed package."""
+    module, _, name = place.rpartition(":")
+    if not module or not name.isidentifier():
+        raise InstarError(f"cannot load {place!r}: expected file.py:function or module:function")
+    if module.endswith(".py"):
+        return load_function(place)
+    try:
+        function = pkgutil.resolve_name(place)
+    except (Exception, SystemExit) as error:
+        raise InstarError(f"{place} failed to load:\n{users_traceback(error)}") from None
+    if not callable(function):
+        raise InstarError(f"{place} is not a function")
     return function
 
 

@@ -138,6 +138,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     ("code", "words"),
     [
         ("def mine(reply): return {}['key']", r"function mine failed:(?s:.*)task\.py(?s:.*)KeyError"),
+        ("def mine(reply): return next(iter([]))", r"function mine failed:(?s:.*)StopIteration"),
         ("def mine(reply): return 'high'", "reward function mine must be one finite number"),
         ("def mine(reply): return float('nan')", "reward function mine must be one finite number"),
         ("def mine(reply, answer): return 1", r"mine failed:\s+it asks for 'answer', but there is only .*level"),

@@ -1,14 +1,13 @@
-"""Loads a reward function, tells its form from its parameters, and calls it with what those name."""
+"""Tells a reward function's form from its parameters, and calls it with what those name."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from instar.agents.runner import call_user
-from instar.data.user_files import load_function, users_traceback
+from instar.data.user_files import users_traceback
 from instar_protocol.errors import InstarError
 
 Form = Literal["instar", "trl", "verl"]
@@ -72,20 +71,6 @@ class RewardFunction:
         # TRL and verl call on the main thread. In any other, math-verify's alarm raises, and many graders then give 0.
         result = self.function(**arguments)
         return await result if inspect.isawaitable(result) else result
-
-
-def load_reward_function(place: str, name: str, args: Mapping[str, Any]) -> RewardFunction:
-    """Loads `file.py:function`, or `module:function` from an installed package."""
-    module, _, attribute = place.rpartition(":")
-    if module.endswith(".py"):
-        return RewardFunction.of(name, load_function(place), args)
-    try:
-        function = getattr(importlib.import_module(module), attribute)
-    except Exception as error:
-        raise InstarError(f"the reward function {place} failed to load: {error}") from None
-    if not callable(function):
-        raise InstarError(f"{place} is not a function")
-    return RewardFunction.of(name, function, args)
 
 
 def _form(named: Mapping[str, bool]) -> Form:

@@ -1,7 +1,7 @@
 """A plain or async function as a tool: its schema, the check of its arguments, and its call."""
 
+import functools
 import inspect
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +10,7 @@ from jsonschema.exceptions import SchemaError, best_match
 
 from instar.agents.runner import call_user
 from instar.agents.tools.source import ToolError
-from instar.data.user_files import load_function, users_traceback
+from instar.data.user_files import import_function
 from instar_protocol.errors import InstarError, describe
 
 _HOW_TO_DESCRIBE = "A tool needs a type hint for each parameter, and a docstring that describes each under `Args:`."
@@ -21,7 +21,7 @@ class FunctionTool:
 
     def __init__(self, place: str) -> None:
         self.origin = place
-        self._function = _load(place)
+        self._function = import_function(place)
         schema = _schema_of(self._function, place)
         schema["function"]["name"] = place.rpartition(":")[2]  # a decorator may have changed `__name__`
         self.schemas = [schema]
@@ -38,34 +38,12 @@ class FunctionTool:
             where = "".join(f"{part}: " for part in problem.absolute_path)
             raise ToolError(f"bad arguments: {where}{problem.message}")
         try:
-            if inspect.iscoroutinefunction(self._function):
-                return str(await self._function(**arguments))
-            return str(await call_user(self._call_in_thread, arguments))
-        except ToolError:
-            raise
+            return str(await call_user(functools.partial(self._function, **arguments)))
         except (Exception, SystemExit) as error:
             raise ToolError(describe(error)) from None
 
     async def close(self) -> None:
         """Does nothing."""
-
-    def _call_in_thread(self, arguments: dict[str, Any]) -> Any:
-        try:
-            return self._function(**arguments)
-        except StopIteration as error:  # asyncio cannot pass this one on, and would wait for ever
-            raise ToolError(describe(error)) from None
-
-
-def _load(place: str) -> Callable[..., Any]:
-    module, _, name = place.rpartition(":")
-    if not module or not name.isidentifier():
-        raise InstarError(f"agent.tools cannot hold {place!r}: expected file.py:function or module:function")
-    if module.endswith(".py"):
-        return load_function(place)
-    try:
-        return pkgutil.resolve_name(place)
-    except (Exception, SystemExit) as error:
-        raise InstarError(f"the tool {place} failed to load:\n{users_traceback(error)}") from None
 
 
 def _schema_of(function: Callable[..., Any], place: str) -> dict[str, Any]:

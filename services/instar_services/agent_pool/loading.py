@@ -8,11 +8,12 @@ from pathlib import Path
 import msgspec
 
 from instar.agents import Env, Result, StepEnvRunner
-from instar.agents.rewards.functions import load_reward_function
+from instar.agents.rewards.functions import RewardFunction
 from instar.agents.rewards.scoring import Rewards
 from instar.agents.runner import Runner, load_runner
 from instar.agents.telemetry import turn_telemetry_off
 from instar.agents.tools.loading import load_tool_runner
+from instar.data.user_files import import_function
 from instar.integrations.loading import load_environment
 from instar.records.terminal import escape_output
 from instar.tokens.chat import ChatFormat
@@ -133,5 +134,7 @@ def _library_runner(env: str, config: Config) -> Runner:
 
 
 def _load_rewards(config: Config) -> Rewards:
-    functions = [load_reward_function(each.function, each.part_name, each.args) for each in config.agent.rewards]
+    functions = [
+        RewardFunction.of(each.part_name, import_function(each.function), each.args) for each in config.agent.rewards
+    ]
     return Rewards(functions, config.train.steps)

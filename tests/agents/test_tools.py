@@ -68,7 +68,7 @@ async def test_a_replys_calls_run_at_once_and_their_results_keep_the_order():
         (call("subtract"), "there is no tool 'subtract'. The tools are: add, pick, misbehave"),
         (call("misbehave", how="divide"), "ZeroDivisionError: division by zero"),
         (call("misbehave", how="exit"), "SystemExit: 3"),
-        (call("misbehave", how="search"), "StopIteration"),
+        (call("misbehave", how="search"), "RuntimeError: the function raised StopIteration"),
         (call("misbehave", how="huge"), "ValueError: Exceeds the limit"),
     ],
 )
@@ -213,7 +213,7 @@ async def test_the_recipes_rows_give_the_same_tokens_as_with_its_own_env(tmp_pat
         (["sample_tools:takes_tensor"], "takes a value that a model cannot write"),
         (["sample_tools:meeting"], "sample_tools:meeting is not a function"),
         (["sample_tools:absent"], "sample_tools:absent failed to load"),
-        (["calculator"], "cannot hold 'calculator': expected file.py:function or module:function"),
+        (["calculator"], "cannot load 'calculator': expected file.py:function or module:function"),
         (["sample_tools:add", f"{sample_tools.__file__}:add"], "two tools called 'add', from sample_tools:add and /"),
     ],
 )

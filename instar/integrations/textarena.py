@@ -16,7 +16,7 @@ from instar.agents import ChatAgent, ChatAgentRunner, ChatContext, Result
 from instar.agents.chat.client import complete
 from instar.agents.runner import Rollout, Runner, call_user
 from instar.agents.transcript import Side
-from instar.data.user_files import load_function
+from instar.data.user_files import load_function, users_traceback
 from instar.integrations.common import OwnRandomness, check_known, opening, task_of
 from instar_protocol.errors import InstarError
 
@@ -79,7 +79,10 @@ class _GameRunner(Runner):
 
         class TextArena(ChatAgent):
             async def run(self, ctx: ChatContext) -> Result:
-                return await play(ctx, rollout.task.purpose)
+                try:
+                    return await play(ctx, rollout.task.purpose)
+                except Exception as error:  # a game takes any reply, so its error is never due to one that was cut
+                    raise InstarError(users_traceback(error)) from None
 
         return await ChatAgentRunner(TextArena).run(rollout)
 

@@ -1,6 +1,7 @@
 """verifiers: an installed taskset runs in the library's own environment, with the chat server as its model."""
 
 import copy
+import functools
 import itertools
 import os
 import random
@@ -16,8 +17,8 @@ from verifiers.v1.configs.client import EvalClientConfig
 from verifiers.v1.utils import loaders
 
 from instar.agents import ChatAgent, ChatAgentRunner, ChatContext, Result
-from instar.agents.runner import Runner
-from instar.data.seeded import FIRST_HELD_OUT_SEED
+from instar.agents.runner import Rollout, Runner
+from instar.agents.transcript import Side
 from instar.integrations import verifiers_harness
 from instar.integrations.common import OwnRandomness
 from instar_protocol.errors import InstarError
@@ -109,14 +110,27 @@ def make_runner(taskset_id: str, args: dict[str, Any]) -> Runner:
     if training[0].NEEDS_CONTAINER and getattr(config, role).runtime.type == "subprocess":
         raise InstarError(f'its tasks need a container: set {role}.runtime.type, for example to "docker"')
 
-    class Verifiers(ChatAgent):
-        async def run(self, ctx: ChatContext) -> Result:
-            seed = ctx.row["seed"]
-            tasks = held_out if seed >= FIRST_HELD_OUT_SEED else training
-            if not tasks:
-                raise InstarError("with held_out = 0 there are no tasks to evaluate: set eval.seeds = 0")
-            if ctx.row.get("env_args"):
-                raise InstarError("a row takes no env_args for verifiers")
-            return await _run_episode(config, role, copy.deepcopy(tasks[seed % len(tasks)]), ctx)
+    return _TasksetRunner(config, role, {"train": training, "eval": held_out})
 
-    return ChatAgentRunner(Verifiers)
+
+class _TasksetRunner(Runner):
+    """Plays the tasks of a taskset. `tasks` has those for "train" and those for "eval"."""
+
+    def __init__(self, config: Any, role: str, tasks: dict[str, list[Any]]) -> None:
+        self._play = functools.partial(_run_episode, config, role)
+        self._tasks = tasks
+
+    async def run(self, rollout: Rollout) -> list[Side]:
+        play = self._play
+        tasks = self._tasks[rollout.task.purpose]
+        row = rollout.task.prompt.row
+        if not tasks:
+            raise InstarError("with held_out = 0 there are no tasks to evaluate: set eval.seeds = 0")
+        if row.get("env_args"):
+            raise InstarError("a row takes no env_args for verifiers")
+
+        class Verifiers(ChatAgent):
+            async def run(self, ctx: ChatContext) -> Result:
+                return await play(copy.deepcopy(tasks[row["seed"] % len(tasks)]), ctx)
+
+        return await ChatAgentRunner(Verifiers).run(rollout)

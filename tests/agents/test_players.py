@@ -1,5 +1,7 @@
 """Several players in one episode: each has its own tokens, reward and baseline."""
 
+import pickle
+
 import openai
 import pytest
 import torch
@@ -71,9 +73,9 @@ def test_a_game_that_one_seat_always_wins_has_no_signal():
     assert not has_varied_scores(group) and not grpo(batch.rewards, batch.group_ids).any()
 
 
-def ask(player):
+def ask(player, **settings):
     client = openai.OpenAI(base_url=player.base_url, api_key=player.api_key, max_retries=0)
-    client.chat.completions.create(model="any", messages=[{"role": "user", "content": "hi"}])
+    client.chat.completions.create(model="any", messages=[{"role": "user", "content": "hi"}], **settings)
 
 
 @pytest.mark.parametrize(
@@ -114,3 +116,40 @@ async def test_a_player_has_its_own_key_and_turn_limit_and_ends_with_its_episode
     assert len(engine.served) == 2 and (episode.stop_reason, episode.scored) == ("max_turns", False)
     with pytest.raises(openai.NotFoundError):
         ask(players[0])
+
+
+async def test_a_bug_after_another_players_cut_reply_is_no_limit():
+    def script(ctx):
+        assert pickle.loads(pickle.dumps(ctx)).base_url == ctx.base_url
+        ask(ctx.player("a"), max_tokens=1)
+        ask(ctx.player("b"))
+        raise KeyError("my bug")
+
+    episode, _ = await episode_of(script, "a long reply", f"b{END}")
+    assert episode.reason == "agent_error" and "my bug" in episode.error
+
+
+def test_a_reward_function_sees_each_of_a_players_chats(cluster, tmp_path, model_folder):
+    code = """
+from instar.agents import ChatAgent, ChatAgentRunner, Result
+from instar.agents.chat.client import complete
+
+def user(text):
+    return {"role": "user", "content": text}
+
+class Chats(ChatAgent):
+    async def run(self, ctx):
+        first = await complete(ctx.player("a"), [user("one")])
+        await complete(ctx.player("a"), [user("one"), {"role": "assistant", "content": first}, user("two")])
+        await complete(ctx.player("a"), [user("three")])
+        return Result()
+
+AgentRunner = ChatAgentRunner(Chats)
+
+def is_whole(messages, opening, player):
+    questions = [user("one"), user("two"), user("three")]
+    return (len(messages), messages[::2], opening, player) == (6, questions, questions[:1], "a")
+"""
+    task = [f"agent.path={tmp_path}/task.py", f"agent.rewards=['{tmp_path}/task.py:is_whole']"]
+    (step,) = cluster.train(task_config(tmp_path, model_folder, code, *task))
+    assert step["player_reward/a"] == 1

@@ -115,7 +115,7 @@ def rank(completions, prompts, level, trainer_state, log_metric, **kwargs):
 def test_verls_parquet_file_and_compute_score_need_no_new_code(cluster, train, tmp_path):
     code = """
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
-    assert (data_source, ground_truth) == ("openai/gsm8k", str(extra_info["index"]))
+    assert (data_source, ground_truth) == ("openai/gsm8k", str(extra_info["index"])) and extra_info["num_turns"] == 2
     return {"score": len(solution_str), "acc": True, "pred": solution_str}
 """
     rows = [
@@ -155,9 +155,26 @@ def test_a_function_that_gives_no_reward_fails_its_episodes_and_is_named(train, 
         train(code, "agent.rewards=['task.py:mine']", f"agent.timeout={timeout}")
 
 
+def test_a_trl_function_may_start_a_loop_of_its_own_behind_a_bare_decorator(train):
+    code = """
+import asyncio
+
+def run_tests(completions, **rest):
+    try:
+        return asyncio.run(asyncio.sleep(0, [1.0] * len(completions)))
+    except Exception:
+        return [0.0] * len(completions)
+
+def timed(*args, **kwargs):
+    return run_tests(*args, **kwargs)
+"""
+    (step,) = train(code, "agent.rewards=[{function='task.py:timed', form='trl'}]")
+    assert step["reward"] == 1
+
+
 def test_only_the_episodes_to_which_no_function_applies_are_left_out(cluster, train):
-    code = "def first_half(completions, **rest): return [1.0, -1.0, None, float('nan')]"
-    (step,) = train(code, "agent.rewards=['task.py:first_half']")
+    code = "def first_half(completions, **rest): return [1.0, -1.0, None, float('nan')]\ndef seen(reply): return 1"
+    (step,) = train(code, "agent.rewards=['task.py:first_half', {function='task.py:seen', weight=0}]")
     assert (step["episodes"], step["failed_episodes"]) == (4, 4)
     assert {failure.reason for group in groups_of(cluster) for failure in group.failed} == {"no_reward"}
 
@@ -199,7 +216,7 @@ async def scored_by(function, replies, judge_replies=(), family="smollm2", **arg
     """Plays an episode for each scripted reply, scores them as a group, and returns their rewards and the engine."""
     engine = Engine(chat_format(family), [*replies, *judge_replies])
     prompt = Prompt([{"role": "user", "content": "What is 2 + 2?"}], "four")
-    rollout = Rollout("e", Task("t", "train", prompt, len(replies), Sampling(99), 999, 0, 0), engine.chat, 9, engine)
+    rollout = Rollout("e", Task("t", "train", prompt, len(replies), Sampling(800), 999, 0, 0), engine.chat, 9, engine)
     sides = [side for _ in replies for side in await StepEnvRunner(OneReply).run(rollout)]
     await Rewards([RewardFunction.of("f", function, args)]).score_group(sides, rollout)
     return [side.episode.reward_parts.get("f") for side in sides], engine
@@ -233,7 +250,9 @@ async def test_the_judge_ranks_a_group(monkeypatch, rule, expected):
     monkeypatch.setitem(globals(), "Engine", Judge)
     monkeypatch.setattr(Judge, "rule", staticmethod(rule), raising=False)
     rewards, engine = await scored_by(judge, [f"4{END}", f"7{END}", f"1{END}"], show_label=True)
-    assert rewards == expected and len(engine.served) == 3 + 6 and "four" in engine.prompt()
+    assert (
+        rewards == expected and len(engine.served) == 3 + 6 and "2 + 2" in engine.prompt() and "four" in engine.prompt()
+    )
 
 
 def test_a_batch_whose_replies_are_all_cut_and_masked_makes_no_update(train):
@@ -241,3 +260,10 @@ def test_a_batch_whose_replies_are_all_cut_and_masked_makes_no_update(train):
     settings = ["rollout.max_new_tokens=1", "train.mask_cut_replies=true", "train.kl_coef=0.1"]
     (step,) = train(code, "agent.rewards=['task.py:rank']", *settings)
     assert (step["episodes"], step["grad_norm"], step["skipped"]) == (8, 0, 0)
+
+
+async def test_the_judge_needs_no_call_for_one_episode_and_has_room_for_long_ones():
+    assert (await scored_by(judge, [f"4{END}"]))[0] == [0.5]
+    long_replies = [f"{word * 700}{END}" for word in (" yes", " no")]
+    rewards, _ = await scored_by(judge, long_replies, [f"Verdict: tie{END}"] * 2)
+    assert rewards == [0.5, 0.5]

@@ -128,3 +128,10 @@ def test_a_mistake_is_named_on_loading(tmp_path, monkeypatch, game, text, messag
     monkeypatch.delenv("OPENROUTER_API_KEY", raising=False)
     with pytest.raises(InstarError, match=message):
         runner_of(tmp_path, f"textarena:{game}", text)
+
+
+async def test_an_opponents_bug_after_a_cut_reply_fails_the_episode(tmp_path):
+    (tmp_path / "rival.py").write_text("def move(observation): raise KeyError('my bug')")
+    runner = runner_of(tmp_path, NIM, "agent.opponent = 'rival.py:move'")
+    played = await play(runner, "[0 1]" + " and so on" * 200, 0)
+    assert "my bug" in played.error

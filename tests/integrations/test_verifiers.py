@@ -9,7 +9,6 @@ import pytest
 import verifiers.v1 as vf
 
 from instar import InstarError
-from instar.data.seeded import FIRST_HELD_OUT_SEED
 from library_envs import play, runner_of
 
 ENV = "verifiers:toy-taskset"
@@ -55,11 +54,11 @@ async def test_the_taskset_asks_and_scores(tmp_path):
 async def test_held_out_tasks_are_never_trained_on(tmp_path):
     runner = runner_of(tmp_path, ENV, "agent.env_args = {taskset.count = 5, held_out = 0.4}")
 
-    async def numbers(first_seed):
-        played = await asyncio.gather(*(play(runner, "1", first_seed + index) for index in range(5)))
+    async def numbers(purpose):
+        played = await asyncio.gather(*(play(runner, "1", seed, purpose) for seed in range(5)))
         return {number_in(each.prompts[0]) for each in played}
 
-    training, held_out = await numbers(123), await numbers(FIRST_HELD_OUT_SEED)
+    training, held_out = await numbers("train"), await numbers("eval")
     assert (len(training), len(held_out), training | held_out) == (3, 2, set(range(5)))
 
 

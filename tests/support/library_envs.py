@@ -51,7 +51,9 @@ def _model(reply, prompts):
         prompts.append(CHAT.decode(seen))
         await asyncio.sleep(0.001)  # lets other episodes in
         ids = CHAT.encode_more((reply(prompts[-1]) if callable(reply) else reply) + "<|im_end|>")
-        return Tokens("r", 0, ids, [-0.5] * len(ids), [0] * len(ids), "stop_token", checksum=checksum(seen + ids))
+        finish = "length" if len(ids) > sampling.max_tokens else "stop_token"
+        ids = ids[: sampling.max_tokens]
+        return Tokens("r", 0, ids, [-0.5] * len(ids), [0] * len(ids), finish, checksum=checksum(seen + ids))
 
     return generate
 

@@ -110,6 +110,10 @@ class ChatContext:
         """
         return Player("", self.base_url, self.session_url, self.api_key).env
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy for another process can call the models, but cannot make players."""
+        return vars(self) | {"_find_player": None}
+
     def player(self, name: str, model: str | None = None) -> Player:
         """Returns a player of this episode. The same name gives the same player.
 
@@ -118,7 +122,7 @@ class ChatContext:
         answers all of the player's calls, and none of them trains.
         """
         if self._find_player is None:
-            raise InstarError("this ChatContext belongs to no episode, so it has no players")
+            raise InstarError("only the ChatContext that the agent was given can make players, and no copy of it")
         return self._find_player(name, model)
 
 

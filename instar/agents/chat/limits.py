@@ -7,13 +7,14 @@ train against either. So such an episode ends at a limit, and trains with `agent
 import subprocess
 
 from instar.agents.chat.session import Session
+from instar_protocol.errors import InstarError
 from instar_protocol.messages import StopReason
 
 _REFUSAL_PREFIX = 60  # an exception that quotes this many of a refusal's first characters stems from that refusal
 # What the OpenAI Agents SDK and LangGraph raise at a turn limit of their own, which may be below agent.max_turns.
 _TURN_LIMIT_ERRORS = ("MaxTurnsExceeded", "GraphRecursionError")
 # These come from the agent's code or its surroundings, whatever the model wrote.
-_OWN_FAULTS = (ImportError, NameError, OSError, MemoryError)
+_OWN_FAULTS = (ImportError, NameError, OSError, MemoryError, InstarError)
 # So does a failed request, as to an outside judge. These are the base classes of the SDKs, httpx and aiohttp.
 _REQUEST_ERRORS = {"APIError", "HTTPError", "ClientError"}
 

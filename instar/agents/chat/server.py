@@ -75,7 +75,7 @@ class ChatServer:
             if episode.token not in self._sessions:
                 raise InstarError("ctx.player() came after its episode had ended")
             if name not in episode.players:
-                episode.players[name] = Session(episode.rollout, model)
+                episode.players[name] = Session(episode.rollout, model, episode)
                 self._sessions[episode.players[name].token] = episode.players[name]
             return episode.players[name]
 
@@ -157,7 +157,7 @@ async def _route(request: web.Request, route: str, session: Session) -> web.Stre
     if request.method != "POST" or route not in _POST_ROUTES:
         raise ApiError(f"there is no route {request.method} /v1/{route:.100}", status=404)
 
-    session.cut_by = None
+    session.note_request()
     data = await request.read()
     adapter = await asyncio.to_thread(_read_request, route, data, session)
     adapter.call.model = session.model or adapter.call.model

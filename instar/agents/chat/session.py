@@ -14,7 +14,7 @@ from instar.agents.chat.prepare import PreparedCall, prepare_call
 from instar.agents.chat.retries import Attempts
 from instar.agents.runner import EpisodeError, Rollout
 from instar.tokens.history import History
-from instar.tokens.messages import Messages, tool_call
+from instar.tokens.messages import Message, Messages, tool_call
 from instar.tokens.replies import Piece, Reader, Reply, reasoning_tokens
 from instar.tokens.token_tree import Exchange
 from instar_protocol.messages import StopReason, Tokens
@@ -61,10 +61,10 @@ class Session:
         cut_by: The limit that cut a reply for training, until the agent goes on from it with another request.
         failure: The error of a call that no engine could finish. It fails the episode.
         opening: The messages of the first call for training.
-        conversation: Those of the latest such call, and its reply.
+        completion: Each reply for training, and the messages that were new in each later call.
     """
 
-    def __init__(self, rollout: Rollout, model: str | None = None) -> None:
+    def __init__(self, rollout: Rollout, model: str | None = None, episode: "Session | None" = None) -> None:
         self.rollout = rollout
         self.model = model
         self.players: dict[str, Session] = {}
@@ -82,7 +82,9 @@ class Session:
         self.cut_by: StopReason | None = None
         self.failure: EpisodeError | None = None
         self.opening: Messages = []
-        self.conversation: Messages = []
+        self.completion: Messages = []
+        self._episode = episode or self  # the episode's own session
+        self._last_messages: Messages | None = None  # of the latest call for training
         self._turns = 0  # replies that train, delivered or under way
         self._tool_call_numbers = itertools.count()
 
@@ -138,8 +140,12 @@ class Session:
         exchange = Exchange(prepared.context, sampled.tokens, prepared.sampling.temperature, prepared.call.trains)
         self.history.add(prepared.prompt, exchange, sampled.answer.reply)
         if prepared.call.trains:
-            self.opening = self.opening or prepared.call.messages
-            self.conversation = [*prepared.call.messages, sampled.answer.reply.message()]
+            self._extend_transcript(prepared.call.messages, sampled.answer.reply.message())
+
+    def note_request(self) -> None:
+        """The agent has gone on from any cut reply, be it another player's."""
+        for session in (self._episode, *list(self._episode.players.values())):
+            session.cut_by = None
 
     def note_delivery(self, call: Call, answer: Answer) -> None:
         """Sets `cut_by` if the agent is getting a cut reply that trains."""
@@ -151,6 +157,19 @@ class Session:
         """Gives back the turn of an admitted call whose reply was never delivered."""
         if prepared.call.trains:
             self._turns -= 1
+
+    def _extend_transcript(self, messages: Messages, reply: Message) -> None:
+        last = self._last_messages
+        if last is None:
+            self.opening = messages
+        elif messages[: len(last)] == last:
+            added = messages[len(last) :]
+            repeats_reply = bool(added) and added[0]["role"] == "assistant"
+            self.completion += added[1:] if repeats_reply else added
+        else:  # a new chat, or a rewritten history
+            self.completion += messages
+        self.completion.append(reply)
+        self._last_messages = messages
 
     def _refusal(self, prepared: PreparedCall) -> _LimitError | None:
         length = prepared.context.length

@@ -13,7 +13,7 @@ from instar_protocol.messages import Episode, StopReason
 
 def sides_of(sessions: dict[str, Session], result: Result, limit: StopReason | None) -> list[Side]:
     """`sessions` are by player, with "" for `ctx` itself. `limit` is the one that made the agent raise, if any."""
-    trained = {player: session for player, session in sessions.items() if session.conversation}
+    trained = {player: session for player, session in sessions.items() if session.completion}
     if not trained:
         for session in sessions.values():
             if session.refusals and (limit or session.limit_reached):
@@ -24,7 +24,7 @@ def sides_of(sessions: dict[str, Session], result: Result, limit: StopReason | N
     untrained_rewards = {player: reward for player, reward in rewards.items() if player not in trained}
     sides = []
     for player, session in trained.items():
-        own_result = dataclasses.replace(result, reward=rewards[player], score=None) if player in rewards else result
+        own_result = dataclasses.replace(result, reward=rewards[player]) if player in rewards else result
         side = _side(session, player, own_result, limit or session.limit_reached)
         side.episode.untrained_rewards = untrained_rewards
         sides.append(side)
@@ -63,9 +63,4 @@ def _side(session: Session, player: str, result: Result, limit: StopReason | Non
         scored=stop_reason == "done" or gives_reward(result),
         player=player,
     )
-
-    # After a rewritten history, only the last reply is known to follow what came before it.
-    conversation = session.conversation
-    extends_opening = conversation[: len(session.opening)] == session.opening
-    start = min(len(session.opening), len(conversation) - 1) if extends_opening else len(conversation) - 1
-    return Side(episode, Transcript(conversation[:start], conversation[start:], gives_reward(result)))
+    return Side(episode, Transcript(session.opening, session.completion, gives_reward(result)))

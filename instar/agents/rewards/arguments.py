@@ -7,6 +7,7 @@ from typing import Any
 from instar.agents.result import to_plain
 from instar.agents.runner import Rollout
 from instar.agents.transcript import Side
+from instar.data.columns import MISSING, value_at
 from instar.tokens.messages import Messages
 
 Arguments = dict[str, Any]
@@ -20,6 +21,7 @@ def own_arguments(side: Side, rollout: Rollout) -> Arguments:
     values = {
         "reply": transcript.completion[-1]["content"],
         "messages": transcript.opening + transcript.completion,
+        "opening": transcript.opening,
         "prompt": prompt.content,
         "label": prompt.label,
         "row": prompt.row,
@@ -33,13 +35,15 @@ def own_arguments(side: Side, rollout: Rollout) -> Arguments:
 def verl_arguments(side: Side, rollout: Rollout) -> Arguments:
     """Returns what verl's reward manager gives to `compute_score`."""
     prompt = copy.deepcopy(rollout.task.prompt)
-    reward_model = prompt.row.get("reward_model")
-    has_ground_truth = isinstance(reward_model, dict) and "ground_truth" in reward_model
+    ground_truth = value_at(prompt.row, "reward_model.ground_truth")
+    extra_info = prompt.row.get("extra_info") or {}
+    if isinstance(extra_info, dict):  # verl counts the prompt, each reply and each observation as a turn
+        extra_info |= {"num_turns": 2 * len(side.episode.turns), "rollout_reward_scores": {}}
     return {
         "data_source": prompt.row.get("data_source", prompt.source),
         "solution_str": _completion_text(side, rollout),
-        "ground_truth": prompt.row["reward_model"]["ground_truth"] if has_ground_truth else prompt.label,
-        "extra_info": prompt.row.get("extra_info") or {},
+        "ground_truth": prompt.label if ground_truth is MISSING else ground_truth,
+        "extra_info": extra_info,
     }
 
 

@@ -1,8 +1,10 @@
 """Tells a reward function's form from its parameters, and calls it with what those name."""
 
+import asyncio
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,7 +14,18 @@ from instar_protocol.errors import InstarError
 
 Form = Literal["instar", "trl", "verl"]
 
-_OWN_PARAMETERS = {"reply", "messages", "prompt", "label", "row", "finish_reason", "reply_tokens", "player", "ctx"}
+_OWN_PARAMETERS = {
+    "reply",
+    "messages",
+    "opening",
+    "prompt",
+    "label",
+    "row",
+    "finish_reason",
+    "reply_tokens",
+    "player",
+    "ctx",
+}
 _TRL_PARAMETERS = {"completions", "completion_ids", "prompts"}
 _VERL_PARAMETERS = {"solution_str"}
 
@@ -35,7 +48,9 @@ class RewardFunction:
     takes_rest: bool
 
     @classmethod
-    def of(cls, name: str, function: Callable[..., Any], args: Mapping[str, Any]) -> "RewardFunction":
+    def of(
+        cls, name: str, function: Callable[..., Any], args: Mapping[str, Any], form: Form | None = None
+    ) -> "RewardFunction":
         """Reads the function's signature. A factory, such as TRL's `get_…_reward`, is first called with `args`."""
         signature = inspect.signature(function)
         try:
@@ -52,8 +67,8 @@ class RewardFunction:
 
         names_an_input = named.keys() & (_OWN_PARAMETERS | _TRL_PARAMETERS | _VERL_PARAMETERS)
         if not (names_an_input or takes_rest or any(named.values())):
-            return cls.of(name, _make(name, function, args), {})
-        return cls(name, functools.partial(function, **args), _form(named), named, takes_rest)
+            return cls.of(name, _make(name, function, args), {}, form)
+        return cls(name, functools.partial(function, **args), form or _form(named), named, takes_rest)
 
     async def call(self, offered: Mapping[str, Any], on_request: Mapping[str, Any]) -> Any:
         """Calls the function with the values that it names. `**kwargs` gets the rest of `offered`."""
@@ -69,8 +84,23 @@ class RewardFunction:
         if self.form == "instar":
             return await call_user(functools.partial(self.function, **arguments))
         # TRL and verl call on the main thread. In any other, math-verify's alarm raises, and many graders then give 0.
-        result = self.function(**arguments)
+        with _outside_event_loop():
+            result = self.function(**arguments)
         return await result if inspect.isawaitable(result) else result
+
+
+@contextlib.contextmanager
+def _outside_event_loop() -> Iterator[None]:
+    """Hides the agents' loop from a plain function, which may start its own with `asyncio.run`."""
+    loop = asyncio.get_running_loop()
+    with contextlib.closing(asyncio.new_event_loop()) as spare:
+        asyncio._set_running_loop(None)
+        asyncio.set_event_loop(spare)
+        try:
+            yield
+        finally:
+            asyncio.set_event_loop(loop)
+            asyncio._set_running_loop(loop)
 
 
 def _form(named: Mapping[str, bool]) -> Form:

@@ -30,8 +30,9 @@ _POINTS_OF_FIRST = {"a": 1.0, "b": 0.0, "tie": 0.5}
 
 
 async def judge(
-    prompts: list[Any],
     completions: list[Any],
+    opening: list[Messages],
+    messages: list[Messages],
     label: list[Any],
     ctx: ChatContext,
     criteria: str = "Which response is more correct and more helpful?",
@@ -50,9 +51,14 @@ async def judge(
         show_label: Whether the judge sees the prompt's label as a reference answer.
         max_tokens: The most tokens in one verdict, with its reasoning.
     """
-    task = _as_text(as_messages(prompts[0]))
+    if len(completions) == 1:  # as in most evaluations
+        return [_POINTS_OF_FIRST["tie"]]
+    # Players may have been told different things, which then count as part of their responses.
+    shared = opening[0] if all(each == opening[0] for each in opening) else []
+    max_characters = ctx.max_length // 2  # so that three such texts fit, at two or more characters a token
+    task = _shortened(_as_text(shared), max_characters)
     reference = f"\n<reference answer>\n{label[0]}\n</reference answer>\n" if show_label else ""
-    responses = [each if isinstance(each, str) else _as_text(each) for each in completions]
+    responses = [_shortened(_as_text(each[len(shared) :]), max_characters) for each in messages]
 
     async def points_of_first(first: str, second: str) -> float | None:
         if first == second:
@@ -84,6 +90,11 @@ def _ring_pairs(count: int, opponents: int) -> list[tuple[int, int]]:
             second = (first + distance) % count
             pairs |= {(first, second), (second, first)}
     return sorted(pairs)
+
+
+def _shortened(text: str, max_characters: int) -> str:
+    half = max_characters // 2
+    return text if len(text) <= max_characters else f"{text[:half]}\n[...]\n{text[-half:]}"
 
 
 def _as_text(messages: Messages) -> str:

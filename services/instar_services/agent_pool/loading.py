@@ -135,6 +135,7 @@ def _library_runner(env: str, config: Config) -> Runner:
 
 def _load_rewards(config: Config) -> Rewards:
     functions = [
-        RewardFunction.of(each.part_name, import_function(each.function), each.args) for each in config.agent.rewards
+        RewardFunction.of(each.part_name, import_function(each.function), each.args, each.form)
+        for each in config.agent.rewards
     ]
     return Rewards(functions, config.train.steps)

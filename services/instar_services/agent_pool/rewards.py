@@ -13,11 +13,18 @@ def settle_rewards(sides: list[Side], task: Task, settings: AgentConfig) -> list
     That is the agent's reward or else `agent.limit_reward`, plus the weighted reward functions and the length penalty.
     """
     weights = {reward.part_name: reward.weight for reward in settings.rewards}
+    trained_parts = {name for name, weight in weights.items() if weight}  # the others are only watched
     episodes: list[Episode | FailedEpisode] = []
     for side in sides:
-        has_no_reward = weights and not side.episode.reward_parts and not side.transcript.has_reward
+        has_no_reward = (
+            weights and trained_parts.isdisjoint(side.episode.reward_parts) and not side.transcript.has_reward
+        )
         if has_no_reward and side.episode.scored:
-            episodes.append(FailedEpisode(side.episode.episode_id, "no_reward", "every reward function returned None"))
+            episodes.append(
+                FailedEpisode(
+                    side.episode.episode_id, "no_reward", "every reward function returned None, or has weight 0"
+                )
+            )
         else:
             episodes.append(side.episode)
 
@@ -32,15 +39,15 @@ def settle_rewards(sides: list[Side], task: Task, settings: AgentConfig) -> list
                 episode.reward_parts[OVERLONG] = _overlong(episode, task.sampling.max_tokens, settings.overlong_buffer)
                 _add_reward(episode, settings.overlong_penalty * episode.reward_parts[OVERLONG])
     if weights and settings.limit_reward == "lowest":
-        _keep_unrewarded_lowest([each for each in outcomes if isinstance(each, Episode)], weights)
+        _keep_unrewarded_lowest([each for each in outcomes if isinstance(each, Episode)], trained_parts)
     return outcomes
 
 
-def _keep_unrewarded_lowest(episodes: list[Episode], weights: dict[str, float]) -> None:
+def _keep_unrewarded_lowest(episodes: list[Episode], trained_parts: set[str]) -> None:
     """An episode that neither its agent nor any function has scored must not beat those that they have."""
     lowest = min((episode.reward for episode in episodes), default=0.0)
     for episode in episodes:
-        if not episode.scored and weights.keys().isdisjoint(episode.reward_parts):
+        if not episode.scored and trained_parts.isdisjoint(episode.reward_parts):
             _add_reward(episode, lowest - episode.reward)
 
 

@@ -64,6 +64,7 @@ class RewardConfig(Struct, forbid_unknown_fields=True, omit_defaults=True):
     weight: float = 1.0
     name: str = ""  # in the metrics; by default the function's
     args: dict[str, Any] = {}  # further keyword arguments for the function, or those of a factory that makes it
+    form: Literal["instar", "trl", "verl"] | None = None  # by default told from the function's parameters
 
     @property
     def part_name(self) -> str:

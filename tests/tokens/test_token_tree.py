@@ -153,7 +153,8 @@ def test_supervised_turns_are_what_the_model_would_have_sampled(family):
         {"role": "tool", "content": "result", "tool_call_id": "call00000", "name": "add"},
         {"role": "assistant", "content": "answer"},
     ]
-    (batch,) = supervised_batches([Prompt(messages, tools=TOOLS)], SimpleNamespace(chat=chat), size=1)
+    policy = SimpleNamespace(chat=chat, check_length=lambda length: None)
+    (batch,) = supervised_batches([Prompt(messages, tools=TOOLS)], policy, size=1)
     (episode,) = batch.episodes
     first, last = (episode.segments[turn.segment].token_ids[turn.start : turn.end] for turn in episode.turns)
     assert first[-1] in chat.stop_token_ids and last[-1] in chat.stop_token_ids

@@ -77,7 +77,7 @@ def test_a_whole_run_on_two_engines(start, model_folder, device):
         mask, expected = (np.array(row["loss_mask"], bool), plain_logprobs(model, row["token_ids"], 0.7).detach())
         np.testing.assert_allclose(np.array(row["logprobs"])[mask], expected[mask], atol=1e-3)
 
-    assert "it ran with run.seed=0" in instar("run", "run.toml", "run.seed=1").stderr
+    assert "it ran with run.seed=0" in instar("run", "run.toml", "run.seed=1", "train.steps=7").stderr
     assert "no run is live" in instar("status", "run").stderr
 
 

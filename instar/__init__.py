@@ -11,6 +11,7 @@ from instar_protocol.messages import Episode, Group, Prompt, Segment, StepEvent,
 
 if TYPE_CHECKING:
     from instar.batch import Batch
+    from instar.forks import batches_with_forks, fork
     from instar.policy.lora import Lora
     from instar.policy.micro_batch import MicroBatch, Part
     from instar.policy.optimizer import OffloadedAdamW
@@ -42,7 +43,9 @@ __all__ = [
     "Segment",
     "StepEvent",
     "Turn",
+    "batches_with_forks",
     "connect",
+    "fork",
     "launch",
     "read_prompts",
     "recorded_batches",
@@ -62,7 +65,9 @@ _LAZY_MODULES = {
     "Record": "instar.records.subscription",
     "Run": "instar.run.handle",
     "Scores": "instar.policy.policy",
+    "batches_with_forks": "instar.forks",
     "connect": "instar.run.connection",
+    "fork": "instar.forks",
     "launch": "instar.run.connection",
     "recorded_batches": "instar.records.recorded",
     "subscribe": "instar.records.subscription",

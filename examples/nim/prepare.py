@@ -11,7 +11,7 @@ from opponent import legal_moves
 HELD_OUT = [(2, 4), (4, 3), (5, 1), (3, 5)]  # no training game starts from these
 TRAINING = [piles for piles in itertools.product(range(1, 6), repeat=2) if piles not in HELD_OUT]
 EVAL_GAMES = 128
-EXAMPLES = 96
+EXAMPLES = 320
 DATA = Path(__file__).parent / "data"
 
 

@@ -1,10 +1,16 @@
 """Agents for which Instar owns the loop: generate, step, observe."""
 
+import asyncio
 import copy
 import dataclasses
+import functools
+import inspect
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import msgspec
+
+from instar.agents.journal.snapshots import Snapshots
 from instar.agents.result import Result, gives_reward, score_of, to_number, to_plain
 from instar.agents.runner import EpisodeError, Rollout, Runner, call_user
 from instar.agents.transcript import Side, Transcript
@@ -15,7 +21,7 @@ from instar.tokens.images import image_bytes, place_images
 from instar.tokens.messages import Messages, as_messages
 from instar.tokens.token_tree import to_segments
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Episode, Prompt, StopReason
+from instar_protocol.messages import Episode, Prompt, Sampling, StopReason
 
 
 class Env:
@@ -36,6 +42,8 @@ class Env:
                 text, which is used as it is, or with other chat messages.
             label: The prompt's label.
             row: The prompt's whole data row.
+
+        Add the key `sampling_params`, as a `Result` has it, to change the settings from the first reply on.
         """
         return state
 
@@ -54,6 +62,18 @@ class Env:
             sampling_params: A copy of this turn's `SamplingParams`.
         """
         raise InstarError(f"{type(self).__name__} must define step(state)")
+
+    def snapshot(self) -> Any:
+        """Returns the environment's state as bytes. It runs after `reset` and after each `step`.
+
+        Defining it and `restore` is optional. Without them, an episode that goes on after a fault or from a fork calls
+        `reset` again, and then `step` with each recorded reply.
+        """
+        raise InstarError(f"{type(self).__name__} does not define snapshot()")
+
+    def restore(self, data: bytes) -> Any:
+        """Gives a new instance the state of a snapshot. It runs in place of `reset` and of the steps up to there."""
+        raise InstarError(f"{type(self).__name__} does not define restore(data)")
 
     def close(self) -> Any:
         """Frees the episode's resources. Defining it is optional.
@@ -80,34 +100,50 @@ class StepEnvRunner(Runner):
     async def run(self, rollout: Rollout) -> list[Side]:
         """Plays one episode on a new environment, and closes that environment."""
         env = self.env_cls()
+        snapshots = Snapshots(env, rollout.journal) if _has_snapshots(self.env_cls) else None
         try:
-            return [await _play(env, rollout)]
+            return [await _play(env, rollout, snapshots)]
         finally:
             rollout.closing.set()
             if type(env).close is not Env.close:  # the default does nothing, and is not worth a thread
                 own_thread = ThreadPoolExecutor(1, "close")  # steps that hang may hold all the usual threads
                 try:
+                    if snapshots:
+                        await snapshots.catch_up()  # so that `close` finds what it must free
                     await call_user(env.close, threads=own_thread)
                 finally:
                     own_thread.shutdown(wait=False)
 
 
-async def _play(env: Env, rollout: Rollout) -> Side:
+def _has_snapshots(env_cls: type[Env]) -> bool:
+    """Methods of these names that take other arguments have another purpose."""
+    if env_cls.snapshot is Env.snapshot or env_cls.restore is Env.restore:
+        return False
+    try:
+        inspect.signature(env_cls.snapshot).bind("self")
+        inspect.signature(env_cls.restore).bind("self", "data")
+    except TypeError:
+        return False
+    return True
+
+
+async def _play(env: Env, rollout: Rollout, snapshots: Snapshots | None) -> Side:
     """Samples a reply and steps the environment in turn, until the environment or a limit ends the episode."""
     prompt = copy.deepcopy(rollout.task.prompt)  # the group's other episodes must not see this one's changes
-    conversation, opening = await _reset(env, rollout, prompt)
+    conversation, opening, params = await _open(env, rollout, prompt, snapshots)
     completion: Messages = []
 
-    params = rollout.sampling
     info: dict[str, Any] = {}
     scores: list[float] = []
     has_reward = False
     stop_reason: StopReason | None = None
     while stop_reason is None:
         observation_text = conversation.text
-        sampling = rollout.bounded(params.checked(), conversation.context)
+        asked = rollout.bounded(params.checked(), conversation.context)
+        sampling = await _with_grammar(asked, conversation)
         tokens = await rollout.generate(conversation.context, sampling)
-        exchange = conversation.add_reply(tokens, sampling.temperature)
+        exchange = conversation.add_reply(tokens, sampling, asked.constraint)
+        exchange.trains = not rollout.journal.is_shared(tokens)
         completion.append(conversation.last_reply.message())
 
         state = {
@@ -120,11 +156,8 @@ async def _play(env: Env, rollout: Rollout) -> Side:
             "row": prompt.row,
             "sampling_params": copy.deepcopy(params),
         }
-        result = await call_user(env.step, state)
-        if not isinstance(result, Result):
-            raise InstarError(f"{type(env).__name__}.step must return a Result, not {result!r:.100}")
-        if result.rewards:
-            raise InstarError("an Env has one player, so its Result takes `reward`. For several, write a ChatAgent")
+        step = functools.partial(_step, env, state)
+        result = await (snapshots.step(step) if snapshots else step())
         exchange.reward = to_number(result.reward, "reward")
         has_reward = has_reward or gives_reward(result)
         scores.append(score_of(result, exchange.reward))
@@ -145,22 +178,49 @@ async def _play(env: Env, rollout: Rollout) -> Side:
                 completion += observed
 
     segments, turns = to_segments(conversation.exchanges)
+    if not turns:
+        raise InstarError(f"the episode ended before its fork ({stop_reason})")
+    turns[0].reward += sum(exchange.reward for exchange in conversation.exchanges if not exchange.trains)
     reward = to_number(sum(turn.reward for turn in turns), "sum of rewards")
     scored = stop_reason == "done" or has_reward
     episode = Episode(rollout.episode_id, reward, sum(scores), stop_reason, segments, turns, info, scored)
     return Side(episode, Transcript(opening, completion, has_reward))
 
 
-async def _reset(env: Env, rollout: Rollout, prompt: Prompt) -> tuple[Conversation, Messages]:
-    """Resets the environment. Returns the conversation, ready for its first reply, and its opening as messages."""
+async def _with_grammar(sampling: Sampling, conversation: Conversation) -> Sampling:
+    """Returns the next reply's settings as the engine gets them, with a grammar in the place of any constraint."""
+    if not conversation.needs_grammar(sampling.constraint):
+        return sampling
+    # A worker's first grammar takes a second to compile, and its other episodes go on meanwhile.
+    grammar = await asyncio.to_thread(conversation.grammar, sampling.constraint)
+    return msgspec.structs.replace(sampling, constraint=None, grammar=grammar)
+
+
+async def _step(env: Env, state: dict[str, Any]) -> Result:
+    result = await call_user(env.step, state)
+    if not isinstance(result, Result):
+        raise InstarError(f"{type(env).__name__}.step must return a Result, not {result!r:.100}")
+    if result.rewards:
+        raise InstarError("an Env has one player, so its Result takes `reward`. For several, write a ChatAgent")
+    return result
+
+
+async def _reset(env: Env, state: dict[str, Any]) -> dict[str, Any]:
+    if type(env).reset is Env.reset:
+        return state
+    returned = await call_user(env.reset, state)
+    if returned is not None and not isinstance(returned, dict):
+        raise InstarError(f"{type(env).__name__}.reset must return a dict, not {returned!r:.100}")
+    return returned or state  # which reset may have changed in place
+
+
+async def _open(
+    env: Env, rollout: Rollout, prompt: Prompt, snapshots: Snapshots | None
+) -> tuple[Conversation, Messages, SamplingParams]:
+    """Resets the environment. Returns the conversation, its opening as messages, and the first reply's settings."""
     conversation = Conversation(rollout.chat, prompt.content, prompt.tools)
-    state = {"observation": conversation.text, "label": prompt.label, "row": prompt.row}
-    if type(env).reset is not Env.reset:
-        returned = await call_user(env.reset, state)
-        if returned is not None and not isinstance(returned, dict):
-            raise InstarError(f"{type(env).__name__}.reset must return a dict, not {returned!r:.100}")
-        if returned:  # otherwise, reset may have changed the state in place
-            state = returned
+    reset = functools.partial(_reset, env, {"observation": conversation.text, "label": prompt.label, "row": prompt.row})
+    state = await (snapshots.reset(reset) if snapshots else reset())
 
     opening: Any = state.get("observation", conversation.text)
     if is_messages(opening):
@@ -176,7 +236,7 @@ async def _reset(env: Env, rollout: Rollout, prompt: Prompt) -> tuple[Conversati
     length = conversation.context.length
     if length >= rollout.max_length:
         raise EpisodeError("prompt_too_long", f"a prompt has {length} tokens; the limit is {rollout.max_length}")
-    return conversation, messages
+    return conversation, messages, _next_params(rollout.sampling, state.get("sampling_params"))
 
 
 def _observe(conversation: Conversation, result: Result, turn_ends: list[str]) -> Messages:
@@ -210,11 +270,11 @@ def _without_repeated_end(observation: str, stop_token: str, turn_ends: list[str
 
 
 def _next_params(current: SamplingParams, asked: SamplingParams | dict[str, Any] | None) -> SamplingParams:
-    """Returns the sampling settings with the changes that a `Result` asks for."""
+    """Returns the sampling settings with the changes that `reset` or a `Result` asks for."""
     if isinstance(asked, SamplingParams):
         return asked.over(current)
     changes = asked or {}
     unknown = set(changes) - {field.name for field in dataclasses.fields(current)}
     if unknown:
         raise InstarError(f"sampling_params has no setting {', '.join(sorted(unknown))}")
-    return dataclasses.replace(current, **changes)
+    return current.changed(changes)

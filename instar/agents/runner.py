@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from instar.agents.journal.replay import Journal
 from instar.agents.telemetry import turn_telemetry_off
 from instar.agents.transcript import Outcome, Side
 from instar.data.user_files import load_file, users_traceback
@@ -62,6 +63,8 @@ class Rollout:
         frozen: The same for the frozen model, if the run has one.
         closing: The runner sets it when it starts to free the episode's resources. To cancel the episode after that
             would interrupt the clean-up.
+        ignored_settings: The settings for which a `ChatAgent`'s calls that train get the task's values.
+        journal: What the episode has been given, in this attempt and earlier ones. `generate` goes through it.
     """
 
     episode_id: str
@@ -73,12 +76,13 @@ class Rollout:
     image_sources: Sequence[str] = ()
     frozen: "Rollout | None" = None
     closing: asyncio.Event = field(default_factory=asyncio.Event)
+    ignored_settings: Sequence[str] = ()
+    journal: Journal = field(default_factory=Journal)
 
     @property
     def sampling(self) -> SamplingParams:
         """A new copy of the task's sampling settings, in the form that agents read."""
-        sampling = self.task.sampling
-        return SamplingParams(sampling.max_tokens, sampling.temperature, top_p=1.0, stop=list(sampling.stop))
+        return SamplingParams.of(self.task.sampling)
 
     @property
     def max_length(self) -> int:

@@ -6,10 +6,11 @@ import os
 TELEMETRY_OFF = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",  # or the OpenAI Agents SDK uploads each episode, with its tools' results
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",  # Claude Code, and the Claude Agent SDK that runs it
+    "LITELLM_OFFLINE_MODE": "true",  # or LiteLLM, which mini-swe-agent uses too, fetches its price list on import
     "CREWAI_DISABLE_TELEMETRY": "true",
     "ANONYMIZED_TELEMETRY": "false",  # Browser Use and Chroma
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "DO_NOT_TRACK": "1",  # a convention that many programs follow
+    "DO_NOT_TRACK": "1",  # a convention that many programs follow, such as Pydantic AI
 }
 
 

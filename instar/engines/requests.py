@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Finish, Generate, Sampling
+from instar_protocol.messages import SUPPORT_DTYPE, Finish, Generate, Sampling
 
 
 def check_request(request: Generate, vocabulary: int, max_length: int, limit_name: str, has_experts: bool) -> None:
@@ -14,8 +16,12 @@ def check_request(request: Generate, vocabulary: int, max_length: int, limit_nam
         raise InstarError("a request needs context, and room for at least one more token")
     if ids.min() < 0 or ids.max() >= vocabulary:
         raise InstarError(f"a request has token ids outside the model's vocabulary of {vocabulary}")
-    if request.forced and not _can_force(request, vocabulary):
-        raise InstarError("forced ids must be in the vocabulary, with max_tokens for just them and no other setting")
+    if request.sampling.constraint:
+        raise InstarError("a request's constraint must have been turned into a grammar")
+    if max(request.sampling.logit_bias, default=0) >= vocabulary:
+        raise InstarError(f"logit_bias has token ids outside the model's vocabulary of {vocabulary}")
+    if request.forced or request.forced_supports:
+        _check_forced(request, vocabulary)
     longest = context_length + request.sampling.max_tokens
     if longest > max_length:
         raise InstarError(f"a request may reach {longest} tokens; {limit_name} is {max_length}")
@@ -23,9 +29,16 @@ def check_request(request: Generate, vocabulary: int, max_length: int, limit_nam
         raise InstarError("a request asks for expert ids that this engine cannot supply")
 
 
-def _can_force(request: Generate, vocabulary: int) -> bool:
-    has_plain_settings = request.sampling == Sampling(max_tokens=len(request.forced))
-    return has_plain_settings and min(request.forced) >= 0 and max(request.forced) < vocabulary
+def _check_forced(request: Generate, vocabulary: int) -> None:
+    sampling = request.sampling
+    if (sampling.max_tokens, sampling.temperature, sampling.stop) != (len(request.forced), 1, []):
+        raise InstarError("forced ids need max_tokens for just them, a temperature of 1 and no stop strings")
+    if len(request.forced_supports) != (len(request.forced) if sampling.cuts else 0):
+        raise InstarError("forced ids need a support each if their settings cut, and else none")
+    in_supports = np.frombuffer(b"".join(request.forced_supports), SUPPORT_DTYPE)
+    ids = np.concatenate([request.forced, in_supports])
+    if ids.min() < 0 or ids.max() >= vocabulary:
+        raise InstarError("forced ids and their supports must be in the vocabulary")
 
 
 def finish_of(tokens: list[int], sampled: int, sampling: Sampling, tokenizer: Any) -> Finish | None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from instar.models.linear import linear
 from instar.policy.backbone import Backbone
+from instar.sampling.draws import Draw, shape_logits
 from instar.weights.table import whole
 from instar_protocol.errors import InstarError
 
@@ -126,6 +127,7 @@ def chosen_logprobs(
     token_ids: torch.Tensor,
     temperatures: torch.Tensor,
     entropy: bool = False,
+    draws: Sequence[Draw | None] | None = None,
 ) -> torch.Tensor:
     """Computes log_softmax(head(hidden[predictor]) / temperature)[token_id] for each token, in chunks of logits.
 
@@ -137,47 +139,67 @@ def chosen_logprobs(
         token_ids: [tokens].
         temperatures: [tokens].
         entropy: whether to compute the entropy of each token's distribution too.
+        draws: for each token, what else shaped its distribution, if anything did.
 
     Returns:
         The log-probs as a column [tokens, 1], in float32. With `entropy`, the entropies are a second column.
     """
-    # Tokens that follow the same input at the same temperature share one row of logits. A key numbers each such pair.
-    distinct_temperatures, temperature_ids = temperatures.unique(return_inverse=True)
-    temperature_count = max(len(distinct_temperatures), 1)  # there may be no tokens
-    token_keys = predictors * temperature_count + temperature_ids
-    row_keys, token_rows = token_keys.unique(return_inverse=True)  # [rows] and [tokens]
-    row_hidden = hidden[row_keys // temperature_count]  # [rows, hidden size]
-    row_temperatures = distinct_temperatures[row_keys % temperature_count]  # [rows]
+    token_rows, row_tokens = _share_rows(predictors, temperatures, draws)
+    row_hidden = hidden[predictors[row_tokens]]  # [rows, hidden size]
+    row_temperatures = temperatures[row_tokens]  # [rows]
+    row_draws = [draws[token] for token in row_tokens.tolist()] if draws else []
 
     score_rows = functools.partial(_score_rows, head, entropy)
     rows_per_chunk = max(1, LOGITS_PER_CHUNK["cuda" if hidden.is_cuda else "cpu"] // vocabulary)
-    if len(row_keys) <= rows_per_chunk:
-        return score_rows(row_hidden, row_temperatures, token_rows, token_ids)
+    if len(row_tokens) <= rows_per_chunk:
+        return score_rows(row_draws, row_hidden, row_temperatures, token_rows, token_ids)
 
     scores = temperatures.new_empty(len(token_ids), 2 if entropy else 1)
     chunks = zip(row_hidden.split(rows_per_chunk), row_temperatures.split(rows_per_chunk), strict=True)
     for index, (chunk_hidden, chunk_temperatures) in enumerate(chunks):
         in_chunk = token_rows // rows_per_chunk == index  # [tokens]
         rows_within_chunk = token_rows[in_chunk] % rows_per_chunk
+        score_chunk = functools.partial(score_rows, row_draws[index * rows_per_chunk : (index + 1) * rows_per_chunk])
         # The backward pass computes each chunk's logits again, so only one chunk exists at a time.
         scores[in_chunk] = checkpoint(
-            score_rows, chunk_hidden, chunk_temperatures, rows_within_chunk, token_ids[in_chunk], use_reentrant=False
+            score_chunk, chunk_hidden, chunk_temperatures, rows_within_chunk, token_ids[in_chunk], use_reentrant=False
         )
     return scores
+
+
+def _share_rows(
+    predictors: torch.Tensor, temperatures: torch.Tensor, draws: Sequence[Draw | None] | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns each token's row of logits [tokens], and one of each row's tokens [rows].
+
+    Plain tokens that follow the same input at the same temperature share a row. A shaped token has its own.
+    """
+    count = len(predictors)
+    indexes = torch.arange(count, device=predictors.device)
+    _, variants = temperatures.unique(return_inverse=True)  # each is below `count`
+    if draws:
+        is_shaped = torch.tensor([draw is not None for draw in draws], device=predictors.device)
+        variants = torch.where(is_shaped, count + indexes, variants)
+    row_keys, token_rows = (predictors * 2 * count + variants).unique(return_inverse=True)
+    row_tokens = torch.zeros_like(row_keys).scatter_reduce_(0, token_rows, indexes, "amax")
+    return token_rows, row_tokens
 
 
 def _score_rows(
     head: ToLogits,
     entropy: bool,
+    row_draws: list[Draw | None],  # for each row, or empty if none is shaped
     row_hidden: torch.Tensor,  # [rows, hidden size]
     row_temperatures: torch.Tensor,  # [rows]
     token_rows: torch.Tensor,  # [tokens], the row of logits that each token was drawn from
     token_ids: torch.Tensor,  # [tokens]
 ) -> torch.Tensor:
     """Does the work of `chosen_logprobs` for rows whose logits fit in memory together."""
+    shape = functools.partial(shape_logits, draws=row_draws) if row_draws else torch.Tensor.float
     # In one expression, so that each intermediate tensor of [rows, vocabulary] is freed as early as possible.
-    logprobs = (head(row_hidden).float() / row_temperatures[:, None]).log_softmax(-1)
+    logprobs = (shape(head(row_hidden)) / row_temperatures[:, None]).log_softmax(-1)
     if not entropy:
         return torch.stack([logprobs[token_rows, token_ids]], 1)
-    entropies = -(logprobs.exp() * logprobs).sum(-1)[token_rows]
+    finite = logprobs.nan_to_num(nan=math.nan, neginf=0) if row_draws else logprobs  # 0 times -inf would be NaN
+    entropies = -(logprobs.exp() * finite).sum(-1)[token_rows]
     return torch.stack([logprobs[token_rows, token_ids], entropies], 1)

@@ -7,6 +7,7 @@ import torch
 from instar.algorithms import Correction
 from instar.batch import BatchStatistics
 from instar.policy.layouts import Layout
+from instar.sampling.draws import Draw
 
 
 @dataclass
@@ -33,6 +34,7 @@ class MicroBatch:
         batch_episodes: how many episodes the whole batch has.
         layout: the model's inputs. A loss does not need them.
         tally: the batch statistics, which all micro-batches of a batch share and `record` adds to.
+        draws: for each token, what else than the temperature shaped its distribution. A loss does not need them.
     """
 
     token_ids: torch.Tensor
@@ -48,10 +50,13 @@ class MicroBatch:
     batch_episodes: int
     layout: Layout
     tally: BatchStatistics
+    draws: list[Draw | None] | None = None
 
     def record(self, correction: Correction) -> None:
         """Adds the correction's gaps and gated sequences to the step's metrics and its consistency check."""
-        self.tally.add_scores(correction.gaps, correction.gated, self.fresh)
+        # A token that had no alternative agrees with any weights, and would hide the gaps of the others.
+        had_no_alternative = (self.behaviour_logprobs == 0) & (correction.gaps == 0)
+        self.tally.add_scores(correction.gaps, correction.gated, self.fresh & ~had_no_alternative)
 
 
 Part = MicroBatch  # the same class, under the name that the public API also has

@@ -15,6 +15,8 @@ from instar.batch import Batch
 from instar.policy.layouts import Layout, join_to_tensor, padded_layout, tree_layout
 from instar.policy.micro_batch import MicroBatch
 from instar.policy.sequences import TrainingSequence, shared_prefix_lengths
+from instar.policy.shaped import trained_draws
+from instar.sampling.grammar import Grammars
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import NO_VERSION, Segment
 
@@ -28,6 +30,7 @@ def pack(
     as_tree: bool,
     images_as_tree: bool,
     device: torch.device,
+    grammars: Grammars,
     rank: int = 0,
     ranks: int = 1,
 ) -> Iterator[MicroBatch]:
@@ -40,6 +43,7 @@ def pack(
         as_tree: whether the model can take a prefix tree. Otherwise it gets padded rows.
         images_as_tree: whether segments with images can share a tree. Otherwise each gets its own micro-batch.
         device: where the tensors go.
+        grammars: compiles the grammars of constrained replies.
         rank: this process's number among the data-parallel ranks.
         ranks: how many data-parallel ranks there are.
     """
@@ -65,7 +69,9 @@ def pack(
     for members in _share_of_rank(text_bins, rank, ranks) + _share_of_rank(image_bins, rank, ranks):
         layout = tree_layout(members, device) if as_tree else padded_layout(members, device)
         batch.tally.forwarded_tokens += layout.input_ids.numel()
-        yield _micro_batch(batch, members, layout, tokens_by_episode, device)
+        micro_batch = _micro_batch(batch, members, layout, tokens_by_episode, device)
+        micro_batch.draws = trained_draws(members, grammars)
+        yield micro_batch
 
 
 def _training_sequences(batch: Batch) -> list[TrainingSequence]:

@@ -27,6 +27,7 @@ from instar.policy.micro_batch import MicroBatch
 from instar.policy.model_folder import save_model_folder
 from instar.policy.packing import pack
 from instar.policy.value_head import new_value_head, predict_values
+from instar.sampling.grammar import Grammars
 from instar.tokens.chat import ChatFormat
 from instar.tokens.given_template import use_chat_template
 from instar.tokens.images import image_inputs
@@ -40,7 +41,7 @@ log = logging.getLogger("instar.policy")
 class Scores:
     """What the policy says of each trained token. Each tensor has shape [tokens], in float32."""
 
-    logprobs: torch.Tensor  # at the temperature that the token was sampled at
+    logprobs: torch.Tensor  # under the token's own temperature, bias, penalties, grammar and support
     entropy: torch.Tensor | None = None  # of the distribution that the token was drawn from; None unless asked for
     values: torch.Tensor | None = None  # of the context before the token; None without a value head
 
@@ -93,6 +94,7 @@ class Policy:
 
         self._head = OutputHead(self.model, self.dtype)
         check_output_head(self._head, backbone)
+        self._grammars = Grammars(self.tokenizer, self._head.width)
         log.info("%s trains on %s", type(self.model).__name__, "prefix trees" if self._windows else "padded rows")
 
     @classmethod
@@ -209,12 +211,13 @@ class Policy:
             as_tree=self.trains_on_trees,
             images_as_tree=self.trains_on_trees and shares_images(self.backbone.architecture),
             device=self.device,
+            grammars=self._grammars,
             rank=self.backbone.data_rank,
             ranks=self.backbone.data_ranks,
         )
 
     def logprobs(self, part: MicroBatch) -> torch.Tensor:
-        """Returns the log-probs [tokens] of the micro-batch's trained tokens, at their sampling temperatures."""
+        """Returns the log-probs [tokens] of the micro-batch's trained tokens, under their sampling settings."""
         return self.forward(part).logprobs
 
     def forward(self, part: MicroBatch, *, entropy: bool = False, replay: bool = True) -> Scores:
@@ -234,7 +237,7 @@ class Policy:
         # All scores are columns of one tensor, so that a single hook sees every gradient on its way into the model.
         head = self._head.gathered()
         columns = chosen_logprobs(
-            head, self._head.width, hidden, layout.predictors, part.token_ids, part.temperatures, entropy
+            head, self._head.width, hidden, layout.predictors, part.token_ids, part.temperatures, entropy, part.draws
         )
         if self.value_head is not None:
             values = predict_values(self.value_head, hidden[layout.predictors])

@@ -10,7 +10,7 @@ from instar.tokens.history import History, written_reply
 from instar.tokens.replies import Reader
 from instar.tokens.token_tree import Exchange, to_segments
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Episode, Group, Prompt, Tokens
+from instar_protocol.messages import Episode, Group, Prompt, Sampling, Tokens
 
 
 def supervised_batches(
@@ -59,7 +59,7 @@ def _to_group(chat: ChatFormat, conversation: Prompt, max_length: int) -> Group:
             continue
         prompt_text, reply_text = written_reply(chat, messages[: index + 1], tools, gallery)
         tokens = _as_if_sampled(chat, reply_text)
-        exchange = Exchange(history.context(prompt_text, tools, gallery), tokens, temperature=1.0)
+        exchange = Exchange(history.context(prompt_text, tools, gallery), tokens, Sampling(len(tokens.token_ids)))
         if exchange.end > max_length:
             raise InstarError(f"it reaches {exchange.end} tokens; the limit is {max_length}")
         reply, _ = Reader(chat, None).finish(tokens)

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from instar.records.decoding import Decoder, to_json, to_text
 from instar.records.run_files import METRICS, trained_steps
 from instar.records.subscription import Record, subscribe
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Prompt
+from instar_protocol.messages import SUPPORT_DTYPE, Prompt, ShapedReply
 
 log = logging.getLogger("instar.records")
 
@@ -94,12 +95,22 @@ def _group_rows(record: Record, decoder: Decoder | None) -> Iterator[Row]:
                 "logprobs": segment.logprobs,
                 "versions": segment.versions,
                 "temperatures": segment.temperatures,
+                "shaped": [_shaped_reply(reply) for reply in segment.shaped],
             }
             if decoder:
                 token_ids = segment.token_ids.tolist()
                 row["text"] = decoder.text(token_ids)
                 row["replies"] = [decoder.text(token_ids[turn.start : turn.end]) for turn in turns]
             yield row
+
+
+def _shaped_reply(reply: ShapedReply) -> dict[str, Any]:
+    return {
+        "start": reply.start,
+        "end": reply.end,
+        "sampling": msgspec.to_builtins(reply.sampling, str_keys=True),
+        "supports": [np.frombuffer(support, SUPPORT_DTYPE) for support in reply.supports],
+    }
 
 
 def _other_columns(prompt: Prompt) -> dict[str, Any]:
@@ -148,10 +159,11 @@ def _write_parquet(rows: Iterator[Row], path: Path, text: bool) -> int:
         for row in rows:
             for name in _USERS_COLUMNS:
                 row[name] = to_text(row[name])
+            for reply in row["shaped"]:
+                reply["sampling"] = to_text(reply["sampling"])
             row_group.append(row)
             count += 1
-            characters = sum(len(row[name] or "") for name in _USERS_COLUMNS)
-            tokens += len(row["token_ids"]) + _ROW_OVERHEAD_TOKENS + characters // _CHARACTERS_PER_TOKEN
+            tokens += _size_in_tokens(row)
             if tokens > _ROW_GROUP_TOKENS:
                 writer.write_table(pyarrow.Table.from_pylist(row_group, schema))
                 row_group = []
@@ -160,10 +172,20 @@ def _write_parquet(rows: Iterator[Row], path: Path, text: bool) -> int:
     return count
 
 
+def _size_in_tokens(row: Row) -> int:
+    """Returns about how many tokens take the memory that this row does."""
+    characters = sum(len(row[name] or "") for name in _USERS_COLUMNS)
+    characters += sum(len(reply["sampling"]) for reply in row["shaped"])
+    support_ids = sum(len(support) for reply in row["shaped"] for support in reply["supports"])
+    return len(row["token_ids"]) + support_ids + _ROW_OVERHEAD_TOKENS + characters // _CHARACTERS_PER_TOKEN
+
+
 def _parquet_schema(text: bool) -> Any:
     import pyarrow as pa
 
     turn = pa.struct({"start": pa.int32(), "end": pa.int32(), "finish": pa.string(), "reward": pa.float64()})
+    supports = pa.list_(pa.list_(pa.int32()))
+    shaped = pa.struct({"start": pa.int32(), "end": pa.int32(), "sampling": pa.string(), "supports": supports})
     columns = {
         "task_id": pa.string(),
         "episode_id": pa.string(),
@@ -190,6 +212,7 @@ def _parquet_schema(text: bool) -> Any:
         "logprobs": pa.list_(pa.float32()),
         "versions": pa.list_(pa.int32()),
         "temperatures": pa.list_(pa.float32()),
+        "shaped": pa.list_(shaped),
     }
     if text:
         columns["text"] = pa.string()

@@ -23,6 +23,7 @@ log = logging.getLogger("instar.records")
 CONFIG = "config.toml"
 METRICS = "metrics.jsonl"
 VERSION = "version"  # the highest that any trainer of this run has begun to push
+LINEAGE = "lineage.json"  # the versions that no resume has rolled back
 FINDINGS = "check.json"
 TRAJECTORIES = "trajectories.msgpack"
 CUTS = "cuts"  # each size to which the trajectory file was cut back, for the subscribers that follow it

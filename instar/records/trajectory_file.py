@@ -196,4 +196,7 @@ class TrajectoryFile:
             self._refuse_newer_format(start)
             return False
         following = self._bytes(position, _START_BYTES)
-        return len(following) < _START_BYTES or not any(following) or self._starts_record(position)
+        if len(following) < _START_BYTES or not any(following):
+            return True
+        # A record that is torn within its first bytes does not look like one, but the next comes at once.
+        return any(self._starts_record(position + skipped) for skipped in range(_START_BYTES))

@@ -15,8 +15,10 @@ from typing import IO, Any, TypeVar
 from instar.records import run_files
 from instar.run.outstanding import OutstandingTasks
 from instar_protocol.actor import CONNECT_SECONDS, Actor, Placement
+from instar_protocol.connection import OUTAGE_ERRORS
 from instar_protocol.errors import InstarError
 from instar_protocol.generation import Dispatcher, GenerationError
+from instar_protocol.journals import JournalSweeper
 from instar_protocol.messages import (
     EngineState,
     Generate,
@@ -40,7 +42,8 @@ T = TypeVar("T")
 
 _READER = "trainer"  # the name of our consumer of trajectories
 _PATIENCE_SECONDS = 15.0  # with services that have not come up
-_TRIM_SECONDS = 5.0  # between trims of the trajectories stream
+_TRIM_SECONDS = 5.0  # between trims of the trajectories stream and of the journals
+_JOURNAL_GRACE_SECONDS = 60.0  # for which a closed journal may wait to be removed together with older ones
 _SHUTDOWN_SECONDS = 10.0
 _HURRIED_SECONDS = 2.0  # that a call still gets once the run is stopping
 _PLAN_RETRY_SECONDS = 0.05
@@ -75,6 +78,9 @@ class TrainerActor(Actor):
         """`timeout` bounds each wait for a service, in seconds. The bus keeps `retention` bytes of trajectories."""
         super().__init__(placement)
         self.first_version = 0  # the lowest that no earlier trainer has used; known after `open`
+        # The journals of the training tasks that no finished step has taken. None until a step has finished.
+        self.open_journals: frozenset[str] | None = None
+        self._journals = JournalSweeper(self.bus)
         self._folder = folder
         self._timeout = timeout
         self._retention = retention
@@ -174,7 +180,7 @@ class TrainerActor(Actor):
         await self.bus.subscribe(self.bus.subjects.stream("policy"), self._on_policy_event)
         self.spawn(self._read_groups())
         self.spawn(self._outstanding.resend_lost())
-        self.spawn(self._trim_trajectories())
+        self.spawn(self._keep_trimming())
         self.spawn(self._warn_of_missing_services())
         self._event_loop.set_result(asyncio.get_running_loop())
 
@@ -189,10 +195,12 @@ class TrainerActor(Actor):
         return VoidTasks(self._outstanding.note_held(request.task_ids))
 
     async def drain(self) -> None:
-        """Has the pools cancel the tasks in flight, since nobody will read their groups."""
+        """Has the pools cancel the tasks in flight, since nobody will read their groups. Their journals stay."""
         if self._outstanding:
             for pool in self.roster.up("agent-pool"):
                 await self.send(pool.id, VoidTasks(list(self._outstanding)))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._sweep_journals(0), _HURRIED_SECONDS)
 
     async def close(self) -> None:
         """Frees the run's folder for the next trainer."""
@@ -289,10 +297,22 @@ class TrainerActor(Actor):
         self._finished[group.purpose].put_nowait(group)
         self._groups_received.labels(group.purpose).inc()
 
-    async def _trim_trajectories(self) -> None:
+    async def _keep_trimming(self) -> None:
         while True:
             await asyncio.sleep(_TRIM_SECONDS)
             await self.bus.trim_trajectories(self._retention, reader=_READER)
+            await self._sweep_journals(_JOURNAL_GRACE_SECONDS)
+
+    async def _sweep_journals(self, grace_seconds: float) -> None:
+        """A training group's journal stays until its step has ended, since a resume before then asks for it again."""
+
+        def is_open(name: str) -> bool:
+            if name.startswith("train-"):
+                return self.open_journals is None or name in self.open_journals
+            return name in self._outstanding
+
+        with contextlib.suppress(*OUTAGE_ERRORS):
+            await self._journals.sweep(is_open, grace_seconds)
 
     # Pushes
 

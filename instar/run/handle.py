@@ -160,9 +160,11 @@ class Run:
             curriculum: Skips prompts that have lately had equal scores. Checkpoints hold its state.
         """
         checked = (sampling or SamplingParams()).checked()
-        rollout = RolloutSettings(samples, checked, max_length, keep, curriculum=curriculum)
+        rollout = RolloutSettings(samples, checked, max_length, keep, None, curriculum, max_lag, on_policy=ahead == 0)
         if groups < 1 or not 0 <= ahead <= max_lag or rollout.sampling.temperature == 0:
             raise InstarError("training needs groups and temperature above 0, and 0 <= ahead <= max_lag")
+        if checked.top_k == 1 or checked.top_p == 0 or checked.min_p == 1:
+            raise InstarError("with top_k=1, top_p=0 or min_p=1 no token has an alternative, so nothing would train")
         stream = self._batches.generate(prompts, rollout, groups=groups, ahead=ahead, last_step=steps, max_lag=max_lag)
         while batch := self._coordinator.on_rank_zero(_next_or_none, stream):
             self._coordinator.local.batch = batch

@@ -15,6 +15,7 @@ from instar.records.decoding import load_tokenizer
 from instar.run.actor import PushOutcome, TrainerActor
 from instar.run.checks import consistency, reference
 from instar.run.commands import Coordinator, RankState
+from instar.run.lineage import Lineage
 from instar.run.settings import RunSettings
 from instar.run.steps import Steps, step_statistics
 from instar.tokens.chat import vocabulary_digest
@@ -27,7 +28,8 @@ from instar.weights.shards import plan_buckets
 from instar.weights.table import local_shard
 from instar.weights.transfer import PROVED
 from instar_protocol.errors import InstarError, OutOfMemory, describe
-from instar_protocol.messages import EngineState, Generate, PushPlan
+from instar_protocol.messages import EngineState, Generate, PushPlan, Sampling
+from instar_protocol.seeds import derive_seed
 
 log = logging.getLogger("instar.run")
 
@@ -46,6 +48,8 @@ class Publisher:
         gap: The mean log-prob gap between the engines and the trainer at the last push; NaN if it was not measured.
         replays_routing: Whether engines report their experts, for the trainer to use the same.
         vocabulary: A digest of the policy's vocabulary, which a teacher must share.
+        restored_version: The last version that a restored checkpoint had published, or else -1.
+        lineage: The versions that have led to the last published one.
     """
 
     def __init__(self, actor: TrainerActor, coordinator: Coordinator, steps: Steps, settings: RunSettings) -> None:
@@ -54,6 +58,8 @@ class Publisher:
         self.gap = math.nan
         self.replays_routing = False
         self.vocabulary = ""
+        self.restored_version = -1
+        self.lineage = Lineage()
         self._actor = actor
         self._coordinator = coordinator
         self._steps = steps
@@ -81,10 +87,12 @@ class Publisher:
         if not self.started:
             self._actor.call(self._actor.wait_for_engines(self._settings.engines))
             self.replays_routing = self._decide_routing_replay()
+            self.lineage = Lineage.load(self._settings.folder, self.restored_version)
         self._published_fingerprint = self._fingerprint()
         self.version += 1
         self.started = True
         self._actor.claim_version(self.version)
+        self.lineage.add(self.version, derive_seed(self._published_fingerprint), self._settings.folder)
         self._push(check_logprobs)
 
     def catch_up(self) -> None:
@@ -259,7 +267,8 @@ class Publisher:
         is_first_check = not self._checked.issuperset(engine_ids)
         tokens = _FIRST_PROBE_TOKENS if is_first_check else _PROBE_TOKENS
         context = self._policy.tokenizer.encode(consistency.PROBE_TEXT, add_special_tokens=False)
-        requests = consistency.probe_requests(context, self.version, tokens, self.replays_routing)
+        sampling = Sampling(tokens, consistency.PROBE_TEMPERATURE)
+        requests = consistency.probe_requests(context, self.version, sampling, self.replays_routing)
         probe = self.probe(requests, engine_ids)
         answered = [group.task_id for group in probe.groups]
         if not answered:

@@ -71,6 +71,7 @@ class Checkpoints:
         self._tasks.restore(progress.cursor, progress.tasks())
         self._tasks.streaks.by_prompt = progress.streaks
         self._publisher.version = max(self._publisher.version, progress.version)
+        self._publisher.restored_version = progress.version
 
     def _roll_back(self, record_sizes: dict[str, int], damaged: list[Path]) -> None:
         """Cuts the run's records back to the restored checkpoint, and sets any later checkpoint aside."""

@@ -35,3 +35,5 @@ class RolloutSettings:
     keep: Callable[[Group], bool] | None = None  # a group that it refuses is replaced
     eval_step: int | None = None  # for an evaluation, the step after which it scores the weights
     curriculum: Curriculum | None = None
+    max_lag: int = 0  # these two decide which replies of an earlier loop's journals are used
+    on_policy: bool = True

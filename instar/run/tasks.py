@@ -88,6 +88,7 @@ class Tasks:
     def finish_step(self) -> None:
         """Marks the tasks of the last batch as done."""
         self._in_open_step = []
+        self._keep_journals(self.outstanding)
 
     def restore(self, cursor: Cursor, outstanding: list[Task]) -> None:
         """Remembers a checkpoint's place in the prompts. It takes effect when the loop comes to the same prompts."""
@@ -172,53 +173,73 @@ class Tasks:
         submitted = 0  # seeds start at 0 in every evaluation, so that differences between two are the policy's
         while True:
             room = _MAX_EVAL_TASKS - (submitted - len(groups))
-            submitted += len(self._submit("eval", itertools.islice(remaining, room), submitted, rollout))
+            tasks = self._new_tasks("eval", itertools.islice(remaining, room), submitted, rollout)
+            self._submit(tasks)
+            submitted += len(tasks)
             if len(groups) == submitted:
                 return groups
             groups.append(self._next_group("eval", while_waiting))
 
     def _send_training_tasks(self, count: int, rollout: RolloutSettings) -> int:
         """Sends up to `count` tasks, first for voided prompts. Returns how many prompts the curriculum skipped."""
-        resent = [self._to_resend.popleft().prompt for _ in range(min(count, len(self._to_resend)))]
+        voided = [self._to_resend.popleft() for _ in range(min(count, len(self._to_resend)))]
+        # With its old seed a task has its old journal, so its episodes go on from where they were.
+        tasks = [self._make_task("train", task.prompt, task.seed, rollout) for task in voided]
         streaks = self.streaks if rollout.curriculum else Streaks()
-        new, skipped = streaks.draw(self._source, count - len(resent))
+        new, skipped = streaks.draw(self._source, count - len(voided))
+        tasks += self._new_tasks("train", new, self.cursor.submitted, rollout)
         self.cursor.drawn += len(new) + skipped
-        first_seed_index = self.cursor.submitted
-        self.cursor.submitted += len(resent) + len(new)
-        for task in self._submit("train", resent + new, first_seed_index, rollout):
-            self._in_flight[task.task_id] = task
+        self.cursor.submitted += len(new)
+        # Until our first step has ended, we may yet draw tasks for which an earlier trainer has left journals.
+        if tasks and self._actor.open_journals is not None:
+            self._keep_journals([*self.outstanding, *tasks])
+        self._submit(tasks)
+        self._in_flight |= {task.task_id: task for task in tasks}
         return skipped
 
-    def _submit(
+    def _keep_journals(self, tasks: list[Task]) -> None:
+        """Lets the actor remove the journals of all other training tasks."""
+        self._actor.open_journals = frozenset(task.journal for task in tasks)
+
+    def _submit(self, tasks: list[Task]) -> None:
+        """Puts the tasks on the bus's work queue."""
+        self._actor.call_unless_hurried(self._actor.submit(tasks))
+
+    def _new_tasks(
         self, purpose: Purpose, prompts: Iterable[Any], first_seed_index: int, rollout: RolloutSettings
     ) -> list[Task]:
-        """Puts a task for each prompt on the bus's work queue, and returns the tasks."""
-        tasks = [
-            self._make_task(purpose, as_prompt(prompt), seed_index, rollout)
+        return [
+            self._make_task(purpose, as_prompt(prompt), derive_seed(self._seed, purpose, seed_index), rollout)
             for seed_index, prompt in enumerate(prompts, first_seed_index)
         ]
-        for task in tasks:
-            try:
-                decode(encode(task))  # a pool would set a malformed task aside, and we would wait for it in vain
-            except (MalformedMessage, TypeError, UnicodeError) as error:
-                raise InstarError(f"a prompt or its settings cannot be sent: {error}") from None
-        self._actor.call_unless_hurried(self._actor.submit(tasks))
-        return tasks
 
-    def _make_task(self, purpose: Purpose, prompt: Prompt, seed_index: int, rollout: RolloutSettings) -> Task:
-        return Task(
+    def _make_task(self, purpose: Purpose, prompt: Prompt, seed: int, rollout: RolloutSettings) -> Task:
+        task = Task(
             task_id=f"{purpose}-{self.nonce}-{next(self._task_numbers)}",
             purpose=purpose,
             prompt=prompt,
             samples=rollout.samples(prompt) if callable(rollout.samples) else rollout.samples,
             sampling=rollout.sampling,
             max_length=rollout.max_length,
-            seed=derive_seed(self._seed, purpose, seed_index),
+            seed=seed,
             min_version=self._publisher.version,
             wants_experts=self._publisher.replays_routing and purpose == "train",
             eval_step=rollout.eval_step,
             revocable=True,
         )
+        try:
+            received = decode(encode(task))  # a pool would set a malformed task aside, and we would wait for it in vain
+        except (MalformedMessage, TypeError, UnicodeError) as error:
+            raise InstarError(f"a prompt or its settings cannot be sent: {error}") from None
+        assert isinstance(received, Task)
+
+        if purpose == "eval":  # it scores one version, so a new trainer starts it anew
+            task.journal = task.task_id
+        else:  # the name holds only what a resumed run would draw again
+            lineage = self._publisher.lineage
+            task.journal = f"train-{derive_seed(lineage.run_id, seed, received.prompt):x}"
+            task.earlier_versions = lineage.replayable(rollout.max_lag, rollout.on_policy)
+        return task
 
     def _next_group(self, purpose: Purpose, while_waiting: Callable[[], None]) -> Group:
         """Waits for a group to finish, and meanwhile pushes the weights to engines that lack them."""

@@ -4,14 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 
 from instar.tokens.chat import ChatFormat, Gallery, visible
+from instar.tokens.constraints import ToolRule, needs_grammar, reply_grammar, reply_shield
 from instar.tokens.history import after_reply
 from instar.tokens.images import images_in
 from instar.tokens.messages import Message, Messages, Tools, as_messages
 from instar.tokens.prefill import render_opening
 from instar.tokens.raw_prompts import warn_if_rendered
 from instar.tokens.replies import Parser, Reader, Reply
+from instar.tokens.reply_syntax import reasoning_syntax
 from instar.tokens.token_tree import Context, Exchange
-from instar_protocol.messages import Tokens
+from instar_protocol.messages import Constraint, Sampling, Tokens
 
 _REPLY_MARK = "\ufdd2"  # a Unicode noncharacter, which stands in for a reply in rendered text
 
@@ -35,6 +37,7 @@ class Conversation:
         self.last_reply: Reply
         self._chat = chat
         self._tools = tools
+        self._tool_rule = ToolRule.offering(tools or [])
         self._gallery: Gallery = {}
         self._prompt: str | Messages = prompt
         self._is_raw = False  # whether the prompt goes to the model as it is
@@ -51,6 +54,11 @@ class Conversation:
     def text(self) -> str:
         """The current segment as text."""
         return visible(self._marked_text)
+
+    @property
+    def prefill(self) -> str:
+        """The end of `text`, where that is the start of the next reply."""
+        return visible(self._prefill) if self._open_turn == self._prefill else ""
 
     @property
     def _marked_text(self) -> str:
@@ -90,15 +98,28 @@ class Conversation:
             self._prefill = ""
         self._start_segment()
 
-    def add_reply(self, tokens: Tokens, temperature: float) -> Exchange:
-        """Records a reply to the current context, and returns its node in the token tree."""
-        parser = Parser(self._chat, self.text, self._tools)
+    def needs_grammar(self, constraint: Constraint | None) -> bool:
+        """Returns False if the next reply is free for certain."""
+        return needs_grammar(constraint, self._tool_rule)
+
+    def grammar(self, constraint: Constraint | None) -> str:
+        """Returns the next reply's grammar, for the constraint and any strict tools. Raises GrammarError."""
+        return reply_grammar(self._chat, self.text, constraint, self._tool_rule, self.prefill)
+
+    def add_reply(self, tokens: Tokens, sampling: Sampling, constraint: Constraint | None = None) -> Exchange:
+        """Records a reply to the current context, and returns its node in the token tree.
+
+        `constraint` is the one of which `sampling.grammar` was made.
+        """
+        text = self.text
+        shield = reply_shield(self._chat, text, constraint, self._tool_rule, self.prefill) if sampling.grammar else None
+        parser = Parser(self._chat, text, self._tools, self._tool_rule, shield=shield)
         reply = Reader(self._chat, parser).finish(tokens).reply
-        if self._prefill and self._open_turn == self._prefill:  # the message starts with its prefill
-            parser = Parser(self._chat, visible(self._rendered), self._tools)
-            whole = parser.parse(visible(self._prefill) + reply.before_stop + reply.stop_token)
+        if self.prefill:  # the message starts with its prefill
+            parser = dataclasses.replace(parser, prompt=visible(self._rendered))
+            whole = parser.parse(visible(self._prefill) + parser.shielded(reply.before_stop) + reply.stop_token)
             reply = dataclasses.replace(reply, pieces=whole.pieces, calls=whole.calls)
-        exchange = Exchange(self.context, tokens, temperature)
+        exchange = Exchange(self.context, tokens, sampling)
         self.exchanges.append(exchange)
         self.last_reply = reply
         self._open_turn += reply.raw
@@ -158,6 +179,9 @@ class Conversation:
     def _open_turn_as_message(self, reply: Reply | None) -> Message:
         if reply and reply.calls and self._own_opening is None:
             # Some templates write a tool's result only after a call that they wrote themselves.
+            return self._chat.escape(reply.message())
+        if reply and reasoning_syntax(self._chat).answer_open:
+            # A template that marks the answer, as gpt-oss does with a channel, refuses that markup in a message.
             return self._chat.escape(reply.message())
         return {"role": "assistant", "content": self._open_turn}
 

@@ -11,15 +11,18 @@ import itertools
 import json
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 from instar.tokens.chat import ChatFormat, any_of
 from instar.tokens.messages import Message, Tools
 from instar.tokens.template import COMMON_TAGS, PROBE_CALL, PROBE_TOOLS, PROBE_TURNS
+from instar.tokens.tool_schemas import with_argument_types
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Tokens
+
+SHIELD_MARK = "\ufdd6"  # a Unicode noncharacter, which keeps the tag that it stands in from being parsed
 
 PieceKind = Literal["reasoning", "text"]
 _Events = list[dict[str, Any]]  # from Transformers' response parser; each belongs to a "field" of the reply
@@ -107,6 +110,7 @@ class Parser:
         tools: The tools on offer. With none, a call stays text as the model wrote it, for the agent to parse.
         call_check: A further check of each call. A call that fails it counts as broken.
         prefill: The end of the prompt, where that is the start of the reply.
+        shield: For a reply within a grammar, a `Shield`. A `Reader` applies it, and the parser removes its marks.
     """
 
     chat: ChatFormat
@@ -114,6 +118,11 @@ class Parser:
     tools: Tools | None
     call_check: CallCheck | None = None
     prefill: str = ""
+    shield: Callable[[str, bool], str] | None = None
+
+    def shielded(self, text: str, final: bool = True) -> str:
+        """Returns a reply's text, without its stop token, as it is to be parsed."""
+        return self.shield(text, final) if self.shield else text
 
     def parse(self, text: str) -> Parsed:
         """Parses a whole reply. If one call is broken, all calls stay text."""
@@ -146,7 +155,8 @@ class Parser:
             call_field = fields.pop("tool_calls", None)
             if call_field and _opening(fields.get("content", {})):  # then the parser drops all text outside a field
                 fields[_CALL_TEXT] = {"open_pattern": f"(?={_opening(call_field)})", "content": "text"}
-        return self.chat.tokenizer.get_response_parser(template | {"fields": fields}, prefix=prefix, tools=self.tools)
+        tools = with_argument_types(self.tools) if self.tools else None
+        return self.chat.tokenizer.get_response_parser(template | {"fields": fields}, prefix=prefix, tools=tools)
 
     def pieces(self, events: _Events, final: bool) -> list[Piece]:
         """Returns the reasoning and text in the events. Unless `final`, only what no later text can change."""
@@ -186,7 +196,7 @@ class Parser:
         if is_last and not final:
             text = _without_partial_match(text, tuple(self.chat.special_texts))
         hidden = self.chat.specials if self.tools else _specials_outside_calls(self.chat)
-        text = hidden.sub("", text)
+        text = hidden.sub("", text).replace(SHIELD_MARK, "")
         # White space next to a tag is layout. At the two ends of a reply, plain text keeps its own.
         is_plain = region.field == "content"
         if not (is_plain and is_first):
@@ -206,7 +216,10 @@ class Parser:
                 function = call["function"]
                 calls.append({"name": function["name"], "arguments": dict(function).get("arguments", {})})
 
-        json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # raises on what no API could carry
+        as_json = json.dumps(calls, allow_nan=False, ensure_ascii=False)
+        as_json.encode()  # these two raise on what no API could carry
+        if SHIELD_MARK in as_json:
+            calls = json.loads(as_json.replace(SHIELD_MARK, ""))
         for call in calls:
             if not isinstance(call["name"], str) or not isinstance(call["arguments"], dict):
                 raise ValueError("a call needs a name and a dict of arguments")
@@ -255,6 +268,7 @@ class Reader:
         certain = _without_partial_match(before_stop, self._stop_strings)
         if self._parser is None:
             return self._take_unsent([Piece(0, "text", certain)])
+        certain = self._parser.shielded(certain, final=False)
         try:
             if self._stream is None:
                 self._stream = self._parser.stream()
@@ -275,7 +289,7 @@ class Reader:
         before_stop = raw[: stop.start()] if stop else raw
 
         if self._parser:
-            parsed = self._parser.parse(before_stop + stop_token)
+            parsed = self._parser.parse(self._parser.shielded(before_stop) + stop_token)
         else:
             parsed = Parsed([Piece(0, "text", before_stop)], [])
         unsent = self._take_unsent(parsed.pieces)

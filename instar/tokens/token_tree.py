@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import NO_VERSION, Group, Image, Segment, Tokens, Turn
+from instar_protocol.messages import NO_VERSION, Group, Image, Sampling, Segment, ShapedReply, Tokens, Turn
 
 _LITTLE_ENDIAN_INT32 = "<i4"
 
@@ -40,7 +40,8 @@ class Context:
         self.routed: int = 0
         if parent:
             self.length += parent.end
-            self.routed = parent.end - 1  # a reply's last token has not been an input yet
+            # A reply's last token has not been an input yet. A reply from before a fork has recorded no experts.
+            self.routed = parent.context.routed if parent.reply.experts is None else parent.end - 1
 
     def path(self) -> list["Exchange"]:
         """Returns the exchanges before this context, oldest first."""
@@ -72,7 +73,7 @@ class Exchange:
     Attributes:
         context: What the engine was asked to continue.
         reply: The sampled ids, with their log-probs and policy versions.
-        temperature: The temperature at which the reply was sampled.
+        sampling: The settings that the engine had for the reply.
         trains: Whether the reply gets a loss. If not, it is at most context for later replies.
         reward: This turn's reward.
         token_ids: This node's own ids: those that the context added, and then the reply's.
@@ -81,7 +82,7 @@ class Exchange:
 
     context: Context = field(repr=False)
     reply: Tokens
-    temperature: float
+    sampling: Sampling
     trains: bool = True
     reward: float = 0.0
 
@@ -156,7 +157,9 @@ def _unmask(segment: Segment, exchange: Exchange) -> None:
     span = exchange.reply_span
     segment.loss_mask[span] = True
     segment.logprobs[span] = exchange.reply.logprobs
-    segment.temperatures[span] = exchange.temperature
+    segment.temperatures[span] = exchange.sampling.temperature
+    if exchange.sampling.shapes:
+        segment.shaped.append(ShapedReply(span.start, span.stop, exchange.sampling, exchange.reply.supports))
 
 
 def _turn(exchange: Exchange, segment_index: int) -> Turn:

@@ -145,6 +145,11 @@ class Bus:
         return self._client.jetstream(timeout=TIMEOUT)
 
     @property
+    def max_payload(self) -> int:
+        """The most bytes that one message can have on this server."""
+        return self._client.max_payload - _HEADER_ROOM
+
+    @property
     def _client(self) -> Client:
         return self._connection.client
 
@@ -162,26 +167,26 @@ class Bus:
         await self.insist(self._create_stores, what, _DECLARE_TIMEOUTS * TIMEOUT)
 
     async def _create_stores(self) -> None:
-        await self._create_stream(
-            "tasks", retention=api.RetentionPolicy.WORK_QUEUE, max_msgs=MAX_QUEUED_TASKS, discard=api.DiscardPolicy.NEW
-        )
-        await self._create_stream("trajectories")
-        await self._create_stream("policy", max_msgs=_MAX_POLICY_EVENTS)
+        subject = self.subjects.stream
+        work_queue = {"retention": api.RetentionPolicy.WORK_QUEUE, "discard": api.DiscardPolicy.NEW}
+        await self._create_stream("tasks", subject("tasks"), max_msgs=MAX_QUEUED_TASKS, **work_queue)
+        await self._create_stream("trajectories", subject("trajectories"))
+        await self._create_stream("policy", subject("policy"), max_msgs=_MAX_POLICY_EVENTS)
+        await self._create_stream("journals", self.subjects.journal("*"))
         for bucket, ttl in _BUCKET_TTL_SECONDS.items():
             await self.jetstream.create_object_store(self.subjects.store(bucket), ttl=ttl)
 
-    async def _create_stream(self, stream: Stream, **settings: Any) -> None:
+    async def _create_stream(self, stream: str, subject: str, **settings: Any) -> None:
         name = self.subjects.store(stream)
         try:
             existing = (await self.jetstream.stream_info(name)).config
         except nats.js.errors.NotFoundError:
-            subjects = [self.subjects.stream(stream)]
-            await self.jetstream.add_stream(name=name, subjects=subjects, duplicate_window=DEDUPE_SECONDS, **settings)
+            await self.jetstream.add_stream(name=name, subjects=[subject], duplicate_window=DEDUPE_SECONDS, **settings)
             return
         if existing.duplicate_window < DEDUPE_SECONDS:  # an older Instar has made the stream
             await self.jetstream.update_stream(existing, duplicate_window=DEDUPE_SECONDS)
 
-    async def _insist_on_stores(self, attempt: Callable[[], Awaitable[T]], what: str) -> T:
+    async def insist_on_stores(self, attempt: Callable[[], Awaitable[T]], what: str) -> T:
         """Works like `insist`, and after a failure creates any stream or bucket that the server has lost."""
 
         async def attempt_or_restore() -> T:
@@ -201,6 +206,11 @@ class Bus:
         """Sends a message to whoever listens on the subject. During an outage it may be lost, with no error."""
         with contextlib.suppress(*OUTAGE_ERRORS):
             data = await self._pack(message, _TRANSIT)
+            await self._client.publish(subject, data)
+
+    async def publish_bytes(self, subject: str, data: bytes) -> None:
+        """Works like `publish`, for a message that is encoded and fits the server's limit."""
+        with contextlib.suppress(*OUTAGE_ERRORS):
             await self._client.publish(subject, data)
 
     async def request(self, service_id: str, message: Message, answer: type[M], timeout: float = TIMEOUT) -> M:
@@ -251,7 +261,7 @@ class Bus:
                 raise ConnectionError("it is not connected")
             return await self.jetstream.publish(self.subjects.stream(stream), data, headers={"Nats-Msg-Id": key})
 
-        ack = await self._insist_on_stores(publish, "store a message")
+        ack = await self.insist_on_stores(publish, "store a message")
         if ack.duplicate:
             with contextlib.suppress(*OUTAGE_ERRORS):
                 stored = await self.jetstream.get_msg(ack.stream, ack.seq)
@@ -273,7 +283,7 @@ class Bus:
             return await self.jetstream.pull_subscribe(names.stream(stream), consumer, names.store(stream), settings)
 
         while True:
-            subscription = await self._insist_on_stores(subscribe, "be read")
+            subscription = await self.insist_on_stores(subscribe, "be read")
             while delivery := await self._fetch(stream, subscription):
                 try:
                     message = await self.unpack_or_count(delivery.raw.data)
@@ -337,7 +347,7 @@ class Bus:
             await self.jetstream.purge_stream(self.subjects.store("tasks"))
             await self.jetstream.purge_stream(self._stream_behind(_QUEUED))
 
-        await self._insist_on_stores(purge, "drop old tasks")
+        await self.insist_on_stores(purge, "drop old tasks")
 
     async def trim_trajectories(self, limit: float, reader: str) -> None:
         """Drops the oldest messages until `limit` bytes are left, but none that the consumer `reader` has not acked."""
@@ -410,7 +420,7 @@ class Bus:
     async def _pack(self, message: Message, bucket: str) -> bytes:
         """Returns the bytes to send: the message itself, or a `Reference` to where it now lies in the bucket."""
         data = encode(message)
-        max_bytes = self._client.max_payload - _HEADER_ROOM
+        max_bytes = self.max_payload
         if len(data) <= max_bytes:
             return data
         if len(data) > MAX_MESSAGE_BYTES:

@@ -89,6 +89,8 @@ class Dispatcher:
                 if on_tokens:
                     on_tokens(chunk)
         _check_experts(request, reply)
+        if request.sampling.cuts and not request.forced and len(reply.supports) != len(reply.token_ids):
+            raise GenerationError("an engine did not return the support of every token")
         return reply
 
     async def stream(self, request: Generate, only: str | None = None) -> AsyncGenerator[Tokens, None]:

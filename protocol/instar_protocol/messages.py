@@ -17,8 +17,14 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, Struct, structs
 
-FORMAT = 1  # readers refuse a message of a higher format
+from instar_protocol.errors import InstarError
+
+FORMAT = 2  # readers refuse a message of a higher format
 NO_VERSION = -1  # the version of a token that no policy sampled
+MAX_SUPPORT = 512  # the most ids that top-k, top-p and min-p leave
+SUPPORT_DTYPE = "<i4"  # of the ids in a support
+MAX_TOP_LOGPROBS = 20
+_SUPPORT_SIZES = frozenset(4 * ids for ids in range(1, MAX_SUPPORT + 1))  # in bytes
 _WEIGHTS_PER_TIMEOUT = 2**32
 
 Role = Literal["agent-pool", "router", "engine", "trainer", "broadcaster"]
@@ -59,6 +65,7 @@ class Prompt(Struct):
         tools: JSON schemas of the tools that the chat template offers to the model.
         row: The whole row of the data set, with all its columns.
         source: The name of the prompt's data set in a mix, which can choose the agent.
+        fork: From `instar.fork`: the start of an episode's journal, which each episode replays and does not train on.
     """
 
     content: str | list[dict[str, Any]]
@@ -66,22 +73,63 @@ class Prompt(Struct):
     tools: list[dict[str, Any]] | None = None
     row: dict[str, Any] = {}
     source: str = ""
+    fork: list["JournalEntry"] = []
+
+
+class Constraint(Struct):
+    """What the answer in a reply must look like. One of the three is given.
+
+    Attributes:
+        json_schema: A JSON schema, as text.
+        regex: A pattern for the whole answer.
+        choices: The texts that the answer may be.
+    """
+
+    json_schema: str = ""
+    regex: str = ""
+    choices: list[str] = []
 
 
 class Sampling(Struct):
     """All that shapes a sampled token's distribution, and all that ends a reply.
+
+    `SamplingParams` explains the cuts, the bias and the penalties.
 
     Attributes:
         max_tokens: The most tokens in one reply.
         temperature: Divides the logits. 0 takes the likeliest token.
         stop: Strings that end the reply.
         stop_token_ids: Tokens that end the reply.
+        constraint: Only in a task. A worker turns it into each reply's `grammar`, which depends on the prompt.
+        grammar: The whole reply's grammar in llguidance's Lark, or "" for a free reply.
+        top_logprobs: For how many of the likeliest tokens the engine reports log-probs at each position.
     """
 
     max_tokens: Positive
     temperature: Annotated[float, Meta(ge=0)] = 1.0
     stop: list[str] = []
     stop_token_ids: list[int] = []
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    top_k: Count = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    logit_bias: dict[Int32, float] = {}
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
+    constraint: Constraint | None = None
+    grammar: str = ""
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+
+    @property
+    def cuts(self) -> bool:
+        """Whether only the likeliest tokens can be drawn, so that each token has a recorded support."""
+        return self.temperature > 0 and (self.top_p < 1 or self.top_k > 0 or self.min_p > 0)
+
+    @property
+    def shapes(self) -> bool:
+        """Whether more than the temperature stands between the model's logits and the distribution."""
+        penalises = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(self.cuts or self.grammar or self.logit_bias or penalises)
 
 
 class Image(Struct):
@@ -116,6 +164,9 @@ class Task(Message):
         wants_experts: Whether to record the experts that each token was routed to, for routing replay.
         eval_step: For an evaluation, the step after which it scores the weights.
         revocable: Whether a pool asks the trainer with `HeldTasks`, before it starts the task and while it plays.
+        journal: Names the task's journal on the bus, or "" for none. A resumed run's task has the same name again.
+        earlier_versions: The first and last of each span of versions below `min_version` whose replies may be taken
+            from that journal. A resume has rolled the others back.
     """
 
     task_id: Name
@@ -129,6 +180,8 @@ class Task(Message):
     wants_experts: bool = False
     eval_step: int | None = None
     revocable: bool = False
+    journal: Name = ""
+    earlier_versions: list[tuple[int, int]] = []
 
 
 class HeldTasks(Message):
@@ -151,6 +204,28 @@ class VoidTasks(Message):
     task_ids: list[Name]
 
 
+class ShapedReply(Struct):
+    """A reply whose settings shaped its distribution, with all that the trainer needs to score the same one.
+
+    Attributes:
+        start: The position of the reply's first token in its segment.
+        end: The position after its last token.
+        sampling: The settings that the engine had.
+        supports: As in `Tokens`.
+    """
+
+    start: Count
+    end: Count
+    sampling: Sampling
+    supports: list[bytes] = []
+
+    def __post_init__(self) -> None:
+        if len(self.supports) != (self.end - self.start if self.sampling.cuts else 0):
+            raise ValueError("a reply must have a support for each token if its settings cut, and else none")
+        if not _SUPPORT_SIZES.issuperset(map(len, self.supports)):
+            raise ValueError(f"a support must have from 1 to {MAX_SUPPORT} ids of four bytes")
+
+
 class Segment(Struct):
     """Tokens that the model saw as one sequence: context and replies, in order.
 
@@ -167,6 +242,7 @@ class Segment(Struct):
         experts: Unsigned [tokens - 1, layers with experts, top-k], if the task asked for them. The experts that each
             token was routed to. The last token has no row, since it is never an input.
         images: The pictures among the tokens.
+        shaped: Those of the replies that train here for which `Sampling.shapes` is true.
     """
 
     token_ids: np.ndarray
@@ -176,8 +252,11 @@ class Segment(Struct):
     temperatures: np.ndarray
     experts: np.ndarray | None = None
     images: list[Image] = []
+    shaped: list[ShapedReply] = []
 
     def __post_init__(self) -> None:
+        if not all(0 < reply.start < reply.end <= len(self.token_ids) for reply in self.shaped):
+            raise ValueError("each shaped reply must lie within its segment")
         _check_experts(self.experts)
         if self.experts is not None and len(self.experts) != len(self.token_ids) - 1:
             raise ValueError("experts must have a row for each token but the last")
@@ -218,7 +297,7 @@ class Turn(Struct):
         return "length" if self.finish == "length" else "stop"
 
 
-class Episode(Struct):
+class Episode(Struct, dict=True):
     """One finished rollout of a prompt, with all its turns. It reaches the trainer inside a `Group`.
 
     A rollout with several trained players has an `Episode` for each, with that player's own turns and reward.
@@ -235,6 +314,7 @@ class Episode(Struct):
         player: The player whose turns these are, or "" if the agent names none.
         reward_parts: What each reward function returned, unweighted. One that did not apply has no entry.
         untrained_rewards: The rewards of the players that do not train, such as a script or the frozen model.
+        journal: All that the agent was given, for forks and regrading. It is empty if that was only the turns.
     """
 
     episode_id: str
@@ -248,12 +328,22 @@ class Episode(Struct):
     player: str = ""
     reward_parts: dict[str, float] = {}
     untrained_rewards: dict[str, float] = {}
+    journal: list["JournalEntry"] = []
 
     def __post_init__(self) -> None:
         lengths = {index: len(segment.token_ids) for index, segment in enumerate(self.segments)}
         for turn in self.turns:
             if not turn.start < turn.end <= lengths.get(turn.segment, 0):
                 raise ValueError("each turn must lie within a segment")
+        if any(entry.turn is not None and entry.turn >= len(self.turns) for entry in self.journal):
+            raise ValueError("a journal may point only to the episode's turns")
+
+    @property
+    def prompt(self) -> Prompt:
+        """The prompt of the episode's group. It is not stored with the episode, so a copy does not have it."""
+        if "_prompt" not in vars(self):
+            raise InstarError(f"the episode {self.episode_id} is in no group, so its prompt is not known")
+        return vars(self)["_prompt"]
 
 
 class FailedEpisode(Struct):
@@ -290,6 +380,10 @@ class Group(Message):
     episodes: list[Episode]
     failed: list[FailedEpisode] = []
     eval_step: int | None = None
+
+    def __post_init__(self) -> None:
+        for episode in self.episodes:
+            vars(episode)["_prompt"] = self.prompt
 
     def by_player(self) -> list["Group"]:
         """Returns a group for each player, in which rewards can be compared. The first has the failed episodes."""
@@ -346,6 +440,7 @@ class Generate(Message):
         frozen: Whether to ask the frozen model instead of the policy.
         forced: The reply's tokens, if they are given and only their log-probs are wanted.
         streams: Whether an agent reads along, so that tokens should come back often.
+        forced_supports: The support of each forced token, if `sampling` cuts. They take the place of the cut.
     """
 
     request_id: str
@@ -362,6 +457,7 @@ class Generate(Message):
     frozen: bool = False
     forced: list[int] = []
     streams: bool = False
+    forced_supports: list[bytes] = []
 
     def __post_init__(self) -> None:
         _check_vector("token_ids", self.token_ids, "int32")
@@ -381,6 +477,8 @@ class Tokens(Message):
         checksum: With `finish`, the CRC-32 of all ids of the context and the reply, as the engine had them.
         experts: Unsigned [inputs, layers with experts, top-k]. The experts of the next input tokens. They may lag
             behind `token_ids` until the last chunk.
+        supports: If the settings cut: for each token, the ids that it could have been, as little-endian int32.
+        top_logprobs: If the request asks for them: for each token, the likeliest ids and their log-probs, best first.
     """
 
     request_id: str
@@ -392,6 +490,8 @@ class Tokens(Message):
     error: str | None = None
     checksum: int | None = None
     experts: np.ndarray | None = None
+    supports: list[bytes] = []
+    top_logprobs: list[list[tuple[Int32, float]]] = []
 
     def __post_init__(self) -> None:
         _check_experts(self.experts)
@@ -403,6 +503,8 @@ class Tokens(Message):
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
         self.versions += later.versions
+        self.supports += later.supports
+        self.top_logprobs += later.top_logprobs
         self.finish = later.finish
         self.checksum = later.checksum
         if self.experts is None:
@@ -429,6 +531,61 @@ class Cancel(Message):
     """
 
     request_id: str
+
+
+# Journals. instar/agents/journal/ records and replays their entries.
+
+
+class JournalEntry(Struct, omit_defaults=True):
+    """One answer that an episode's agent was given.
+
+    Attributes:
+        kind: A model's reply, the result of `ctx.once`, or that of an `Env`'s `reset` or `step` with its snapshot.
+        key: A digest of what was asked: a reply's context, or a function's name.
+        occurrence: How many equal calls came before this one.
+        attempt: Tells the entries of one start of the episode from those of another.
+        reply: A reply's tokens. In `Episode.journal`, None if `turn` has them.
+        settings: A digest of a reply's sampling settings. If it is empty, the reply serves any settings.
+        call: The number from which a reply's seed was derived.
+        value: A result, as msgpack.
+        inputs: For a result, a digest of each of the function's inputs that a replay must have too, by name.
+        after: For a result, the ids of the latest entries that the agent had been given when it made the call.
+        overlapped: For a result, whether another call was open at the same time.
+        turn: In `Episode.journal`, the index of the turn that this reply is.
+    """
+
+    kind: Literal["reply", "frozen_reply", "once", "step"]
+    key: bytes
+    occurrence: Count = 0
+    attempt: Count = 0
+    reply: Tokens | None = None
+    settings: bytes = b""
+    call: Count | None = None
+    value: bytes = b""
+    inputs: dict[str, bytes] = {}
+    after: list[bytes] = []
+    overlapped: bool = False
+    turn: Count | None = None
+
+
+class JournalRecord(Message):
+    """An entry of an episode, or the finished episode. A pool stores it in the `journals` stream, for any pool.
+
+    Attributes:
+        index: The episode's index in its task. The indexes after the last episode's are for the scoring of the group.
+        setup: A digest of the agent's code and settings.
+        entry: The entry, or None for a finished episode.
+        episodes: For a finished episode, an encoded `Group` with each player's `Episode`.
+        transcripts: For a finished episode, each player's messages as JSON, if a reward function still needs them.
+        session_id: With an entry, the id under which the episode first started. A new trainer's task has another.
+    """
+
+    index: Count
+    setup: int
+    entry: JournalEntry | None = None
+    episodes: bytes = b""
+    transcripts: bytes = b""
+    session_id: str = ""
 
 
 # Weight pushes, in the order of their messages. The weights themselves bypass the bus.

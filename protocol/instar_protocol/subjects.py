@@ -36,6 +36,10 @@ class Subjects:
         """Returns the subject whose messages a stream stores."""
         return f"instar.{self.run}.{stream}"
 
+    def journal(self, name: str) -> str:
+        """Returns the subject of one task's journal. The stream `journals` stores all such subjects."""
+        return f"instar.{self.run}.journals.{name}"
+
     def store(self, name: str) -> str:
         """Returns JetStream's own name for a stream or a bucket, which may contain no dot."""
         return f"instar_{self.run}_{name}"

@@ -198,8 +198,8 @@ async def test_limits_truncate_an_episode_and_keep_its_turns():
         (Result(torch.ones(2)), "bad_reward", "one finite number"),
         (1.0, "agent_error", "must return a Result"),
         (more(5), "agent_error", "text or chat messages"),
-        (more("x", sampling_params={"top_p": 0.7}), "agent_error", "top_p=0.7 is refused"),
-        (more("x", sampling_params={"top_k": 5}), "agent_error", "top_k"),
+        (more("x", sampling_params={"top_p": 7}), "agent_error", "top_p must be from 0 to 1"),
+        (more("x", sampling_params={"typical_p": 0.5}), "agent_error", "no setting typical_p"),
     ],
 )
 async def test_a_bad_result_fails_the_episode_with_its_cause(result, reason, words):

@@ -74,7 +74,7 @@ async def test_an_exception_after_a_cut_reply_is_a_limit_and_is_kept(api, stream
         pytest.param([{"max_tokens": 1}, {}], id="a whole reply after a cut one"),
         pytest.param([{}, {"max_tokens": 1, "model": "instar-untrained"}], id="a judge's cut reply"),
         pytest.param([{"max_tokens": 1}, {"model": "instar-untrained"}], id="a judge of a cut reply"),
-        pytest.param([{"max_tokens": 1}, {"top_p": 0.5}], id="a bad request after a cut reply"),
+        pytest.param([{"max_tokens": 1}, {"top_p": 5}], id="a bad request after a cut reply"),
     ],
 )
 async def test_an_exception_after_anything_else_still_fails_the_episode(calls):

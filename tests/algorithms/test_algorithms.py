@@ -13,7 +13,8 @@ ESTIMATORS = ["grpo", "dr_grpo", "rloo", "reinforce", "reinforce_baseline"]
 
 
 def micro_batches_of(*segments, max_tokens=100):
-    return list(pack(batch_of(*segments), [True] * len(segments), max_tokens, True, True, torch.device("cpu")))
+    keep = [True] * len(segments)
+    return list(pack(batch_of(*segments), keep, max_tokens, True, True, torch.device("cpu"), grammars=None))
 
 
 def test_grpo_uses_the_sample_deviation_within_each_group():

@@ -15,6 +15,7 @@ from instar.engines.builtin.sequence import Sequence
 from instar.weights import shards
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Tokens
+from shaping_contract import ShapingContract
 from tiny import FAMILIES, tiny_model, tiny_tokenizer
 
 
@@ -24,7 +25,7 @@ def serving(family="llama", device="cpu", **settings):
     return engine
 
 
-class TestContract(EngineContract):
+class TestContract(EngineContract, ShapingContract):
     @pytest.fixture(scope="class")
     def engine(self):
         return BuiltinEngine(served_model(seed=99), tiny_tokenizer(), cache_tokens=2048)
@@ -99,10 +100,28 @@ async def test_a_short_request_joins_a_running_batch_and_leaves_first():
 
 def test_sampling_follows_the_tempered_distribution():
     sequences = [Sequence(request(seed=seed, temperature=0.5), PROMPT) for seed in range(20000)]
-    tokens, logprobs = sample(torch.tensor([[2.0, 0.0]]).expand(20000, 2), sequences)
-    assert logprobs[tokens.index(0)] == pytest.approx(-0.0181, abs=1e-4)
+    chunks = sample(torch.tensor([[2.0, 0.0]]).expand(20000, 2), sequences, version=0)
+    tokens = [chunk.token_ids[0] for chunk in chunks]
+    assert chunks[tokens.index(0)].logprobs == pytest.approx([-0.0181], abs=1e-4)
     assert np.mean(tokens) == pytest.approx(1 - np.exp(-0.01815), abs=0.003)
-    assert sample(torch.tensor([[0.0, 0.1]]), [Sequence(request(temperature=0), PROMPT)]) == ([1], [0.0])
+    (greedy,) = sample(torch.tensor([[0.0, 0.1]]), [Sequence(request(temperature=0), PROMPT)], version=0)
+    assert (greedy.token_ids, greedy.logprobs) == ([1], [0.0])
+
+
+def drawn(logits, count):
+    sequences = [Sequence(request(seed=seed), PROMPT) for seed in range(count)]
+    return np.array([chunk.token_ids[0] for chunk in sample(logits.expand(count, -1), sequences, version=0)])
+
+
+def test_each_token_of_each_block_of_the_vocabulary_is_drawn_by_its_probability():
+    probabilities = torch.tensor([0.3, 0.02, 0.08, 0, 0, 0, 0.05, 0.15, 0.1, 0.2, 0.1])
+    shares = np.bincount(drawn(probabilities.log(), 20000)) / 20000
+    assert shares == pytest.approx(probabilities.numpy(), abs=0.01) and not shares[3:6].any()
+
+
+def test_a_small_error_in_the_logits_changes_hardly_any_draw():
+    logits, error = torch.randn(2, 10000, generator=torch.Generator().manual_seed(0))
+    assert (drawn(logits, 1000) != drawn(logits + error / 1000, 1000)).sum() <= 4
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -62,6 +62,13 @@ if "serve" in sys.orig_argv and "trainer" in sys.orig_argv:
     dcp.save = lambda *args, **kwargs: (save(*args, **kwargs), trip("mid-save"))
     from torch.optim.optimizer import register_optimizer_step_post_hook
     register_optimizer_step_post_hook(lambda *_: trip("hang", lambda: time.sleep(9999)))
+    from instar.run.lineage import Lineage
+    add = Lineage.add
+    def add_and_note(lineage, version, fingerprint, folder):
+        with Path(__file__).with_name("fingerprints").open("a") as file:
+            file.write(f"{version} {fingerprint}\\n")
+        add(lineage, version, fingerprint, folder)
+    Lineage.add = add_and_note
 if "serve" in sys.orig_argv and {"engine", "trainer"} & set(sys.orig_argv):
     from instar.weights import shards
     shards.BUCKET_BYTES = 20_000  # so that a push has a middle
@@ -138,6 +145,13 @@ class LiveRun:
             return int((self.folder / "bus" / "pid").read_text())
         return wait_until(lambda: (beat := self.beats().get(name)) and beat.state == "up" and beat.pid, 120)
 
+    def processes(self, name):
+        """Returns a service's process, or for "worker" the first pool's workers, which are its grandchildren."""
+        if name != "worker":
+            return [psutil.Process(self.pid(name))]
+        pool = psutil.Process(self.pid("agent-pool-0"))
+        return wait_until(lambda: [worker for child in pool.children() for worker in child.children()])
+
     def harm(self, name, how="kill"):
         """Returns the seconds until the run has made more steps than were under way."""
         if how in ("mid-push", "mid-save", "hang"):
@@ -155,8 +169,9 @@ class LiveRun:
             with self._killed_after(name):
                 os.truncate(next(run_files.checkpoints(self.folder)[-1].glob("*.distcp")), 1000)
         else:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid(name), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[how])
+            for process in self.processes(name):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal({"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[how])
         return self.advance(3)
 
     @contextlib.contextmanager
@@ -223,6 +238,10 @@ def audit(project):
     surviving = {-1, 0}
     for line in lines:  # a resumed trainer publishes its restored weights just before its first step's version
         surviving |= {line["version"] - 1, line["version"]}
+    if (project / "fingerprints").exists():  # a trainer that died before its first step has published them too
+        fingerprints = {int(version): weights for version, weights in map(str.split, (project / "fingerprints").open())}
+        surviving_weights = {fingerprints.get(version) for version in surviving}
+        surviving |= {version for version, weights in fingerprints.items() if weights in surviving_weights}
     export(folder, project / "rows.jsonl")
     rows = [row for row in map(json.loads, (project / "rows.jsonl").open()) if row["trained_step"]]
     assert all(set(row["versions"]) <= surviving for row in rows), "a token of rolled-back weights trained"

@@ -18,7 +18,7 @@ from instar_protocol.actor import Actor, Placement
 from instar_protocol.codec import decode, encode
 from instar_protocol.errors import InstarError, MalformedMessage
 from instar_protocol.messages import Cancel, Done, Failure, Generate, Group, Prompt, Reference, Sampling
-from samples import MESSAGES
+from samples import MESSAGES, SHAPED_GROUP
 
 MIB = 2**20
 
@@ -33,7 +33,7 @@ def altered(message, **fields):
 
 def test_a_plain_msgpack_reader_sees_a_map_with_type_format_and_arrays():
     plain = msgpack.unpackb(encode(generate()))
-    assert (plain["type"], plain["format"]) == ("Generate", 1)
+    assert (plain["type"], plain["format"]) == ("Generate", 2)
     assert plain["token_ids"] == {"dtype": "int32", "shape": [3], "data": b"\1\0\0\0\2\0\0\0\x70\x11\1\0"}
 
 
@@ -50,7 +50,7 @@ def test_rows_arrive_unchanged_with_integers_of_any_size():
     ("data", "cause"),
     [
         (b"\xc1", "malformed"),
-        (altered(generate(), format=2), "format 2"),
+        (altered(generate(), format=3), "format 3"),
         (altered(generate(), type="Unheard"), "Unheard"),
         (altered(generate(), seed="x"), "seed"),
         (altered(generate(), token_ids={"dtype": "object", "shape": [1], "data": b"12345678"}), "array"),
@@ -61,6 +61,23 @@ def test_rows_arrive_unchanged_with_integers_of_any_size():
 def test_bad_messages_are_refused_with_the_cause(data, cause):
     with pytest.raises(MalformedMessage, match=cause):
         decode(data)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ({"supports": []}, "a support for each token"),
+        ({"supports": [b""]}, "from 1 to 512 ids"),
+        ({"supports": [bytes(6)]}, "from 1 to 512 ids"),
+        ({"supports": [bytes(4 * 513)]}, "from 1 to 512 ids"),
+        ({"start": 3, "end": 4}, "within its segment"),
+    ],
+)
+def test_a_damaged_shaped_reply_is_refused_with_the_cause(damage, cause):
+    plain = msgpack.unpackb(encode(SHAPED_GROUP), strict_map_key=False)
+    plain["episodes"][0]["segments"][1]["shaped"][0] |= damage
+    with pytest.raises(MalformedMessage, match=cause):
+        decode(msgpack.packb(plain))
 
 
 def test_the_protocol_page_names_every_type_and_field():
@@ -211,7 +228,7 @@ VALUES = st.recursive(
 @given(st.sampled_from(MESSAGES), st.data())
 def test_any_bytes_are_a_message_or_are_refused_as_malformed(message, data):
     assert encode(decode(encode(message))) == encode(message)
-    place = plain = msgpack.unpackb(encode(message))
+    place = plain = msgpack.unpackb(encode(message), strict_map_key=False)
     while True:
         key = data.draw(st.sampled_from(list(place) if isinstance(place, dict) else range(len(place))))
         if not (isinstance(place[key], dict | list) and place[key] and data.draw(st.integers(0, 4))):

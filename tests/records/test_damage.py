@@ -16,7 +16,7 @@ from instar.records.report import _curves, write_report
 from instar_protocol.codec import encode
 from instar_protocol.messages import FORMAT
 from instar_services.launch.tail import tail
-from recordings import group, record, step
+from recordings import conversation, episode, group, record, step
 
 
 def framed(*messages):
@@ -177,6 +177,16 @@ def test_records_are_found_with_no_note_of_the_cuts(tmp_path):
     for missing in range(2, len(torn) - 1, 13):
         parts = [framed(group("first")) + torn[:-missing], framed(*steps(1)) + torn[:100], framed(*steps(2))]
         assert read(write(tmp_path, *parts, is_noted=False)) == names([group("first"), *steps(1, 2)]), missing
+
+
+def test_a_record_with_shared_prefixes_is_found_after_damage_and_may_itself_be_torn(tmp_path):
+    rewritten = group("shared")
+    rewritten.episodes = [episode("e", 0.0, conversation("x" * 50, "a"), conversation("x" * 60, "b"))]
+    whole = framed(rewritten)
+    assert b"\xa6shared\xc3" in whole
+    for missing in [*range(2, len(whole), 29), *range(len(whole) - 30, len(whole))]:
+        write(tmp_path, bytes(100) + whole + whole[:-missing] + framed(*steps(1)))
+        assert read(tmp_path) == ["shared", "a1", "b1", 1], missing
 
 
 def test_a_record_is_found_across_a_long_run_of_zeros(tmp_path):

@@ -7,6 +7,8 @@ import pytest
 
 from instar import Prompt, read_prompts
 from instar.records.export import export
+from instar.sampling.cuts import pack_support
+from instar_protocol.messages import Sampling, ShapedReply
 from recordings import group, record
 from tiny import picture
 
@@ -16,6 +18,10 @@ def exported(tmp_path, prompts, suffix):
     groups = [group(f"task-{number}", replies=["right"]) for number in range(len(prompts))]
     for each, prompt in zip(groups, prompts, strict=True):
         each.prompt = prompt
+    return rows_of(tmp_path, groups, suffix)
+
+
+def rows_of(tmp_path, groups, suffix):
     out = tmp_path / f"rows.{suffix}"
     export(record(tmp_path / "run", *groups), out)
     if suffix == "parquet":
@@ -49,3 +55,16 @@ def test_labels_and_prompts_that_are_written_alike_in_parquet_can_be_told_apart(
         for name, value in {"prompt": prompt.content, "label": prompt.label}.items():
             restored = row[name] if row[f"{name}_type"] in ("str", None) else json.loads(row[name])
             assert repr(restored) == repr(value)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_a_shaped_reply_has_its_settings_and_supports(tmp_path, suffix):
+    plain, shaped = group("plain", replies=["right"]), group("shaped", replies=["right"])
+    supports = [[7, 70_000], [9]]
+    sampling = Sampling(2, top_p=0.5, logit_bias={7: 1.5})
+    shaped.episodes[0].segments[0].shaped = [ShapedReply(1, 3, sampling, [pack_support(ids) for ids in supports])]
+
+    of_plain, (reply,) = [row["shaped"] for row in rows_of(tmp_path, [plain, shaped], suffix)]
+    settings = json.loads(reply["sampling"]) if suffix == "parquet" else reply["sampling"]
+    assert (of_plain, reply["start"], reply["end"], reply["supports"]) == ([], 1, 3, supports)
+    assert (settings["top_p"], settings["logit_bias"]) == (0.5, {"7": 1.5})

@@ -1,4 +1,4 @@
-"""What format 1 stored. These files never change: a later format gets a folder of its own, and a migration.
+"""What each format stored. These files never change: a later format gets a folder of its own.
 
 A new type of message, or a new field with a default, needs no change here or in the golden files.
 """
@@ -11,21 +11,24 @@ import msgpack
 import pytest
 
 import instar
+from instar.records import run_files
 from instar.records.export import export
 from instar.records.report import write_report
 from instar_protocol.codec import decode, encode
 from instar_protocol.errors import MalformedMessage
-from instar_protocol.messages import Message
+from instar_protocol.messages import FORMAT
 from instar_services.config import load_config
 from instar_services.launch.launcher import claim
 
-GOLDEN = Path(__file__).parents[1] / "golden" / "format-1"
-RELEASED_TYPES = {
+GOLDEN = Path(__file__).parents[1] / "golden"
+FORMATS = range(1, FORMAT + 1)
+FIRST_TYPES = {
     *("Task", "Group", "StepEvent"),
     *("Generate", "Tokens", "Working", "Cancel"),
     *("VersionReady", "PrepareWeights", "PushPlan", "LoadWeights", "PolicyEvent"),
     *("Heartbeat", "Done", "Failure", "Reference"),
 }
+RELEASED_TYPES = {1: FIRST_TYPES, 2: FIRST_TYPES | {"HeldTasks", "VoidTasks"}}
 
 
 def within(old, new):
@@ -37,10 +40,10 @@ def within(old, new):
     return type(old) is type(new) and old == new
 
 
-def released_messages():
-    """One message of each released type, as plain maps."""
-    with (GOLDEN / "messages.msgpack").open("rb") as file:
-        return list(msgpack.Unpacker(file))
+def released_messages(version):
+    """A message of each type that the format had, as plain maps."""
+    with (GOLDEN / f"format-{version}" / "messages.msgpack").open("rb") as file:
+        return list(msgpack.Unpacker(file, strict_map_key=False))
 
 
 def survives(fields):
@@ -49,18 +52,14 @@ def survives(fields):
         message = decode(msgpack.packb(fields))
     except MalformedMessage:
         return False
-    return within(fields, msgpack.unpackb(encode(message)))
+    return within(fields, msgpack.unpackb(encode(message), strict_map_key=False))
 
 
-def test_the_golden_file_has_each_released_type_of_message():
-    assert {fields["type"] for fields in released_messages()} == RELEASED_TYPES
-    assert {kind.__name__ for kind in Message.__subclasses__()} >= RELEASED_TYPES
-
-
-@pytest.mark.parametrize("fields", released_messages(), ids=lambda fields: fields["type"])
-def test_each_released_type_of_message_is_read_and_written_as_it_was(fields):
-    assert fields["format"] == 1
-    assert survives(fields)
+def test_each_released_type_of_message_is_read_and_written_as_it_was(version):
+    messages = released_messages(version)
+    assert {fields["type"] for fields in messages} == RELEASED_TYPES[version]
+    assert {fields["format"] for fields in messages} == {version}
+    assert [fields["type"] for fields in messages if not survives(fields)] == []
 
 
 @pytest.mark.parametrize(
@@ -77,9 +76,14 @@ def test_the_check_tells_an_addition_from_a_break(stored, works):
     assert survives(stored | {"format": 1}) == works
 
 
+@pytest.fixture(params=FORMATS)
+def version(request):
+    return request.param
+
+
 @pytest.fixture
-def folder(tmp_path):
-    return shutil.copytree(GOLDEN, tmp_path, dirs_exist_ok=True) / "run"
+def folder(version, tmp_path):
+    return shutil.copytree(GOLDEN / f"format-{version}", tmp_path, dirs_exist_ok=True) / "run"
 
 
 def test_the_folder_gives_the_same_export(folder, tmp_path):
@@ -88,10 +92,14 @@ def test_the_folder_gives_the_same_export(folder, tmp_path):
     write_report(folder, tmp_path / "report.html")
 
 
-def test_the_run_resumes_at_its_place_in_the_mix(folder, cluster):
+def test_the_run_resumes_at_its_place_in_the_mix(version, folder, cluster):
     config = load_config(folder / "config.toml", ["train.steps=5"])
     with claim(config):
         lines = cluster.train(config)
     assert [line["step"] for line in lines if "reward" in line] == [1, 2, 3, 4, 5]
     labels = [record.group.prompt.label for record in instar.subscribe(folder, follow=False, trained=True)]
     assert sorted(labels) == [f"{number:03}" for number in range(10)]
+
+    formats = [message.format for message in run_files.read_messages(folder)]
+    assert formats == sorted(formats) and set(formats) == {version, FORMAT}
+    assert [batch.step for batch in instar.recorded_batches(folder)] == [1, 2, 3, 4, 5]

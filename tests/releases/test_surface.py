@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from instar_protocol.messages import FORMAT
 from surface import surface
 
 RELEASES = sorted((Path(__file__).parents[1] / "golden" / "surfaces").glob("*.json"))
@@ -20,6 +21,7 @@ def takes_the_same_calls(old, new):
     """New parameters need defaults, and must not take an old one's position."""
     if old is None or new is None:
         return old == new
+    old = [f"format={FORMAT}" if each.startswith("format=") else each for each in old]  # a new message's is today's
     old_positional, old_others = split(old)
     new_positional, new_others = split(new)
     added = set(new) - set(old)

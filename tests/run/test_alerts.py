@@ -70,7 +70,7 @@ def test_each_distinct_error_is_shown_once_and_a_source_that_trains_nothing_is_n
 def test_a_source_that_the_filter_always_drops_is_named(said):
     alerts = Alerts()
     for _ in range(200):
-        alerts.note_selection(Group("t", "train", BAD[0], episodes=[object()]), is_taken=False)
+        alerts.note_selection(Group("t", "train", BAD[0], episodes=[episode("e", 0.0)]), is_taken=False)
     assert said("the source 'bad' trains nothing: the filter") == 1
 
 

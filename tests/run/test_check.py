@@ -4,12 +4,12 @@ import pytest
 import torch
 from trl import chat_template_utils as templates
 
-from instar import Policy
-from instar.engines.builtin import engine as builtin
+from instar import InstarError, Policy
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.run.checks.diagnose import check_template
 from instar.tokens.chat import ChatFormat
 from instar_services.broadcaster.service import Broadcaster
+from misreporting import misreport_logprobs
 from mixtures import moe
 from tiny import CHATML, tiny_model, tiny_tokenizer
 
@@ -28,7 +28,8 @@ def failures(findings):
 
 def test_a_sound_moe_passes_with_full_expert_agreement(cluster):
     findings = findings_on(cluster, moe)
-    assert list(findings) == ["token identity", "log-prob gap", "plain forward", "expert agreement", "push"]
+    topics = ["token identity", "log-prob gap", "plain forward", "cuts and grammars", "expert agreement", "push"]
+    assert list(findings) == topics and findings["cuts and grammars"].detail.startswith("the gap is")
     assert not failures(findings) and findings["expert agreement"].detail.startswith("100.0% with replay")
 
 
@@ -53,12 +54,26 @@ def test_a_stale_tied_head_is_named(cluster):
 
 @pytest.mark.parametrize(("engines_own", "runs"), [(1.0, 1.0), (1.0, 0.7), (0.6, 1.0)])
 def test_a_temperature_mismatch_is_named(cluster, monkeypatch, engines_own, runs):
-    def at_its_own_temperature(logits, sequences, sample=builtin.sample):
-        tokens, _ = sample(logits, sequences)
-        return tokens, (logits / engines_own).log_softmax(-1)[range(len(tokens)), tokens].tolist()
-
-    monkeypatch.setattr(builtin, "sample", at_its_own_temperature)
+    misreport_logprobs(monkeypatch, lambda logits, sampling: logits / engines_own)
     assert "temperature as the trainer does" in failures(findings_on(cluster, temperature=runs))["log-prob gap"]
+
+
+@pytest.mark.parametrize("setting", ["top_k", "grammar"])
+def test_an_engine_that_reports_logprobs_from_before_its_cut_or_grammar_is_named(cluster, monkeypatch, setting):
+    misreport_logprobs(monkeypatch, lambda logits, sampling: logits if getattr(sampling, setting) else None)
+    assert list(failures(findings_on(cluster))) == ["cuts and grammars"]
+
+
+@pytest.mark.parametrize("error", ["it did not cut the distribution", "with speculative_config, it cannot"])
+def test_an_engine_that_fails_under_a_cut_passes_only_if_it_cannot_have_one(cluster, error):
+    class Failing(BuiltinEngine):
+        def generate(self, request):
+            if request.sampling.shapes:
+                raise InstarError(error)
+            return super().generate(request)
+
+    finding = findings_on(cluster, kind=Failing)["cuts and grammars"]
+    assert error in finding.detail and finding.passed == ("speculative_config" in error)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from cluster import Letters, metric, wait_until
 from instar import InstarError, Policy, Prompt, SamplingParams, algorithms
 from instar.agents import ChatAgent, Env, Result
 from instar.algorithms import token_mean
-from instar.engines.builtin import engine as builtin
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.tokens.conversation import Conversation
 from instar_protocol import bus, generation, roster
@@ -25,6 +24,7 @@ from instar_services.config import EngineConfig, load_config
 from instar_services.engine import service as engine_service
 from instar_services.trainer import loop as trainer
 from loops import PROMPTS, SHORT, learn, metrics_of, rows_of
+from misreporting import misreport_logprobs
 from tiny import plain_logprobs, tiny_model, tiny_tokenizer
 
 
@@ -223,11 +223,7 @@ def test_requests_that_always_fail_are_retried_a_bounded_number_of_times(cluster
 
 
 def test_an_engine_that_ignores_temperature_stops_the_run(cluster, policy, monkeypatch):
-    def untempered(logits, sequences, sample=builtin.sample):
-        tokens, _ = sample(logits, sequences)
-        return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
-
-    monkeypatch.setattr(builtin, "sample", untempered)
+    misreport_logprobs(monkeypatch, lambda logits, sampling: logits)
     cluster.start(Letters)
     with cluster.connect() as run, pytest.raises(InstarError, match="sampling temperature"):
         run.publish(policy)
@@ -349,9 +345,9 @@ def test_ids_that_differ_from_what_the_engine_saw_stop_the_run(cluster, policy):
     cluster.start(Letters)
     add_reply = Conversation.add_reply
 
-    def retokenize(conversation, reply, temperature):
+    def retokenize(conversation, *arguments):
         conversation.context.added[1] += 1
-        return add_reply(conversation, reply, temperature)
+        return add_reply(conversation, *arguments)
 
     with cluster.connect() as run, pytest.MonkeyPatch.context() as patch:
         run.publish(policy)
@@ -359,7 +355,11 @@ def test_ids_that_differ_from_what_the_engine_saw_stop_the_run(cluster, policy):
         with pytest.raises(InstarError, match="other token ids than its engine saw"):
             next(run.batches(PROMPTS, **SHORT))
 
-    with pytest.raises(InstarError, match="differ in log-prob"), cluster.connect() as run:
+    with cluster.connect() as run:  # the same run, whose journals have those episodes
+        run.publish(policy)
+        next(run.batches(PROMPTS, **SHORT))
+
+    with pytest.raises(InstarError, match="differ in log-prob"), cluster.connect(dir=cluster.folder / "new") as run:
         run.publish(policy)
         for batch in run.batches(PROMPTS, **SHORT, steps=1):
             for _, segment in batch.segments():

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import pytest_asyncio
 import torch
-from vllm.logprobs import Logprob
+from vllm import AsyncEngineArgs
+from vllm.logprobs import FlatLogprobs, Logprob
 from vllm.outputs import CompletionOutput, RequestOutput, WeightVersionSpan
 
 from adapters import saved_adapter
@@ -20,6 +21,7 @@ from instar.engines.vllm.arguments import engine_arguments
 from instar.engines.vllm.engine import VllmEngine
 from instar_protocol.messages import PushPlan, VersionReady
 from replay import plain_routes
+from shaping_contract import ShapingContract
 from tiny import picture, saved, tiny_model, tiny_tokenizer, tiny_vision_model
 from vllm_models import ARGUMENTS
 
@@ -45,7 +47,7 @@ def served_moe(seed=0):
 
 
 @pytest.mark.any_device
-class TestContract(EngineContract):
+class TestContract(EngineContract, ShapingContract):
     @pytest_asyncio.fixture(scope="class", loop_scope="class")
     async def engine(self, tmp_path_factory):
         async with running(tmp_path_factory.mktemp("model"), served_model(seed=99)) as engine:
@@ -122,10 +124,11 @@ def test_arguments_that_only_a_gpu_build_runs_are_vllms_own():
 def test_the_prefill_budget_is_the_one_that_vllm_takes_for_batch_work(tmp_path, monkeypatch):
     def remember(arguments, usage_context):
         budgets.append(arguments.get_batch_defaults(1)[0][usage_context])
-        return Scripted("0", None)
+        return create(arguments, usage_context)
 
-    budgets = []
-    monkeypatch.setattr(vllm_engine.AsyncLLM, "from_engine_args", remember)
+    budgets, create = [], AsyncEngineArgs.create_engine_config
+    monkeypatch.setattr(AsyncEngineArgs, "create_engine_config", remember)
+    monkeypatch.setattr(vllm_engine.AsyncLLM, "from_vllm_config", lambda *_, **__: Scripted("0", None))
     start(tmp_path, served_model())
     assert budgets[0] > 2048
 
@@ -143,7 +146,9 @@ class Scripted:
     async def generate(self, prompt, params, name, priority):
         self.params = params
         for tokens, last in [([50, 51, 52], {}), ([53], {"finish_reason": "abort", **self.last})]:
-            completion = CompletionOutput(0, "", tokens, None, [{t: Logprob(-1.0)} for t in tokens], **last)
+            logprobs = FlatLogprobs()
+            logprobs.extend({token: Logprob(-1.0)} for token in tokens)
+            completion = CompletionOutput(0, "", tokens, None, logprobs, **last)
             yield RequestOutput(name, None, prompt["prompt_token_ids"], None, [completion], bool(last))
 
     async def abort(self, name):
@@ -151,7 +156,7 @@ class Scripted:
 
 
 async def scripted_reply(folder, monkeypatch, llm):
-    monkeypatch.setattr(vllm_engine.AsyncLLM, "from_engine_args", lambda *_, **__: llm)
+    monkeypatch.setattr(vllm_engine.AsyncLLM, "from_vllm_config", lambda *_, **__: llm)
     engine = start(folder, served_moe())
     engine.version, engine.has_experts = 7, True
     engine._serving.set()

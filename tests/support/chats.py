@@ -15,6 +15,7 @@ from trl.chat_template_utils import add_response_schema
 from instar.agents import ChatAgent, ChatAgentRunner, Result
 from instar.agents.runner import Rollout, outcome_of
 from instar.engines.requests import finish_of
+from instar.sampling.cuts import pack_support
 from instar.tokens.chat import ChatFormat
 from instar.tokens.token_tree import checksum
 from instar_protocol.messages import Episode, Prompt, Sampling, Task, Tokens
@@ -71,6 +72,8 @@ class Engine:
                 continue
             ids = [*whole.token_ids, token]
             chunk = Tokens("r", 0, [token], [-0.5], [0], finish_of(ids, len(ids), sampling, self.chat.tokenizer))
+            if sampling.cuts:
+                chunk.supports = [pack_support([token])]
             whole.extend(chunk)
             if on_tokens:
                 on_tokens(chunk)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from transformers import AutoModelForCausalLM
 
+from shaped import as_sampled
+
 CLIP_DEFAULTS = {"ppo_clip": (0.2, 0.2), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
 
 
@@ -77,12 +79,13 @@ class Oracle:
                 inputs = {"input_ids": torch.tensor(segment.token_ids)[None].long(), "output_hidden_states": True}
                 outputs[id(segment)] = torch.func.functional_call(model, replaced, kwargs=inputs)
             output = outputs[id(segment)]
-            logits = output.logits[0, token.position - 1] / (temperature or float(segment.temperatures[token.position]))
-            logprobs = logits.log_softmax(-1)
+            logits = as_sampled(output.logits[0, token.position - 1], segment, token.position)
+            logprobs = (logits / (temperature or float(segment.temperatures[token.position]))).log_softmax(-1)
+            possible = logprobs[logprobs.isfinite()]
             value = torch.zeros(())
             if (head := weights.get("value_head")) is not None:
                 value = output.hidden_states[-1][0, token.position - 1] @ head[:-1] + head[-1]
-            entropy = -(logprobs.exp() * logprobs).sum()
+            entropy = -(possible.exp() * possible).sum()
             scores[token] = Score(logprobs[segment.token_ids[token.position]], entropy, value)
         return scores
 

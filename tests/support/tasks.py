@@ -1,6 +1,7 @@
 """Trains one step of a task that is given as a config and files, and reads back what was recorded."""
 
 import json
+import sys
 from pathlib import Path
 
 import instar
@@ -22,6 +23,7 @@ ROWS = [{"prompt": f"what is {number}", "label": number, "level": 10 * number} f
 
 def task_config(folder, model_folder, code, *overrides, rows=ROWS):
     """Writes `code` as task.py and `rows` as the training data, and returns a config with these overrides."""
+    sys.modules.pop("task", None)  # another test's file of that name
     Path(folder, "task.py").write_text(code)
     Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     Path(folder, "task.toml").write_text(f"model.name = '{model_folder}'\ndata.train = 'rows.jsonl'\n")

@@ -6,7 +6,7 @@ from tokenizers import processors
 from chats import END, FAMILIES, chat_format, user
 from instar.agents import Env, Result
 from instar.tokens.conversation import Conversation
-from instar_protocol.messages import Prompt, Tokens
+from instar_protocol.messages import Prompt, Sampling, Tokens
 from instar_services.agent_pool.loading import load_kit
 from instar_services.config import load_config
 from scripted_env import run
@@ -86,7 +86,7 @@ def test_a_raw_prompt_is_taken_as_it_is_with_one_bos_and_messages_can_follow(cha
     assert conversation.context.token_ids().tolist() == chat.tokenizer.encode(plain)
 
     reply = chat.encode_more(f"4{END}")
-    conversation.add_reply(Tokens("r", 0, reply, [-1.0] * 2, [0] * 2, "stop_token"), 1.0)
+    conversation.add_reply(Tokens("r", 0, reply, [-1.0] * 2, [0] * 2, "stop_token"), Sampling(2))
     conversation.add_messages([user("hi")])
     assert chat.decode(conversation.context.token_ids()) == f"<|bos|>{plain}4{END}\n{RENDERED}"
     assert caplog.messages == []

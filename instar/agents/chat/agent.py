@@ -14,6 +14,9 @@ from instar.agents.chat.limits import limit_behind
 from instar.agents.chat.server import ChatServer, shared_server
 from instar.agents.chat.session import Session
 from instar.agents.chat.sides import sides_of
+from instar.agents.journal.inputs import OfThisAttempt
+from instar.agents.journal.once import once
+from instar.agents.journal.replay import Journal
 from instar.agents.result import Result
 from instar.agents.runner import Rollout, Runner, call_user
 from instar.agents.telemetry import TELEMETRY_OFF
@@ -31,7 +34,7 @@ _MAX_PLAYERS = 256
 
 
 @dataclass(frozen=True)
-class Player:
+class Player(OfThisAttempt):
     """One of an episode's players, from `ctx.player`. Each call to these URLs belongs to that player.
 
     Attributes:
@@ -58,9 +61,12 @@ class Player:
         variables["ANTHROPIC_BASE_URL"] = self.session_url
         return variables
 
+    def _lasting_name(self) -> str:
+        return self.name
+
 
 @dataclass
-class ChatContext:
+class ChatContext(OfThisAttempt):
     """What `ChatAgent.run` is given: the episode's prompt, and how to reach the model.
 
     The URLs and the key serve this episode alone, and stop working when it ends.
@@ -80,8 +86,8 @@ class ChatContext:
         untrained_model: As a call's `model`, asks the policy and keeps the reply out of training, for example for
             a judge or a summariser.
         frozen_model: As a call's `model`, asks the config's `frozen.model`. None if the run has no frozen model.
-        session_id: The episode's id.
-        sampling_params: The settings that a call gets unless it sets its own.
+        session_id: The episode's id. After a resume, the id under which it first started.
+        sampling_params: The settings that a call for training gets unless it sets its own.
         max_length: The most tokens in a call's prompt and reply together.
     """
 
@@ -101,6 +107,7 @@ class ChatContext:
     sampling_params: SamplingParams
     max_length: int
     _find_player: Callable[[str, str | None], Player] | None = field(default=None, repr=False)
+    _journal: Journal | None = field(default=None, repr=False)
 
     @property
     def env(self) -> dict[str, str]:
@@ -111,8 +118,21 @@ class ChatContext:
         return Player("", self.base_url, self.session_url, self.api_key).env
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy for another process can call the models, but cannot make players."""
-        return vars(self) | {"_find_player": None}
+        """A copy for another process can call the models, but has no `player` and no `once`."""
+        return vars(self) | {"_find_player": None, "_journal": None}
+
+    async def once(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a plain or async function, and records its result or its exception in the episode's journal.
+
+        When the episode is replayed, after a fault or for a fork, the same call gets that result and runs nothing. A
+        call that was under way at the fault runs again.
+
+        The result must be plain data of at most 16 MiB: None, booleans, numbers, strings, bytes, lists, tuples and
+        dicts. The function must not call the model, since a replay would leave that turn out.
+        """
+        if self._journal is None:
+            raise InstarError("only the ChatContext that the agent was given has a journal, and no copy of it")
+        return await once(self._journal, function, *args, **kwargs)
 
     def player(self, name: str, model: str | None = None) -> Player:
         """Returns a player of this episode. The same name gives the same player.
@@ -126,7 +146,7 @@ class ChatContext:
         return self._find_player(name, model)
 
 
-class ChatAgent:
+class ChatAgent(OfThisAttempt):
     """An agent that owns its loop, and calls the model through OpenAI's or Anthropic's SDK.
 
     Subclass it, define `run`, and export `AgentRunner = ChatAgentRunner(MyAgent)` from the agent file. Each episode
@@ -164,7 +184,7 @@ class ChatAgentRunner(Runner):
         """Runs a new agent against a session of the chat server, and returns the sides that its calls made."""
         server = shared_server()
         raised: Exception | None = None
-        async with server.session(rollout) as session:
+        async with server.session(rollout, plays=True) as session:
             try:
                 agent = self.agent_cls()
                 result = await call_user(agent.run, chat_context(session, server))
@@ -219,10 +239,11 @@ def chat_context(session: Session, server: ChatServer) -> ChatContext:
         model_name=POLICY_MODEL,
         untrained_model=UNTRAINED_MODEL,
         frozen_model=FROZEN_MODEL if rollout.frozen else None,
-        session_id=rollout.episode_id,
+        session_id=rollout.journal.session_id or rollout.episode_id,
         sampling_params=rollout.sampling,
         max_length=rollout.max_length,
         _find_player=find_player,
+        _journal=rollout.journal,
     )
 
 

@@ -5,13 +5,14 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from instar.agents.chat.calls import Answer, ApiError, Call, Event
-from instar.agents.chat.request_fields import read_request
-from instar.sampling_params import SamplingParams
+from instar.agents.chat.common_fields import REFUSED_FIELDS, CommonFields
+from instar.agents.chat.notices import warn_left_out
+from instar.agents.chat.request_fields import Unread, read_request
 from instar.tokens.messages import Content, Parts, image_part, joined, text_part, to_json, tool_call
 from instar.tokens.replies import Piece, PieceKind
 
-# Parameters that are ignored. None has an effect on what is sampled.
-_IGNORED = {
+# Parameters that have no effect on what is sampled.
+_HINTS = {
     "cache_control",
     "diagnostics",
     "inference_geo",
@@ -21,12 +22,17 @@ _IGNORED = {
     "user_profile_id",
     "workspace_id",
 }
-_NEUTRAL = {"top_k": [0]}  # the values at which a parameter that Instar does not have changes nothing
+_UNREAD = Unread(
+    hints=_HINTS,
+    refused_fields=REFUSED_FIELDS | {"compaction": [], "thread": [{"type": "create"}]},
+    refused_types={"compaction", "container_upload", "document", "search_result"},
+)
+_TOOL_MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 _SIGNATURE = "unsigned"  # clients drop a thinking block whose signature is empty
 
 
-# The request's schema. A field of the type None is refused unless it is null.
+# The request's schema.
 
 
 class _Text(Struct, tag="text"):
@@ -74,51 +80,50 @@ class _System(Struct, tag_field="role", tag="system"):
 
 
 class _Tool(Struct):
-    name: str
-    input_schema: dict[str, Any]
-    type: Literal["custom"] | None = None
+    name: str = ""
+    input_schema: dict[str, Any] | None = None
+    type: str = "custom"  # any other is a tool whose schema only Anthropic's own models know
     description: str | None = None
     strict: bool | None = None
-    input_examples: None = None
-    defer_loading: Literal[False] | None = None
 
 
 class _ToolChoice(Struct):
-    type: Literal["auto", "none"] = "auto"
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str = ""
     disable_parallel_tool_use: bool = False
 
 
 class _ThinkingConfig(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: str
     budget_tokens: int | None = None
 
 
-class _OutputConfig(Struct, forbid_unknown_fields=True):
+class _Format(Struct, tag="json_schema"):
+    schema: dict[str, Any]
+
+
+class _OutputConfig(Struct):
     effort: str | None = None
-    format: None = None
+    format: _Format | None = None
 
 
-class _Request(Struct):
+class _Request(CommonFields, Struct):
     messages: list[_User | _Assistant | _System]
-    model: str = ""
     system: str | list[_Text] = ""
     max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
     stop_sequences: list[str] | None = None
-    stream: bool = False
     tools: list[_Tool] = []
     tool_choice: _ToolChoice | None = None
     thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    output_format: _Format | None = None  # the older place of output_config.format
 
 
 class MessagesAdapter:
     """The `ApiAdapter` for Messages. Each piece of the reply is a content block, and each tool call another."""
 
     def __init__(self, body: Any) -> None:
-        self.call = _to_call(read_request(body, _Request, _IGNORED, _NEUTRAL))
+        self.call = _to_call(read_request(body, _Request, _UNREAD))
         self._header: dict[str, Any] = {}  # the message's fields that are known from the start
         self._open_piece: Piece | None = None  # the start of the block that is streaming
 
@@ -133,7 +138,7 @@ class MessagesAdapter:
         }
         return [{"type": "message_start", "message": message}]
 
-    def piece_events(self, piece: Piece) -> list[Event]:
+    def piece_events(self, piece: Piece, choice: int) -> list[Event]:
         """Returns a delta for the piece, after the events that move on to its block if that is new."""
         events: list[Event] = []
         if self._open_piece is None or self._open_piece.index != piece.index:
@@ -148,8 +153,9 @@ class MessagesAdapter:
         """Returns the API's ping."""
         return {"type": "ping"}
 
-    def end_events(self, answer: Answer) -> list[Event]:
+    def end_events(self, answers: list[Answer]) -> list[Event]:
         """Returns the events that close the open block, give each tool call a block, and end the message."""
+        [answer] = answers
         events = self._close_block()
         for index, call in enumerate(answer.calls, start=len(answer.reply.pieces)):
             block = _tool_use_block(call)
@@ -167,8 +173,9 @@ class MessagesAdapter:
         """Returns the error's body, which is also an event of the type "error"."""
         return anthropic_error(error)
 
-    def response_body(self, answer: Answer) -> dict[str, Any]:
+    def response_body(self, answers: list[Answer]) -> dict[str, Any]:
         """Returns the answer as a `message` object."""
+        [answer] = answers
         blocks = [_text_block(piece.kind, piece.text) for piece in answer.reply.pieces]
         blocks += [_tool_use_block(call) for call in answer.calls]
         return {**self._header, "content": blocks, **_stop_fields(answer), "usage": _usage(answer)}
@@ -192,22 +199,17 @@ def anthropic_error(error: ApiError) -> dict[str, Any]:
 
 
 def _to_call(request: _Request) -> Call:
-    tool_choice = request.tool_choice or _ToolChoice()
-    call = Call(
-        model=request.model,
-        sampling=SamplingParams(_max_tokens(request), request.temperature, request.top_p, request.stop_sequences),
-        stream=request.stream,
-        parallel_calls=not tool_choice.disable_parallel_tool_use,
-        prefill=True,
-        template_args=request.chat_template_kwargs,
-    )
+    call = request.new_call(_max_tokens(request), request.stop_sequences)
+    call.prefill = True
     if request.thinking:
         call.thinking = request.thinking.type != "disabled"
-    if request.output_config:
-        call.effort = request.output_config.effort
-    if tool_choice.type == "auto":
-        for tool in request.tools:
-            call.add_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+    output = request.output_config or _OutputConfig()
+    call.effort = output.effort
+    if output.format:
+        call.constrain("output_config.format", json_schema=output.format.schema)
+    if request.output_format:
+        call.constrain("output_format", json_schema=request.output_format.schema)
+    _add_tools(call, request.tools, request.tool_choice or _ToolChoice())
 
     if request.system:
         call.add_message("system", _to_parts(request.system))
@@ -217,6 +219,18 @@ def _to_call(request: _Request) -> Call:
         else:
             _add_input_message(call, message)
     return call
+
+
+def _add_tools(call: Call, tools: list[_Tool], choice: _ToolChoice) -> None:
+    for tool in tools:
+        if tool.type != "custom":
+            warn_left_out("tools", tool.type)
+        elif not tool.name:
+            raise ApiError("tools: each tool needs a name", "tools")
+        else:
+            call.add_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+    call.choose_tools(_TOOL_MODES[choice.type], [choice.name] if choice.type == "tool" else None)
+    call.parallel_calls = not choice.disable_parallel_tool_use
 
 
 def _max_tokens(request: _Request) -> int | None:

@@ -11,8 +11,8 @@ from instar_protocol.errors import InstarError
 from instar_protocol.messages import StopReason
 
 _REFUSAL_PREFIX = 60  # an exception that quotes this many of a refusal's first characters stems from that refusal
-# What the OpenAI Agents SDK and LangGraph raise at a turn limit of their own, which may be below agent.max_turns.
-_TURN_LIMIT_ERRORS = ("MaxTurnsExceeded", "GraphRecursionError")
+# What the OpenAI Agents SDK, LangGraph and Pydantic AI raise at a limit of their own, which may come before ours.
+_TURN_LIMIT_ERRORS = ("MaxTurnsExceeded", "GraphRecursionError", "UsageLimitExceeded")
 # These come from the agent's code or its surroundings, whatever the model wrote.
 _OWN_FAULTS = (ImportError, NameError, OSError, MemoryError, InstarError)
 # So does a failed request, as to an outside judge. These are the base classes of the SDKs, httpx and aiohttp.
@@ -28,11 +28,18 @@ def limit_behind(error: Exception, session: Session) -> StopReason | None:
                 return stop_reason
         if session.limit_reached and isinstance(cause, subprocess.CalledProcessError):
             return session.limit_reached  # an agent that is a program has failed after its last call was refused
+        if "max_length" in session.refusals.values() and _reports_overflow(cause):
+            return "max_length"
         if type(cause).__name__ in _TURN_LIMIT_ERRORS:
             return "max_turns"
 
     # Libraries share no exception for a cut reply. Many just fail to parse it.
     return None if any(map(_is_own_fault, causes)) else session.cut_by
+
+
+def _reports_overflow(error: BaseException) -> bool:
+    """Claude Code asks for a summary after an overflow. Without one it fails, although its last call had room."""
+    return isinstance(error, subprocess.CalledProcessError) and "prompt is too long" in str(error.output).lower()
 
 
 def _is_own_fault(error: BaseException) -> bool:

@@ -1,35 +1,42 @@
 """OpenAI's Chat Completions API: POST /v1/chat/completions."""
 
 import time
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from instar.agents.chat.calls import Answer, ApiError, Call, Event
-from instar.agents.chat.openai_common import OPENAI_HINTS, TOOL_CHOICES, openai_error
-from instar.agents.chat.request_fields import read_request, read_tool_call, require_one_of
-from instar.sampling_params import SamplingParams
+from instar.agents.chat.common_fields import ANY_OBJECT, REFUSED_FIELDS, CommonFields
+from instar.agents.chat.openai_common import (
+    OPENAI_HINTS,
+    ObjectFormat,
+    TextFormat,
+    TopLogprobs,
+    openai_error,
+    openai_logprobs,
+)
+from instar.agents.chat.request_fields import Unread, read_request, read_tool_call
 from instar.tokens.messages import Content, image_part, text_part, with_json_arguments
 from instar.tokens.replies import Piece
 
-# Parameters that Instar does not have, and the values at which they change nothing.
-_NEUTRAL: dict[str, list[Any]] = {
-    "n": [1],
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
-    "repetition_penalty": [1],
-    "top_k": [0, -1],
-    "min_p": [0],
-    "logit_bias": [{}],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
-}
-_IGNORED = {*OPENAI_HINTS, "prediction"}
+MAX_CHOICES = 128
+
+_UNREAD = Unread(
+    hints={*OPENAI_HINTS, "cache_control", "prediction"},
+    refused_fields=REFUSED_FIELDS
+    | {
+        "audio": [],
+        "function_call": ["none", "auto"],
+        "functions": [[]],
+        "messages.audio": [],
+        "messages.function_call": [],
+        "modalities": [["text"]],
+    },
+    refused_types={"audio_url", "file", "input_audio", "video_url"},
+)
 
 
-# The request's schema. A field of the type None is refused unless it is null.
+# The request's schema.
 
 
 class _Url(Struct):
@@ -62,8 +69,6 @@ class _Message(Struct):
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
-    function_call: None = None
-    audio: None = None
 
 
 class _Function(Struct):
@@ -73,60 +78,77 @@ class _Function(Struct):
     strict: bool | None = None
 
 
-class _Tool(Struct):
-    type: Literal["function"]
+class _Tool(Struct, tag="function"):
     function: _Function
 
 
-class _Request(Struct):
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _AllowedChoice(Struct, tag="allowed_tools"):
+    allowed_tools: _AllowedTools
+
+
+class _JsonSchema(Struct):
+    schema: dict[str, Any]
+    name: str = ""
+    strict: bool = False  # the answer fits the schema either way
+
+
+class _SchemaFormat(Struct, tag="json_schema"):
+    json_schema: _JsonSchema
+
+
+class _Request(CommonFields, Struct):
     messages: list[_Message]
-    model: str = ""
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
     stop: str | list[str] | None = None
-    seed: int | None = None
-    stream: bool = False
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    response_format: TextFormat | ObjectFormat | _SchemaFormat | None = None
     stream_options: dict[str, Any] = {}
     tools: list[_Tool] = []
-    tool_choice: Any = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _Tool | _AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
 
 
 class CompletionsAdapter:
     """The `ApiAdapter` for Chat Completions."""
 
     def __init__(self, body: Any) -> None:
-        request = read_request(body, _Request, _IGNORED, _NEUTRAL)
+        request = read_request(body, _Request, _UNREAD)
         self.call = _to_call(request)
         self._streams_usage = bool(request.stream_options.get("include_usage"))
         self._header: dict[str, Any] = {}  # the fields that the response and all chunks share
 
     def begin(self, answer_id: str, prompt_tokens: int) -> list[Event]:
-        """Starts the answer, and returns the chunk that names the role."""
+        """Starts the answer, and returns for each choice the chunk that names the role."""
         self._header = {"id": f"chatcmpl-{answer_id}", "created": int(time.time()), "model": self.call.model}
-        return [self._chunk({"role": "assistant", "content": ""})]
+        return [self._chunk(choice, {"role": "assistant", "content": ""}) for choice in range(self.call.replies)]
 
-    def piece_events(self, piece: Piece) -> list[Event]:
+    def piece_events(self, piece: Piece, choice: int) -> list[Event]:
         """Returns a chunk of text or reasoning."""
         key = "content" if piece.kind == "text" else "reasoning_content"
-        return [self._chunk({key: piece.text})]
+        return [self._chunk(choice, {key: piece.text})]
 
     def keep_alive_event(self) -> Event:
         """Returns a chunk with an empty delta."""
-        return self._chunk({})
+        return self._chunk(0, {})
 
-    def end_events(self, answer: Answer) -> list[Event]:
-        """Returns a chunk for each tool call, one with the finish reason, and the usage if the client wants it."""
+    def end_events(self, answers: list[Answer]) -> list[Event]:
+        """Returns a chunk for each tool call, one that ends each choice, and the usage if the client wants it."""
         events: list[Event] = []
-        for index, call in enumerate(answer.calls):
-            events.append(self._chunk({"tool_calls": [{"index": index, **with_json_arguments(call)}]}))
-        events.append(self._chunk({}, _finish_reason(answer)))
+        for choice, answer in enumerate(answers):
+            for index, call in enumerate(answer.calls):
+                events.append(self._chunk(choice, {"tool_calls": [{"index": index, **with_json_arguments(call)}]}))
+            events.append(self._chunk(choice, {}, **_ending(answer)))
         if self._streams_usage:
-            events.append(self._chunk({}) | {"choices": [], "usage": _usage(answer)})
+            events.append(self._chunk(0, {}) | {"choices": [], "usage": _usage(answers)})
         events.append("[DONE]")
         return events
 
@@ -134,43 +156,46 @@ class CompletionsAdapter:
         """Returns the error's body, which the SDK raises when it meets it in a stream."""
         return openai_error(error)
 
-    def response_body(self, answer: Answer) -> dict[str, Any]:
+    def response_body(self, answers: list[Answer]) -> dict[str, Any]:
         """Returns the answer as a `chat.completion` object."""
-        text = answer.reply.text()
-        reasoning = answer.reply.text("reasoning")
-        message: dict[str, Any] = {"role": "assistant", "content": text}
-        if reasoning:
-            message["reasoning_content"] = reasoning
-        if answer.calls:
-            message["content"] = text or None
-            message["tool_calls"] = [with_json_arguments(call) for call in answer.calls]
-        choice = {"index": 0, "message": message, "finish_reason": _finish_reason(answer)}
-        return self._header | {"object": "chat.completion", "choices": [choice], "usage": _usage(answer)}
+        choices = [{"index": index, "message": _message(each), **_ending(each)} for index, each in enumerate(answers)]
+        return self._header | {"object": "chat.completion", "choices": choices, "usage": _usage(answers)}
 
-    def _chunk(self, delta: dict[str, Any], finish_reason: str | None = None) -> dict[str, Any]:
-        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
-        return self._header | {"object": "chat.completion.chunk", "choices": [choice]}
+    def _chunk(self, choice: int, delta: dict[str, Any], **ending: Any) -> dict[str, Any]:
+        fields = {"index": choice, "delta": delta, "finish_reason": None} | ending
+        return self._header | {"object": "chat.completion.chunk", "choices": [fields]}
 
 
 def _to_call(request: _Request) -> Call:
-    require_one_of("tool_choice", request.tool_choice, TOOL_CHOICES)
     max_tokens = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
-    call = Call(
-        model=request.model,
-        sampling=SamplingParams(max_tokens, request.temperature, request.top_p, request.stop),
-        stream=request.stream,
-        parallel_calls=request.parallel_tool_calls,
-        seed=request.seed,
-        effort=request.reasoning_effort,
-        template_args=request.chat_template_kwargs,
-    )
-    if request.tool_choice == "auto":
-        for tool in request.tools:
-            function = tool.function
-            call.add_tool(function.name, function.description, function.parameters, function.strict)
+    call = request.new_call(max_tokens, request.stop)
+    call.effort = request.reasoning_effort
+    call.replies = request.n
+    call.logprobs = request.logprobs or request.top_logprobs > 0
+    call.top_logprobs = request.top_logprobs
+    match request.response_format:
+        case ObjectFormat():
+            call.constrain("response_format", json_schema=ANY_OBJECT)
+        case _SchemaFormat(given):
+            call.constrain("response_format", json_schema=given.schema)
+    _add_tools(call, request)
     for message in request.messages:
         _add_message(call, message)
     return call
+
+
+def _add_tools(call: Call, request: _Request) -> None:
+    for tool in request.tools:
+        function = tool.function
+        call.add_tool(function.name, function.description, function.parameters, function.strict)
+    match request.tool_choice:
+        case _Tool(named):
+            call.choose_tools("required", [named.name])
+        case _AllowedChoice(allowed):
+            call.choose_tools(allowed.mode, [tool.function.name for tool in allowed.tools])
+        case str(mode):
+            call.choose_tools(mode)
+    call.parallel_calls = request.parallel_tool_calls
 
 
 def _add_message(call: Call, message: _Message) -> None:
@@ -205,6 +230,26 @@ def _to_part(part: _Text | _Image) -> dict[str, Any]:
     return image_part(part.image_url.url)
 
 
+def _message(answer: Answer) -> dict[str, Any]:
+    text = answer.reply.text()
+    reasoning = answer.reply.text("reasoning")
+    message: dict[str, Any] = {"role": "assistant", "content": text}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if answer.calls:
+        message["content"] = text or None
+        message["tool_calls"] = [with_json_arguments(call) for call in answer.calls]
+    return message
+
+
+def _ending(answer: Answer) -> dict[str, Any]:
+    """Returns the fields of a choice that a stream gives in its last chunk."""
+    fields: dict[str, Any] = {"finish_reason": _finish_reason(answer)}
+    if answer.logprobs:
+        fields["logprobs"] = {"content": openai_logprobs(answer.logprobs), "refusal": None}
+    return fields
+
+
 def _finish_reason(answer: Answer) -> str:
     if answer.cut_off:
         return "length"
@@ -213,10 +258,12 @@ def _finish_reason(answer: Answer) -> str:
     return "stop"
 
 
-def _usage(answer: Answer) -> dict[str, Any]:
+def _usage(answers: list[Answer]) -> dict[str, Any]:
+    prompt_tokens = answers[0].prompt_tokens
+    reply_tokens = sum(answer.reply_tokens for answer in answers)
     return {
-        "prompt_tokens": answer.prompt_tokens,
-        "completion_tokens": answer.reply_tokens,
-        "total_tokens": answer.prompt_tokens + answer.reply_tokens,
-        "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": reply_tokens,
+        "total_tokens": prompt_tokens + reply_tokens,
+        "completion_tokens_details": {"reasoning_tokens": sum(answer.reasoning_tokens for answer in answers)},
     }

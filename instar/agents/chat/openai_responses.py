@@ -9,15 +9,27 @@ import msgspec
 from msgspec import Struct
 
 from instar.agents.chat.calls import Answer, ApiError, Call, Event
-from instar.agents.chat.openai_common import OPENAI_HINTS, TOOL_CHOICES, openai_error
-from instar.agents.chat.request_fields import read_request, read_tool_call, require_one_of
-from instar.sampling_params import SamplingParams
-from instar.tokens.messages import Content, image_part, text_part, with_json_arguments
+from instar.agents.chat.common_fields import ANY_OBJECT, REFUSED_FIELDS, CommonFields
+from instar.agents.chat.openai_common import (
+    OPENAI_HINTS,
+    ObjectFormat,
+    TextFormat,
+    TopLogprobs,
+    openai_error,
+    openai_logprobs,
+)
+from instar.agents.chat.request_fields import Unread, read_request
+from instar.agents.chat.responses_tools import CustomCall, FunctionCall, OfferedTools, Tool, ToolChoice, read_call_item
+from instar.tokens.messages import Content, image_part, text_part
 from instar.tokens.replies import Piece
 
-# Parameters that Instar does not have, and the values at which they change nothing.
-_NEUTRAL: dict[str, list[Any]] = {"background": [False], "top_logprobs": [0], "truncation": ["disabled"]}
-_IGNORED = {*OPENAI_HINTS, "stream_options"}
+_UNREAD = Unread(
+    hints={*OPENAI_HINTS, "client_metadata", "generate_summary", "stream_options", "summary"},
+    refused_fields=REFUSED_FIELDS | {"background": [False], "conversation": [], "prompt": []},
+    refused_types={"compaction", "compaction_trigger", "input_audio", "input_file", "item_reference"},
+)
+_LOGPROBS = "message.output_text.logprobs"  # in `include`, where nothing else has an effect
+_CALL_CONTENTS = {"function_call": "arguments", "custom_tool_call": "input"}  # the field that streams, by type of item
 
 
 # The request's schema.
@@ -52,45 +64,49 @@ class _Reasoning(Struct, tag="reasoning"):
     summary: list[_Thought] | None = None
 
 
-class _FunctionCall(Struct, tag="function_call"):
-    call_id: str
-    name: str
-    arguments: str
-
-
 class _FunctionOutput(Struct, tag="function_call_output"):
     call_id: str
     output: _Content
 
 
-_Item = _Message | _Reasoning | _FunctionCall | _FunctionOutput
+class _CustomOutput(_FunctionOutput, tag="custom_tool_call_output"):
+    pass
 
 
-class _Tool(Struct):
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
+class _MoreTools(Struct, tag="additional_tools"):
+    tools: list[Tool]
 
 
-class _Request(Struct):
+_Item = _Message | _Reasoning | FunctionCall | CustomCall | _FunctionOutput | _CustomOutput | _MoreTools
+
+
+class _SchemaFormat(Struct, tag="json_schema"):
+    schema: dict[str, Any]
+    name: str = ""
+    strict: bool = False  # the answer fits the schema either way
+
+
+class _TextConfig(Struct):
+    format: TextFormat | ObjectFormat | _SchemaFormat | None = None
+
+
+class _ReasoningConfig(Struct):
+    effort: str | None = None
+
+
+class _Request(CommonFields, Struct):
     input: list[_Item] = []
-    model: str = ""
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
     stop: str | list[str] | None = None  # not OpenAI's, which has no stop sequences in this API
-    stream: bool = False
-    tools: list[_Tool] = []
-    tool_choice: Any = "auto"
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning: dict[str, str | None] = {}
-    text: dict[str, Any] = {}
-    include: list[Literal["reasoning.encrypted_content"]] = []
-    chat_template_kwargs: dict[str, Any] = {}
+    reasoning: _ReasoningConfig | None = None
+    text: _TextConfig | None = None
+    include: list[str] = []
+    top_logprobs: TopLogprobs = 0
 
 
 @dataclass(frozen=True)
@@ -108,13 +124,17 @@ class ResponsesAdapter:
     """The `ApiAdapter` for Responses. Each piece of the reply is an output item, and each tool call another."""
 
     def __init__(self, body: Any, stored: StoredResponses) -> None:
-        self._request = read_request(_with_typed_input(body), _Request, _IGNORED, _NEUTRAL)
-        self.call = _to_call(self._request, stored)
+        self._request = read_request(_with_typed_input(body), _Request, _UNREAD)
+        items = _earlier_items(self._request.previous_response_id, stored) + self._request.input
+        more_tools = [tool for item in items if isinstance(item, _MoreTools) for tool in item.tools]
+        self._tools = OfferedTools(self._request.tools + more_tools)
+        self.call = _to_call(self._request, items, self._tools)
         self._stored = stored
         self._answer_id = ""
         self._header: dict[str, Any] = {}  # the response as it stands at the start
         self._sequence_numbers = itertools.count()
         self._open_piece: Piece | None = None  # all text so far of the item that is streaming
+        self._logprobs: dict[int, list[dict[str, Any]]] = {}  # by the index of the item that carries them
 
     def begin(self, answer_id: str, prompt_tokens: int) -> list[Event]:
         """Starts the answer, and returns the two events with its empty response."""
@@ -131,13 +151,14 @@ class ResponsesAdapter:
             "previous_response_id": request.previous_response_id,
             "max_output_tokens": request.max_output_tokens,
             "temperature": request.temperature,
+            "top_p": request.top_p,
             "tools": request.tools,
             "tool_choice": request.tool_choice,
             "parallel_tool_calls": request.parallel_tool_calls,
         }
         return [self._event("created", response=self._header), self._event("in_progress", response=self._header)]
 
-    def piece_events(self, piece: Piece) -> list[Event]:
+    def piece_events(self, piece: Piece, choice: int) -> list[Event]:
         """Returns a delta for the piece, after the events that move on to its item if that is new."""
         events = []
         text = piece.text
@@ -154,13 +175,13 @@ class ResponsesAdapter:
         """Returns the event that says that the response is in progress."""
         return self._event("in_progress", response=self._header)
 
-    def end_events(self, answer: Answer) -> list[Event]:
+    def end_events(self, answers: list[Answer]) -> list[Event]:
         """Returns the events that close the open item, give each tool call an item, and hold the whole response."""
+        response = self.response_body(answers)
         events = self._close_item()
-        response = self.response_body(answer)
         for index, item in enumerate(response["output"]):
-            if item["type"] == "function_call":
-                events += self._function_call_events(index, item)
+            if item["type"] in _CALL_CONTENTS:
+                events += self._call_events(index, item)
         events.append(self._event(response["status"], response=response))
         return events
 
@@ -169,10 +190,14 @@ class ResponsesAdapter:
         number = next(self._sequence_numbers)
         return {"type": "error", "sequence_number": number, "message": str(error), **openai_error(error)}
 
-    def response_body(self, answer: Answer) -> dict[str, Any]:
+    def response_body(self, answers: list[Answer]) -> dict[str, Any]:
         """Returns the answer as a `response` object, and stores it for later requests."""
+        [answer] = answers
+        if answer.logprobs:  # those of the whole reply go with its last text
+            last_text = max((piece.index for piece in answer.reply.pieces if piece.kind == "text"), default=0)
+            self._logprobs[last_text] = openai_logprobs(answer.logprobs)
         output = [self._text_item(piece) for piece in answer.reply.pieces]
-        output += [_function_call_item(call) for call in answer.calls]
+        output += [self._tools.output_item(call) for call in answer.calls]
         if not output:  # even an empty reply is a turn, which the client must be able to send back
             output.append(self._text_item(Piece(0, "text", "")))
 
@@ -204,14 +229,14 @@ class ResponsesAdapter:
             self._event("output_item.done", output_index=piece.index, item=item),
         ]
 
-    def _function_call_events(self, index: int, item: dict[str, Any]) -> list[Event]:
+    def _call_events(self, index: int, item: dict[str, Any]) -> list[Event]:
         position = {"item_id": item["id"], "output_index": index}
-        arguments = item["arguments"]
-        opening = item | {"arguments": "", "status": "in_progress"}
+        key = _CALL_CONTENTS[item["type"]]
+        opening = item | {key: "", "status": "in_progress"}
         return [
             self._event("output_item.added", output_index=index, item=opening),
-            self._event("function_call_arguments.delta", **position, delta=arguments),
-            self._event("function_call_arguments.done", **position, name=item["name"], arguments=arguments),
+            self._event(f"{item['type']}_{key}.delta", **position, delta=item[key]),
+            self._event(f"{item['type']}_{key}.done", **position, name=item["name"], **{key: item[key]}),
             self._event("output_item.done", output_index=index, item=item),
         ]
 
@@ -222,6 +247,8 @@ class ResponsesAdapter:
             part: dict[str, Any] = {"type": "reasoning_text", "text": piece.text}
             return item | {"type": "reasoning", "summary": [], "content": [part]}
         part = {"type": "output_text", "text": piece.text, "annotations": []}
+        if piece.index in self._logprobs:
+            part["logprobs"] = self._logprobs[piece.index]
         return item | {"type": "message", "role": "assistant", "content": [part]}
 
     def _item_id(self, piece: Piece) -> str:
@@ -235,7 +262,8 @@ class ResponsesAdapter:
     def _text_event(self, piece: Piece, stage: str, **fields: str) -> Event:
         if piece.kind == "reasoning":
             return self._event(f"reasoning_text.{stage}", **self._position(piece), **fields)
-        return self._event(f"output_text.{stage}", **self._position(piece), **fields, logprobs=[])
+        logprobs = self._logprobs.get(piece.index, [])
+        return self._event(f"output_text.{stage}", **self._position(piece), **fields, logprobs=logprobs)
 
     def _event(self, kind: str, /, **fields: Any) -> Event:
         """Returns the stream's next event. Events must be made in the order in which they are sent."""
@@ -253,29 +281,21 @@ def _with_typed_input(body: Any) -> Any:
     return body
 
 
-def _to_call(request: _Request, stored: StoredResponses) -> Call:
-    require_one_of("tool_choice", request.tool_choice, TOOL_CHOICES)
-    for name, value in request.text.items():
-        if name != "verbosity":
-            require_one_of(f"text.{name}", value, [{"type": "text"}])
-    for name, value in request.reasoning.items():
-        if name not in ("effort", "summary", "generate_summary"):
-            require_one_of(f"reasoning.{name}", value, ["auto", "standard"])
-
-    call = Call(
-        model=request.model,
-        sampling=SamplingParams(request.max_output_tokens, request.temperature, request.top_p, request.stop),
-        stream=request.stream,
-        parallel_calls=request.parallel_tool_calls,
-        effort=request.reasoning.get("effort"),
-        template_args=request.chat_template_kwargs,
-    )
-    if request.tool_choice == "auto":
-        for tool in request.tools:
-            call.add_tool(tool.name, tool.description, tool.parameters, tool.strict)
+def _to_call(request: _Request, items: list[_Item], tools: OfferedTools) -> Call:
+    call = request.new_call(request.max_output_tokens, request.stop)
+    call.effort = request.reasoning.effort if request.reasoning else None
+    call.logprobs = _LOGPROBS in request.include or request.top_logprobs > 0
+    call.top_logprobs = request.top_logprobs
+    match request.text:
+        case _TextConfig(ObjectFormat()):
+            call.constrain("text.format", json_schema=ANY_OBJECT)
+        case _TextConfig(_SchemaFormat(schema)):
+            call.constrain("text.format", json_schema=schema)
+    tools.offer(call, request.tool_choice)
+    call.parallel_calls = request.parallel_tool_calls
     if request.instructions:
         call.add_message("system", request.instructions)
-    for item in _earlier_items(request.previous_response_id, stored) + request.input:
+    for item in items:
         _add_item(call, item)
     return call
 
@@ -306,8 +326,8 @@ def _add_item(call: Call, item: _Item) -> None:
         case _Reasoning(full_text, summary):
             thoughts = full_text or summary or []
             call.extend_assistant(reasoning="".join(thought.text for thought in thoughts))
-        case _FunctionCall(call_id, name, arguments):
-            call.extend_assistant(calls=[read_tool_call(call_id, name, arguments)])
+        case FunctionCall() | CustomCall():
+            call.extend_assistant(calls=[read_call_item(item)])
         case _FunctionOutput(call_id, output):
             call.add_result(call_id, _to_content(output))
 
@@ -316,11 +336,6 @@ def _to_content(content: _Content) -> Content:
     if isinstance(content, str):
         return content
     return [text_part(part.text) if isinstance(part, _Text) else image_part(part.image_url) for part in content]
-
-
-def _function_call_item(call: dict[str, Any]) -> dict[str, Any]:
-    function = with_json_arguments(call)["function"]
-    return {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], **function, "status": "completed"}
 
 
 def _usage(answer: Answer) -> dict[str, Any]:

@@ -54,20 +54,22 @@ class Output:
         if self._streams:
             await self._write(_encode_events(events))
 
-    async def send_pieces(self, pieces: list[Piece]) -> None:
-        """Streams more text or reasoning."""
+    async def send_pieces(self, pieces: list[Piece], choice: int) -> None:
+        """Streams more text or reasoning of one of the call's replies."""
         if pieces:
-            await self._write(_encode_events(self._piece_events(pieces)))
+            await self._write(_encode_events(self._piece_events(pieces, choice)))
 
-    def encode_end(self, answer: Answer, unsent: list[Piece]) -> bytes:
-        """Returns all that is left to send. Raises ConnectionError if the client has hung up."""
+    def encode_end(self, answers: list[Answer], unsent: list[list[Piece]]) -> bytes:
+        """Returns all that is left to send of each reply. Raises ConnectionError if the client has hung up."""
         transport = self._request.transport
         if transport is None or transport.is_closing():
             raise ConnectionError
         if not self._streams:
-            return msgspec.json.encode(self._adapter.response_body(answer))
-        events = self._piece_events(unsent)
-        events += self._adapter.end_events(answer)
+            return msgspec.json.encode(self._adapter.response_body(answers))
+        events = []
+        for choice, pieces in enumerate(unsent):
+            events += self._piece_events(pieces, choice)
+        events += self._adapter.end_events(answers)
         return _encode_events(events)
 
     async def send_end(self, data: bytes) -> web.StreamResponse:
@@ -102,10 +104,10 @@ class Output:
         await self._response.prepare(self._request)  # sends the status and headers, the first time
         await self._response.write(data)
 
-    def _piece_events(self, pieces: list[Piece]) -> list[Event]:
+    def _piece_events(self, pieces: list[Piece], choice: int) -> list[Event]:
         events = []
         for piece in pieces:
-            events += self._adapter.piece_events(piece)
+            events += self._adapter.piece_events(piece, choice)
         return events
 
 

@@ -5,13 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import jsonschema
+import msgspec
 import referencing
 from referencing.exceptions import Unresolvable
 
 from instar.agents.chat.calls import ApiError, Call
 from instar.agents.chat.fetch import fetch_image
+from instar.agents.chat.notices import warn_once
+from instar.agents.chat.settings import sampling_for
 from instar.agents.runner import Rollout
+from instar.sampling.grammar import GrammarError
 from instar.tokens.chat import ChatFormat, Gallery
+from instar.tokens.constraints import ToolRule, reply_grammar
 from instar.tokens.history import History
 from instar.tokens.images import map_images
 from instar.tokens.messages import Message, Messages, as_messages, image_part
@@ -19,7 +24,7 @@ from instar.tokens.prefill import prefill_of, render_opening, with_prefill
 from instar.tokens.replies import Parser, parses_calls
 from instar.tokens.template import THINKING_SWITCHES
 from instar.tokens.token_tree import Context
-from instar_protocol.messages import Sampling
+from instar_protocol.messages import Constraint, Sampling
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class PreparedCall:
         rollout: The rollout of the model that was asked: the policy's or the frozen model's.
         prompt: The rendered messages, with any prefill.
         context: The prompt's ids, as a path in the token tree plus new ids.
-        sampling: The call's settings, and the run's where the call sets none.
+        sampling: The settings exactly as the engine gets them.
         parser: The parser for the reply, or None if the agent gets raw replies.
     """
 
@@ -43,15 +48,18 @@ class PreparedCall:
     parser: Parser | None
 
 
-def prepare_call(call: Call, rollout: Rollout, history: History) -> PreparedCall:
-    """Checks, renders and tokenizes a call. It changes none of its arguments, so that it can run in a thread."""
+def prepare_call(call: Call, rollout: Rollout, history: History, *, is_task: bool) -> PreparedCall:
+    """Checks, renders and tokenizes a call. It changes none of its arguments, so that it can run in a thread.
+
+    `is_task` is false for the call of a judge or the like, to which the task's own settings do not apply.
+    """
     chat = rollout.chat
     if not call.messages:
         raise ApiError("messages must not be empty", "messages")
     if call.tools and not rollout.raw_replies and not parses_calls(chat):
         problem = "this model's tool calls cannot be parsed: set model.response_template or agent.raw_replies"
         raise ApiError(f"tools: {problem}", "tools")
-    sampling = call.sampling.over(rollout.sampling).checked()
+    sampling = sampling_for(call, rollout, is_task)
 
     # A prompt's own prefill is continued on every API, although only Anthropic's has a way to ask for that.
     prompts_prefill = prefill_of(chat.escape(as_messages(rollout.task.prompt.content)[-1]))
@@ -69,9 +77,28 @@ def prepare_call(call: Call, rollout: Rollout, history: History) -> PreparedCall
             raise ApiError("messages: this model does not start a reply with text, so none can be given", "messages")
     prompt += prefill
 
-    parser = Parser(chat, prompt, tools, _StrictSchemas(call.strict_schemas), prefill)
+    grammar = _grammar(chat, call, sampling.constraint, prompt, prefill)  # first, since it bounds the schemas' size
+    parser = Parser(chat, prompt, tools, _CallCheck(call), prefill)
     context = history.context(prompt, tools, gallery)
+    sampling = rollout.bounded(msgspec.structs.replace(sampling, constraint=None, grammar=grammar), context)
     return PreparedCall(call, rollout, prompt, context, sampling, None if rollout.raw_replies else parser)
+
+
+def _grammar(chat: ChatFormat, call: Call, constraint: Constraint | None, prompt: str, prefill: str) -> str:
+    """Returns the reply's grammar, or refuses the parameters that it would be made of."""
+    rule = None
+    if call.tools:
+        names = call.allowed_tools
+        allowed = [tool for tool in call.tools if names is None or tool["function"]["name"] in names]
+        rule = ToolRule(allowed, call.requires_call, tuple(call.strict_schemas), call.parallel_calls)
+    try:
+        return reply_grammar(chat, prompt, constraint, rule, prefill)
+    except GrammarError as error:
+        params = [call.constraint_param, "tool_choice" if call.requires_call else None, "tools" if rule else None]
+        given = list(filter(None, params))
+        if not given:  # the constraint is the task's
+            raise
+        raise ApiError(f"{' or '.join(given)}: {error}", given[0]) from None
 
 
 def _escaped_messages(call: Call, rollout: Rollout) -> Messages:
@@ -110,35 +137,39 @@ def _reply_starts_with_text(chat: ChatFormat, prompt: str) -> bool:
 
 
 def _template_args(chat: ChatFormat, call: Call) -> dict[str, Any]:
-    """Returns the template's variables for the call, or refuses a wish that the template has no switch for."""
+    """Returns the template's variables for the call, and warns of a wish that the template has no switch for."""
     arguments: dict[str, Any] = {}
-    thinking = False if call.effort == "none" else call.thinking
+    thinking = False if call.stops_reasoning else call.thinking
     if thinking is False and not chat.template.can_stop_reasoning():
-        raise ApiError("this model's chat template cannot turn thinking off, or reasoning_effort to none", "thinking")
-    if thinking is not None:
+        warn_once("a request turns reasoning off, which Instar ignores: the model's chat template cannot do that")
+    elif thinking is not None:
         arguments |= dict.fromkeys(THINKING_SWITCHES, thinking)
     if call.effort not in (None, "none"):
-        if not chat.template.reads("reasoning_effort"):
-            raise ApiError("this model's chat template has no reasoning_effort to set", "reasoning_effort")
-        arguments["reasoning_effort"] = call.effort
+        if chat.template.reads("reasoning_effort"):
+            arguments["reasoning_effort"] = call.effort
+        else:
+            warn_once("a request sets a reasoning effort, which Instar ignores: the model's chat template has none")
     return arguments | chat.escape(call.template_args)
 
 
-class _StrictSchemas:
-    """Checks tool calls against their tools' strict schemas.
+class _CallCheck:
+    """Checks tool calls against the allowed names and the strict schemas. A call that fails stays text.
 
-    Constrained decoding would change the distribution, so a call that breaks its schema stays text instead.
+    A grammar does this beforehand, but not every model's way of writing calls has one.
     """
 
-    def __init__(self, schemas: dict[str, Any]) -> None:
-        for name, schema in schemas.items():
+    def __init__(self, call: Call) -> None:
+        for name, schema in call.strict_schemas.items():
             try:
                 jsonschema.Draft202012Validator.check_schema(schema)
             except jsonschema.SchemaError as error:
                 raise ApiError(f"tools: the strict schema of {name} cannot be used: {error.message}", "tools") from None
-        self._schemas = schemas
+        self._schemas = call.strict_schemas
+        self._allowed = call.allowed_tools
 
     def accepts(self, call: dict[str, Any]) -> bool:
+        if self._allowed is not None and call["name"] not in self._allowed:
+            return False
         schema = self._schemas.get(call["name"])
         if schema is None:
             return True

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from instar.agents.chat.calls import Answer
 
-Attempt = asyncio.Future[Answer | None]  # its result is None if no answer was delivered
+Attempt = asyncio.Future[list[Answer] | None]  # its result is None if no answer was delivered
 
 
 class Attempts:
@@ -20,7 +20,7 @@ class Attempts:
         self._last: Attempt | None = None
         self._broken = 0  # attempts that broke off on our side, and that no retry has followed yet
 
-    async def answer_to_repeat(self, *, is_retry: bool, has_seed: bool) -> Answer | None:
+    async def answer_to_repeat(self, *, is_retry: bool, has_seed: bool) -> list[Answer] | None:
         """Returns the last attempt's answer if this request must get it again. It waits for that attempt to end."""
         # If no attempt broke off on our side, the client has lost an answer that we sent, or are about to send.
         answer_was_lost = is_retry and self._broken == 0

@@ -59,9 +59,12 @@ class ChatServer:
         asyncio.run_coroutine_threadsafe(self._listen(listener), self._loop).result(_START_SECONDS)
 
     @contextlib.asynccontextmanager
-    async def session(self, rollout: Rollout) -> AsyncIterator[Session]:
-        """Serves one episode. Once the block has ended, the session's URL is dead and its history no longer changes."""
-        session = Session(rollout)
+    async def session(self, rollout: Rollout, *, plays: bool = False) -> AsyncIterator[Session]:
+        """Serves an episode's agent if `plays`, and else a reward function.
+
+        Once the block has ended, the session's URL is dead and its history no longer changes.
+        """
+        session = Session(rollout, plays)
         self._sessions[session.token] = session
         try:
             yield session
@@ -75,7 +78,7 @@ class ChatServer:
             if episode.token not in self._sessions:
                 raise InstarError("ctx.player() came after its episode had ended")
             if name not in episode.players:
-                episode.players[name] = Session(episode.rollout, model, episode)
+                episode.players[name] = Session(episode.rollout, episode.plays, model, episode)
                 self._sessions[episode.players[name].token] = episode.players[name]
             return episode.players[name]
 
@@ -160,7 +163,7 @@ async def _route(request: web.Request, route: str, session: Session) -> web.Stre
     session.note_request()
     data = await request.read()
     adapter = await asyncio.to_thread(_read_request, route, data, session)
-    adapter.call.model = session.model or adapter.call.model
+    session.override(adapter.call)
     if route == "messages/count_tokens":
         prepared = await asyncio.to_thread(session.prepare, adapter.call)
         return json_response({"input_tokens": prepared.context.length})
@@ -185,9 +188,9 @@ async def _repeat_or_answer(
     with output.keep_alive():
         earlier = await attempts.answer_to_repeat(is_retry=is_retry, has_seed=has_seed)
     if earlier is not None:
-        await output.begin(earlier.id, earlier.prompt_tokens)
+        await output.begin(earlier[0].id, earlier[0].prompt_tokens)
         session.note_delivery(call, earlier)
-        return await output.send_end(output.encode_end(earlier, earlier.reply.pieces))
+        return await output.send_end(output.encode_end(earlier, [answer.reply.pieces for answer in earlier]))
     with attempts.new_attempt(is_retry=is_retry) as attempt:
         seed = derive_seed(digest) if has_seed else None
         return await _answer(session, call, seed, output, attempt)
@@ -196,7 +199,7 @@ async def _repeat_or_answer(
 async def _answer(
     session: Session, call: Call, seed: int | None, output: Output, attempt: Attempt
 ) -> web.StreamResponse:
-    """Samples a reply and sends it. The reply enters the token tree only if the client is still there at its end."""
+    """Samples the replies and sends them. They enter the token tree only if the client is still there at the end."""
     prepared = await asyncio.to_thread(session.prepare, call)
     session.admit(prepared)
     answer_id = uuid.uuid4().hex
@@ -205,12 +208,13 @@ async def _answer(
         await output.begin(answer_id, prepared.context.length)
         with output.keep_alive():
             sampled = await session.sample(prepared, answer_id, seed, output)
-        last_bytes = output.encode_end(sampled.answer, sampled.unsent)
-        # The reply is recorded before the last write, so that the client's next request finds it.
+        answers = [each.answer for each in sampled]
+        last_bytes = output.encode_end(answers, [each.unsent for each in sampled])
+        # The replies are recorded before the last write, so that the client's next request finds them.
         delivered = True
         session.record(prepared, sampled)
-        session.note_delivery(call, sampled.answer)
-        attempt.set_result(sampled.answer)
+        session.note_delivery(call, answers)
+        attempt.set_result(answers)
         return await output.send_end(last_bytes)
     finally:
         if not delivered:

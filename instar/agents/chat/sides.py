@@ -13,7 +13,7 @@ from instar_protocol.messages import Episode, StopReason
 
 def sides_of(sessions: dict[str, Session], result: Result, limit: StopReason | None) -> list[Side]:
     """`sessions` are by player, with "" for `ctx` itself. `limit` is the one that made the agent raise, if any."""
-    trained = {player: session for player, session in sessions.items() if session.completion}
+    trained = {player: session for player, session in sessions.items() if _has_turns(session)}
     if not trained:
         for session in sessions.values():
             if session.refusals and (limit or session.limit_reached):
@@ -29,6 +29,10 @@ def sides_of(sessions: dict[str, Session], result: Result, limit: StopReason | N
         side.episode.untrained_rewards = untrained_rewards
         sides.append(side)
     return sides
+
+
+def _has_turns(session: Session) -> bool:
+    return any(exchange.trains for exchange in session.history.exchanges)
 
 
 def _checked_rewards(result: Result, trained: list[str]) -> dict[str, float]:

@@ -8,11 +8,13 @@ from typing import Any
 import msgspec
 
 from instar.agents.env import Env, StepEnvRunner
+from instar.agents.journal.inputs import OfThisAttempt
+from instar.agents.journal.once import once
 from instar.agents.result import Result
 from instar.agents.runner import Rollout, Runner
+from instar.agents.tools.functions import FunctionTool
 from instar.agents.tools.source import ToolError, ToolSource
 from instar.agents.transcript import Side
-from instar.tokens.chat import ChatFormat
 from instar.tokens.messages import Message, Messages, Tools
 from instar.tokens.replies import Parser
 from instar_protocol.errors import InstarError
@@ -43,19 +45,20 @@ class ToolRunner(Runner):
 
         class ThisLoop(_ToolLoop):  # an Env is made without arguments
             def __init__(self) -> None:
-                super().__init__(sources, schemas, rollout.chat)
+                super().__init__(sources, schemas, rollout)
 
         prompt = msgspec.structs.replace(rollout.task.prompt, tools=schemas)
         task = msgspec.structs.replace(rollout.task, prompt=prompt)
         return await StepEnvRunner(ThisLoop).run(dataclasses.replace(rollout, task=task))
 
 
-class _ToolLoop(Env):
-    def __init__(self, sources: Mapping[str, ToolSource], schemas: Tools, chat: ChatFormat) -> None:
+class _ToolLoop(Env, OfThisAttempt):
+    def __init__(self, sources: Mapping[str, ToolSource], schemas: Tools, rollout: Rollout) -> None:
         self._sources = sources
         self._sessions = {source: source.session() for source in set(sources.values())}
         self._schemas = schemas
-        self._chat = chat
+        self._chat = rollout.chat
+        self._journal = rollout.journal
         self._counts = {"tool_calls": 0, "tool_errors": 0}
 
     async def step(self, state: dict[str, Any]) -> Result:
@@ -86,9 +89,15 @@ class _ToolLoop(Env):
         if name not in self._sources:
             return self._report_error(name, f"there is no tool {name!r}. The tools are: {', '.join(self._sources)}")
         try:
-            return _tool_message(name, await self._sessions[self._sources[name]].call(name, arguments))
+            # An MCP server keeps state for the episode, which a replay can only build up by calling it again.
+            if isinstance(self._sources[name], FunctionTool):
+                return await once(self._journal, self._call, name, arguments)
+            return await self._call(name, arguments)
         except ToolError as error:
             return self._report_error(name, str(error))
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> Message:
+        return _tool_message(name, await self._sessions[self._sources[name]].call(name, arguments))
 
     def _report_error(self, name: str, problem: str) -> Message:
         """Counts an error, and returns the message that tells the model of it."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +25,8 @@ from instar.models.loading import (
     longest_sequence,
     shares_images,
 )
+from instar.sampling.draws import ReplyState
+from instar.sampling.grammar import Grammars
 from instar.weights.files import checkpoint_table
 from instar.weights.memory import free_bytes
 from instar.weights.naming import CheckpointForm
@@ -72,6 +73,7 @@ class BuiltinEngine:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.stats = EngineStats()
         self._model = model
+        self._grammars = Grammars(self.tokenizer, model.get_output_embeddings().weight.shape[0])
         self._cache_tokens = cache_tokens
         self._max_batch = max_batch
         self._receiver = Receiver(host, model.device)
@@ -104,6 +106,10 @@ class BuiltinEngine:
             raise InstarError(f"the built-in engine takes no images for {type(self._model).__name__}")
 
         sequence = Sequence(request, request.token_ids.tolist(), routed=request.experts_from or 0)
+        if request.sampling.grammar:  # which may take a while to compile
+            sequence.reply = await asyncio.to_thread(ReplyState.of, request, self._grammars)
+        elif request.sampling.shapes:
+            sequence.reply = ReplyState.of(request, self._grammars)
         chunks: asyncio.Queue[Tokens] = asyncio.Queue()
         self._open[sequence] = chunks
         self._start_stepping()
@@ -209,19 +215,14 @@ class BuiltinEngine:
         ready, logits = self._forward(batch)
         if not ready:  # a long prompt is still being read
             return {}
-        tokens, logprobs = sample(logits, ready)
-        chunks = {}
-        for sequence, token, logprob in zip(ready, tokens, logprobs, strict=True):
+        chunks = dict(zip(ready, sample(logits, ready, version), strict=True))
+        for sequence, chunk in chunks.items():
             request = sequence.request
-            chunk = Tokens(request.request_id, sequence.sampled, [token], [logprob], [version])
-            sequence.tokens.append(token)
+            sequence.tokens += chunk.token_ids
             chunk.finish = finish_of(sequence.tokens, sequence.sampled, request.sampling, self.tokenizer)
             if request.experts_from is not None:
                 chunk.experts = self._forward.routes(sequence, sequence.routed)
                 sequence.routed = sequence.cached
-            if not math.isfinite(logprob):
-                chunk.error = f"the model's logits are not finite at version {version}"
-            chunks[sequence] = chunk
         return chunks
 
     def _deliver(self, chunks: dict[Sequence, Tokens]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from instar.sampling.draws import ReplyState
 from instar.tokens.images import node_keys
 from instar_protocol.messages import Generate, Image
 
@@ -24,6 +25,7 @@ class Sequence:
     model_cache: dict[str, Any] = field(default_factory=dict)  # for `SeparateForward`: as arguments for the model
     grid: torch.Tensor | None = None  # [3, context]: the context's rotary positions, if its images lie on a grid
     routed: int = 0  # the position up to which the tokens' experts have been reported
+    reply: ReplyState | None = None  # if the request's settings shape its logits
 
     def __post_init__(self) -> None:
         self.slots = np.empty(0, np.int64)

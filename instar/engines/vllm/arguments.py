@@ -7,13 +7,17 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
+from instar.engines.vllm.shaping import processor_arguments
+from instar.sampling.cuts import largest_support
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Generate
+from instar_protocol.messages import MAX_SUPPORT, Generate
 from instar_protocol.seeds import derive_seed
 
 WORKER = "instar.engines.vllm.worker.WorkerExtension"
 
 _MIN_CPU_STEP_TOKENS = 2048
+# vLLM keeps each log-prob that it reports, at about 100 bytes, until its request ends.
+_MAX_LOGPROBS_PER_REQUEST = 2**17
 
 
 def engine_arguments(
@@ -35,6 +39,7 @@ def engine_arguments(
         "model": model_name,
         "dtype": dtype,
         "logprobs_mode": "processed_logprobs",  # after the temperature, as the trainer scores them
+        "max_logprobs": MAX_SUPPORT,  # a token's support comes back as the ids whose log-probs are finite
         "generation_config": "vllm",  # or the model's own defaults, such as top-k, would shape the samples
         "enable_return_routed_experts": experts,
         "scheduling_policy": "priority",  # first come, first served, but for urgent requests
@@ -47,19 +52,28 @@ def engine_arguments(
     return AsyncEngineArgs(**arguments)
 
 
-def sampling_params(request: Generate) -> SamplingParams:
-    """Returns vLLM's settings for the rest of a request's reply.
+def sampling_params(request: Generate, vocabulary: int) -> SamplingParams:
+    """Returns vLLM's settings for the rest of a request's reply, or for its next part if it reports many log-probs.
 
     They have no stop strings. The engine looks for those itself, since a stop string may straddle two attempts.
     """
+    sampling = request.sampling
+    if request.forced:
+        likeliest = 2
+    elif sampling.cuts:
+        likeliest = largest_support(sampling, vocabulary)
+    else:
+        likeliest = sampling.top_logprobs
     return SamplingParams(
-        temperature=request.sampling.temperature,
-        max_tokens=request.sampling.max_tokens - request.sampled,
+        temperature=0 if request.forced else sampling.temperature,
+        max_tokens=min(sampling.max_tokens - request.sampled, _MAX_LOGPROBS_PER_REQUEST // max(likeliest, 1)),
         seed=derive_seed(request.seed, request.sampled),
-        stop_token_ids=request.sampling.stop_token_ids,
+        stop_token_ids=sampling.stop_token_ids,
         ignore_eos=True,
-        logprobs=0,  # of the sampled token alone
+        logprobs=likeliest,  # beside that of the sampled token
+        flat_logprobs=True,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
         routed_experts_prompt_start=request.experts_from or 0,
+        extra_args=processor_arguments(request) if sampling.shapes else None,
     )

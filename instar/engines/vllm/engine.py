@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import time
 import uuid
@@ -21,13 +20,16 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from instar.engines.interface import EngineStats
-from instar.engines.requests import check_request, finish_of
+from instar.engines.requests import check_request
 from instar.engines.vllm.arguments import engine_arguments, sampling_params
 from instar.engines.vllm.images import prompt_with_images
 from instar.engines.vllm.merged import delete_weights, write_merged
+from instar.engines.vllm.replies import ReplyReader
+from instar.engines.vllm.shaping import add_processor
 from instar.models.adapters import adapter_base
 from instar.models.experts import Routing, compact, expert_blocks
 from instar.models.loading import blank_model, gpu_uuid, longest_sequence, sees_images
+from instar.sampling.grammar import Grammars, GrammarState
 from instar.weights.files import stored_shapes
 from instar.weights.naming import CheckpointForm
 from instar.weights.shards import check_tensors
@@ -80,6 +82,7 @@ class VllmEngine:
         self._expert_layers = list(expert_blocks(blank))  # vLLM also returns rows for dense layers
 
         self.tokenizer = AutoTokenizer.from_pretrained(model_name)
+        self._grammars = Grammars(self.tokenizer, self._vocabulary)
         placeholder = AutoProcessor.from_pretrained(model_name).image_token if sees_images(blank.config) else None
         self._image_token: Any = self.tokenizer.convert_tokens_to_ids(placeholder) if placeholder else None
 
@@ -89,7 +92,14 @@ class VllmEngine:
         max_length = _within_models_limits(max_length, blank.config)
         settings = engine_arguments(model_name, dtype, max_length, self.has_experts, arguments)
         # For batch work, vLLM sizes its prefill budget by the GPU. In its default context that is 2,048 tokens on any.
-        self._llm = AsyncLLM.from_engine_args(settings, usage_context=UsageContext.LLM_CLASS)
+        vllm_config = settings.create_engine_config(UsageContext.LLM_CLASS)
+        self._shapes = add_processor(vllm_config)
+        self._llm = AsyncLLM.from_vllm_config(
+            vllm_config,
+            usage_context=UsageContext.LLM_CLASS,
+            enable_log_requests=settings.enable_log_requests,
+            disable_log_stats=settings.disable_log_stats,
+        )
 
         self.max_length: int = self._llm.model_config.max_model_len
         modalities = self._llm.model_config.multimodal_config
@@ -109,8 +119,9 @@ class VllmEngine:
     async def generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
         """Gives the request to vLLM once the engine is serving, and yields its tokens as they come."""
         check_request(request, self._vocabulary, self.max_length, "vLLM's max_model_len", self.has_experts)
-        while not self._serving.is_set():  # the caller's timeout bounds this
-            await self._serving.wait()
+        if request.sampling.shapes and not self._shapes:
+            raise InstarError("with speculative_config, vLLM cannot apply cuts, penalties or constraints exactly")
+        await self._wait_until_serving()
         # A task of its own takes each token from vLLM at once, however slow our caller is, and stamps it.
         chunks: Chunks = asyncio.Queue()
         serving = asyncio.create_task(self._serve(request, chunks))
@@ -206,15 +217,18 @@ class VllmEngine:
             if problem:
                 raise InstarError(problem)
 
+    async def _wait_until_serving(self) -> None:
+        while not self._serving.is_set():  # the caller's timeout bounds this
+            await self._serving.wait()
+
     async def _serve(self, request: Generate, chunks: Chunks) -> None:
         """Puts the request's chunks into the queue, or the error that ends it."""
         self._count_open_requests(+1)
         try:
-            prompt = await self._prompt(request)
-            if request.forced:
-                await self._score(request, prompt, chunks)
+            if request.forced and not request.sampling.shapes:
+                await self._score(request, chunks)
             else:
-                await self._read_reply(request, prompt, chunks)
+                await self._read_reply(request, chunks)
         except Exception as error:
             fatal = self._llm.errored or isinstance(error, AssertionError)  # only an InstarError spares the service
             chunks.put_nowait(error if fatal else InstarError(describe(error)))
@@ -230,23 +244,45 @@ class VllmEngine:
             raise InstarError("a request has images, and this model takes none")
         return await prompt_with_images(self._llm.renderer, request, self._image_token, salt)
 
-    async def _read_reply(self, request: Generate, prompt: Any, chunks: Chunks) -> None:
-        """Streams a reply into the queue. The last chunk is held back until vLLM has confirmed the versions."""
+    async def _read_reply(self, request: Generate, chunks: Chunks) -> None:
+        """Streams a reply into the queue, from as many of vLLM's requests as `sampling_params` cuts it into."""
+        grammar = await asyncio.to_thread(self._grammar_at_start, request) if request.sampling.grammar else None
+        reader = ReplyReader(request, self.tokenizer, grammar)
+        urgent = request.urgent
+        while not await self._read_part(request, reader, urgent, chunks):
+            request = reader.remainder()
+            urgent = True  # so that it goes on while its prefix is still cached
+
+    def _grammar_at_start(self, request: Generate) -> GrammarState:
+        """Compiles the grammar here first, since an error inside a worker would end vLLM."""
+        grammar = self._grammars.start(request.sampling.grammar, request.sampling.stop_token_ids)
+        for token in request.token_ids[len(request.token_ids) - request.sampled :].tolist():
+            grammar.add(token)
+        return grammar
+
+    async def _read_part(self, request: Generate, reader: ReplyReader, urgent: bool, chunks: Chunks) -> bool:
+        """Streams one of vLLM's requests into the queue, and returns whether the reply has ended.
+
+        A reply's last chunk is held back until vLLM has confirmed the versions.
+        """
+        await self._wait_until_serving()
         vllm_id = uuid.uuid4().hex
-        tokens = request.token_ids.tolist()  # the context, then what has been sampled
         versions: list[int] = []
         chunk = Tokens(request.request_id, request.sampled)
-        priority = -1 if request.urgent else 0  # the lowest goes first
-        stream = self._llm.generate(prompt, sampling_params(request), vllm_id, priority=priority)
+        prompt = await self._prompt(request)
+        settings = sampling_params(request, self._vocabulary)
+        stream = self._llm.generate(prompt, settings, vllm_id, priority=-1 if urgent else 0)  # the lowest goes first
         try:
             async for output in stream:
                 self._outputs_taken += 1
                 completion = output.outputs[0]
                 if not versions:
-                    self._note_prefill(output, tokens)
+                    self._note_prefill(output, reader.tokens)
                 if chunk.finish:  # vLLM sampled on past a stop string
                     continue
-                chunk = self._stamp(request, tokens, completion)
+                assert self.version is not None or not completion.token_ids
+                chunk = reader.read(completion, self.version or 0)
+                self.stats.computed_tokens += len(chunk.token_ids)
                 versions += chunk.versions
                 if not chunk.finish:
                     chunks.put_nowait(chunk)
@@ -255,13 +291,15 @@ class VllmEngine:
         finally:
             await stream.aclose()
 
-        if not chunk.finish:
+        if not chunk.finish and len(versions) != settings.max_tokens:
             raise InstarError(f"vLLM ended a request early: {completion.finish_reason}")
         _verify_versions(versions, completion)
+        last = chunk if chunk.finish else Tokens(request.request_id, reader.sampled)
         if request.experts_from is not None:
-            inputs = len(tokens) - 1  # the last token never went through the model
-            chunk.experts = self._routes(completion.routed_experts, inputs - request.experts_from)
-        chunks.put_nowait(chunk)
+            inputs = len(reader.tokens) - 1  # the last token never went through the model
+            last.experts = self._routes(completion.routed_experts, inputs - request.experts_from)
+        chunks.put_nowait(last)
+        return last.finish is not None
 
     def _note_prefill(self, output: RequestOutput, context: list[int]) -> None:
         """Checks that vLLM read the request's own token ids, and counts them in the statistics."""
@@ -269,32 +307,13 @@ class VllmEngine:
             raise InstarError("vLLM read other token ids than the request has")
         reused = output.num_cached_tokens or 0
         self.stats.reused_tokens += reused
-        self.stats.computed_tokens += len(context) - reused - 1  # `_stamp` counts the input behind each sampled token
+        self.stats.computed_tokens += len(context) - reused - 1  # each sampled token then counts for its own input
 
-    def _stamp(self, request: Generate, tokens: list[int], completion: CompletionOutput) -> Tokens:
-        """Returns an output's tokens with the current version, up to where the reply ends. Adds them to `tokens`."""
-        sampled = request.sampled + len(tokens) - len(request.token_ids)
-        chunk = Tokens(request.request_id, offset=sampled)
-        for token, candidates in zip(completion.token_ids, completion.logprobs or (), strict=True):
-            assert self.version is not None and candidates is not None
-            logprob = candidates[token].logprob
-            if not math.isfinite(logprob):
-                raise InstarError(f"the model's logits are not finite at version {self.version}")
-            tokens.append(token)
-            sampled += 1
-            chunk.token_ids.append(token)
-            chunk.logprobs.append(logprob if request.sampling.temperature else 0.0)  # a greedy choice is certain
-            chunk.versions.append(self.version)
-            self.stats.computed_tokens += 1
-            chunk.finish = finish_of(tokens, sampled, request.sampling, self.tokenizer)
-            if chunk.finish:
-                break
-        return chunk
-
-    async def _score(self, request: Generate, prompt: Any, chunks: Chunks) -> None:
+    async def _score(self, request: Generate, chunks: Chunks) -> None:
         """Puts the log-probs of the forced ids into the queue. vLLM reads them as more prompt, in one pass."""
         forced = request.forced[request.sampled :]
         version = self.version
+        prompt = await self._prompt(request)
         prompt["prompt_token_ids"] += forced
         settings = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
         async for output in self._llm.generate(prompt, settings, uuid.uuid4().hex):

@@ -37,15 +37,13 @@ class Comparison:
     expert_agreement: float | None  # the share of routes for which the trainer used the engine's experts
 
 
-def probe_requests(
-    context: list[int], version: int, tokens: int, experts: bool, temperature: float = PROBE_TEMPERATURE
-) -> list[Generate]:
-    """Returns a probe's requests, each for `tokens` tokens after `context`. `experts` asks for their routes too."""
+def probe_requests(context: list[int], version: int, sampling: Sampling, experts: bool) -> list[Generate]:
+    """Returns a probe's requests, each for a reply to `context`. `experts` asks for their routes too."""
     return [
         Generate(
             f"probe-{seed}",
             np.array(context, np.int32),
-            Sampling(tokens, temperature),
+            sampling,
             seed=seed,
             min_version=version,
             experts_from=0 if experts else None,
@@ -62,7 +60,7 @@ def probe_batch(requests: list[Generate], replies: dict[str, list[Tokens]], vers
         episodes = []
         for request, reply in zip(requests, answers, strict=True):
             context = Context(request.token_ids.tolist(), images=request.images)
-            segments, turns = to_segments([Exchange(context, reply, request.sampling.temperature)])
+            segments, turns = to_segments([Exchange(context, reply, request.sampling)])
             episodes.append(Episode(request.request_id, 0.0, 0.0, "done", segments, turns))
         groups.append(Group(engine_id, "eval", Prompt(""), episodes))
     return Batch(0, version, groups, max_lag=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ from instar.tokens.token_tree import to_segments
 from instar.weights.proof import WrongWeights
 from instar.weights.table import local_shard
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Tokens
+from instar_protocol.messages import Sampling, Tokens
 from instar_protocol.seeds import derive_seed
 
 _PROBE_TOKENS = 16  # in each of a probe's replies
@@ -24,6 +25,9 @@ _NOISE = 0.1  # relative to each weight's own size
 _COLD = 0.5  # a temperature so far from 1 that ignoring it shows through bfloat16's rounding
 _TEMPERATURES_TO_TRY = [tenths / 10 for tenths in range(1, 21)]
 _CLEARLY_SMALLER = 4  # times, for a gap that the right temperature explains
+# Each changes log-probs by far more than rounding does, whether the model is sure of its next token or not.
+_CUT = {"top_k": 4, "top_p": 0.9, "repetition_penalty": 1.5, "frequency_penalty": -1.0}
+_GRAMMAR = "start: /[a-f]{2000}/"  # too long to end within a probe
 
 _QUESTION = "What is 2 + 2?"
 # The assistant's reply and the user's answer, for each turn.
@@ -83,7 +87,7 @@ def check_template(chat: ChatFormat) -> Finding:
         if not stop_places:
             return Finding(topic, False, f"replies would not end: {chat.decode(closing_ids)!r} holds no stop token")
         reply_ids = [*chat.encode_more(reply), *closing_ids[: stop_places[0] + 1]]
-        conversation.add_reply(_as_if_sampled(reply_ids), 1.0)
+        conversation.add_reply(_as_if_sampled(reply_ids), Sampling(len(reply_ids)))
         conversation.add_messages(messages[-1:])
 
     segments, _ = to_segments(conversation.exchanges)
@@ -99,7 +103,7 @@ def _as_if_sampled(token_ids: list[int]) -> Tokens:
 
 
 class _EngineChecks:
-    """The checks that need engines: log-probs, the plain forward pass, experts, and a push of changed weights."""
+    """The checks that need engines: log-probs, the plain forward pass, cuts and grammars, experts, and a push."""
 
     def __init__(
         self, actor: TrainerActor, coordinator: Coordinator, publisher: Publisher, chat: ChatFormat, temperature: float
@@ -108,6 +112,7 @@ class _EngineChecks:
         self._coordinator = coordinator
         self._publisher = publisher
         self._temperature = temperature
+        self._stop_token_ids = sorted(chat.stop_token_ids)
         conversation = Conversation(chat, consistency.PROBE_TEXT, None)
         conversation.start()
         self._context = conversation.context.token_ids().tolist()
@@ -121,6 +126,7 @@ class _EngineChecks:
         if not logprob_finding.passed:
             return
         yield self._check_reference()
+        yield self._check_shaping()
         if self._coordinator.local.policy.routing:
             yield self._check_experts(probe)
         yield self._check_push(probe)
@@ -154,6 +160,22 @@ class _EngineChecks:
             return Finding(topic, False, "the engine did not answer")
         return Finding(topic, True, f"engine and trainer are within {gap:.2g} of Transformers' eager forward")
 
+    def _check_shaping(self) -> Finding:
+        topic = "cuts and grammars"
+        try:
+            cut_probe = self._probe(self._temperature, **_CUT)
+            grammar_probe = self._probe(self._temperature, grammar=_GRAMMAR, stop_token_ids=self._stop_token_ids)
+        except InstarError as error:
+            if "speculative_config" in str(error):  # a run that asks for them gets this refusal, and no wrong gradient
+                return Finding(topic, True, f"not available: {error}")
+            return Finding(topic, False, str(error))
+        cut_gap = self._gap(cut_probe)
+        grammar_gap = self._gap(grammar_probe)
+        detail = f"the gap is {cut_gap:.2g} under a cut with penalties, and {grammar_gap:.2g} under a grammar"
+        if cut_gap <= self._publisher.tolerance and grammar_gap <= self._publisher.tolerance:
+            return Finding(topic, True, detail)
+        return Finding(topic, False, f"{detail}. Cause: the engine does not apply these settings as the trainer does")
+
     def _check_experts(self, probe: Batch) -> Finding:
         topic = "expert agreement"
         if not self._publisher.replays_routing:
@@ -175,12 +197,11 @@ class _EngineChecks:
             return Finding("push", True, f"{detail}followed within {gap:.2g}")
         return Finding("push", False, f"{detail}is off by {gap:.2g}. Cause: {consistency.USES_OLD_WEIGHTS}")
 
-    def _probe(self, temperature: float) -> Batch:
-        """Returns a probe with a group from every engine."""
+    def _probe(self, temperature: float, **settings: Any) -> Batch:
+        """Returns a probe with a group from every engine. `settings` are further fields of `Sampling`."""
         publisher = self._publisher
-        requests = consistency.probe_requests(
-            self._context, publisher.version, _PROBE_TOKENS, publisher.replays_routing, temperature
-        )
+        sampling = Sampling(_PROBE_TOKENS, temperature, **settings)
+        requests = consistency.probe_requests(self._context, publisher.version, sampling, publisher.replays_routing)
         engine_ids = self._engine_ids()
         probe = publisher.probe(requests, engine_ids)
         silent = set(engine_ids) - {group.task_id for group in probe.groups}

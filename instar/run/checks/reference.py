@@ -22,7 +22,7 @@ from instar.run.commands import Coordinator, RankState
 from instar.tokens.conversation import Conversation
 from instar.weights.shards import Piece, plan_buckets
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import EngineState, Generate, TensorSpec
+from instar_protocol.messages import EngineState, Generate, Sampling, TensorSpec
 
 log = logging.getLogger("instar.run")
 
@@ -57,7 +57,8 @@ def reference_requests(policy: Policy, engine: EngineState, version: int, expert
     # Words in no order, since a text that repeats itself would make every next token certain.
     text = " ".join(random.Random(0).choices(_WORDS.split(), k=max(lengths)))
     token_ids = np.array(policy.tokenizer.encode(text), np.int32)
-    blank = consistency.probe_requests([], version, reply_tokens, experts)[0]
+    sampling = Sampling(reply_tokens, consistency.PROBE_TEMPERATURE)
+    blank = consistency.probe_requests([], version, sampling, experts)[0]
     requests = [replace(blank, token_ids=token_ids[:length], seed=length) for length in lengths]
 
     if engine.takes_images and policy.chat.image_token and policy.chat.has_template:

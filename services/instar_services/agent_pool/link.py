@@ -47,12 +47,20 @@ class PackedSides(msgspec.Struct):
         return [Side(*pair) for pair in zip(group.episodes, transcripts, strict=True)]
 
 
+class EarlierRecords(msgspec.Struct):
+    """An episode's journal so far. An episode that has none, not even an empty one, records nothing."""
+
+    records: list[bytes]  # each a `JournalRecord`
+    setup: int  # for new records
+
+
 class PlayEpisode(LinkMessage):
     """Pool to worker: play the episode at this `index` of the `Task`."""
 
     episode_number: int
     task: bytes
     index: int
+    journal: EarlierRecords | None = None
 
 
 class ScoreGroup(LinkMessage):
@@ -62,6 +70,7 @@ class ScoreGroup(LinkMessage):
     task: bytes
     index: int  # beyond those of the task's episodes
     sides: PackedSides
+    journal: EarlierRecords | None = None
 
 
 class StopEpisode(LinkMessage):
@@ -76,6 +85,12 @@ class Reply(LinkMessage):
     request_number: int
     tokens: bytes
     whole: bool = False
+
+
+class Recorded(LinkMessage):
+    """Pool to worker: the answer to `Record`. The episode may go on."""
+
+    request_number: int
 
 
 class Ready(LinkMessage):
@@ -119,9 +134,17 @@ class CancelRequest(LinkMessage):
     request_number: int
 
 
-_decoder = msgspec.msgpack.Decoder(
-    PlayEpisode | ScoreGroup | StopEpisode | Reply | Ready | Pulse | EpisodeEnded | Request | CancelRequest
-)
+class Record(LinkMessage):
+    """Worker to pool: add this `JournalRecord` to the episode's journal."""
+
+    request_number: int
+    episode_number: int
+    record: bytes
+
+
+_ToWorker = PlayEpisode | ScoreGroup | StopEpisode | Reply | Recorded
+_ToPool = Ready | Pulse | EpisodeEnded | Request | CancelRequest | Record
+_decoder = msgspec.msgpack.Decoder(_ToWorker | _ToPool)
 
 
 class Link:

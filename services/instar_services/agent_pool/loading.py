@@ -1,6 +1,7 @@
 """Loads what a worker needs to play episodes: the user's agent files and the chat formats."""
 
 import multiprocessing
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,7 +17,9 @@ from instar.agents.tools.loading import load_tool_runner
 from instar.data.user_files import import_function
 from instar.integrations.loading import load_environment
 from instar.records.terminal import escape_output
+from instar.sampling.grammar import GrammarError
 from instar.tokens.chat import ChatFormat
+from instar.tokens.constraints import check_constraint
 from instar_protocol.errors import InstarError
 from instar_services.config import Config
 
@@ -37,6 +40,7 @@ class Kit:
         threads: How many of the agents' plain `def` methods can run at once.
         runners: For each data source that has an agent of its own, the source's name and its runner.
         rewards: The reward functions, which score the episodes of all runners.
+        ignored_settings: The setting `agent.ignored_settings`.
     """
 
     runner: Runner
@@ -48,6 +52,7 @@ class Kit:
     threads: int
     runners: dict[str, Runner] = field(default_factory=dict)
     rewards: Rewards = field(default_factory=Rewards)
+    ignored_settings: Sequence[str] = ()
 
 
 class _OneReply(Env):
@@ -71,11 +76,12 @@ def load_kit(config: Config) -> Kit:
         threads=agent.concurrency,
         runners={source: runners_by_path[path] for source, path in config.data.agents().items()},
         rewards=_load_rewards(config),
+        ignored_settings=agent.ignored_settings,
     )
 
 
 def check_agent_files(config: Config) -> None:
-    """Raises InstarError if an agent file is broken, so that the user hears of it before any model loads.
+    """Raises InstarError for a broken agent file or constraint, so that the user hears of it before any model loads.
 
     The files are imported in a child process, which keeps the user's code out of this process.
     """
@@ -101,9 +107,21 @@ def _report_load_error(config: Config, pipe: Connection) -> None:
         _load_runners(config)
         _stock_runner(config)
         _load_rewards(config)
+        _check_constraint(config)
         pipe.send(None)
     except InstarError as error:
         pipe.send(str(error))
+
+
+def _check_constraint(config: Config) -> None:
+    constraint = config.rollout.sampling().checked().constraint
+    if constraint is None:
+        return
+    try:
+        check_constraint(ChatFormat.load(**config.model.chat_settings), constraint)
+    except GrammarError as error:
+        name = next(name for name, value in msgspec.structs.asdict(constraint).items() if value)
+        raise InstarError(f"rollout.{name}: {error}") from None
 
 
 def _load_runners(config: Config) -> dict[str, Runner]:

@@ -32,6 +32,7 @@ from instar_protocol.messages import (
     Task,
     VoidTasks,
 )
+from instar_services.agent_pool.journals import TaskJournal
 from instar_services.agent_pool.link import STOP_SECONDS
 from instar_services.agent_pool.loading import check_agent_files, load_kit
 from instar_services.agent_pool.process import ForkedProcess, Process
@@ -39,6 +40,7 @@ from instar_services.agent_pool.rewards import settle_rewards
 from instar_services.agent_pool.worker import work_as_process
 from instar_services.agent_pool.workers import StartWorker, Workers
 from instar_services.config import AgentConfig, Config
+from instar_services.config.changes import agent_digest
 
 log = logging.getLogger("instar.agent_pool")
 
@@ -65,8 +67,12 @@ class AgentPool(Actor):
     role = "agent-pool"
     watches = ("trainer", "router", "engine")  # engines only to tell an outage from a slow agent
 
-    def __init__(self, placement: Placement, start_worker: StartWorker, settings: AgentConfig) -> None:
+    def __init__(
+        self, placement: Placement, start_worker: StartWorker, settings: AgentConfig, agent_id: int = 0
+    ) -> None:
+        """`agent_id` is a digest of the agent's code and settings. An episode that had another is scored again."""
         super().__init__(placement)
+        self._agent_id = agent_id
         self._concurrency = settings.concurrency
         self._settings = settings
         self._routers = Dispatcher(self, "router")
@@ -84,6 +90,7 @@ class AgentPool(Actor):
         for outcome in (*get_args(StopReason), *get_args(FailReason)):
             self._episodes.labels(outcome)  # starts the series at 0, or Prometheus would miss its first episode
         self._cancelled = self.counter("episodes_cancelled", "Episodes stopped since their task was void or given back")
+        self._resumed = self.counter("episodes_resumed", "Episodes taken up from a journal on the bus", "state")
         self._seconds = self.histogram("episode_seconds", "Time for one episode")
         self.gauge("open_episodes", "Episodes of the groups in progress").set_function(self._open_episodes)
 
@@ -194,30 +201,46 @@ class AgentPool(Actor):
     async def _play_episodes(self, held: _HeldTask) -> list[Episode | FailedEpisode]:
         task = held.task
         if task.revocable:
-            await self._confirm([held])
+            # An earlier loop's task may have the same journal. It must stop writing before that is read.
+            await self._confirm([other for other in self._held.values() if other.task.journal == task.journal])
             await held.confirmed.wait()  # with no trainer, until the next one answers
-        outcomes = await asyncio.gather(*(self._run_episode(task, index) for index in range(task.samples)))
+        journal = await self._load_journal(task)
+        outcomes = await asyncio.gather(*(self._run_episode(task, index, journal) for index in range(task.samples)))
 
         results: list[Episode | FailedEpisode] = [each for each in outcomes if isinstance(each, FailedEpisode)]
         by_player = defaultdict(list)
         for side in itertools.chain.from_iterable(each for each in outcomes if isinstance(each, list)):
             by_player[side.episode.player].append(side)
         for index, sides in enumerate(by_player.values(), task.samples):
-            results += await self._score(task, index, sides)
+            results += await self._score(task, index, journal, sides)
         return results
 
-    async def _score(self, task: Task, index: int, sides: list[Side]) -> list[Episode | FailedEpisode]:
+    async def _load_journal(self, task: Task) -> TaskJournal | None:
+        if not (task.journal and self._settings.journal):
+            return None
+        journal = TaskJournal(self, task, self._agent_id)
+        await journal.load()
+        return journal
+
+    async def _score(
+        self, task: Task, index: int, journal: TaskJournal | None, sides: list[Side]
+    ) -> list[Episode | FailedEpisode]:
         """Returns one player's episodes with their final rewards. `index` seeds any calls that a judge makes."""
-        scored = await self._workers.play(task, index, sides) if self._workers.scores_groups else sides
+        scored = await self._workers.play(task, index, journal, sides) if self._workers.scores_groups else sides
         if isinstance(scored, FailedEpisode):
             log.info("the rewards of %s failed: %s", task.task_id, scored.error)
             return [FailedEpisode(side.episode.episode_id, scored.reason, scored.error) for side in sides]
         return settle_rewards(scored, task, self._settings)
 
-    async def _run_episode(self, task: Task, index: int) -> Outcome:
+    async def _run_episode(self, task: Task, index: int, journal: TaskJournal | None) -> Outcome:
+        if journal and (finished := journal.finished(index)):
+            self._resumed.labels("finished").inc()
+            return finished
+        if journal and journal.records(index):
+            self._resumed.labels("under_way").inc()
         started = time.monotonic()
         try:
-            outcome = await self._workers.play(task, index)
+            outcome = await self._workers.play(task, index, journal)
         except asyncio.CancelledError:
             self._cancelled.inc()
             raise
@@ -227,6 +250,8 @@ class AgentPool(Actor):
             log.info("%s failed: %s", outcome.episode_id, outcome.error)
             self._episodes.labels(outcome.reason).inc()
         self._seconds.observe(time.monotonic() - started)
+        if journal and isinstance(outcome, list):
+            await journal.finish(index, outcome)
         return outcome
 
     async def _publish_group(self, task: Task, outcomes: list[Episode | FailedEpisode]) -> None:
@@ -255,4 +280,4 @@ def build(placement: Placement, config: Config, job: str = "train") -> AgentPool
         assert process.pid
         return ForkedProcess(process.pid)
 
-    return AgentPool(placement, start_worker, config.agent)
+    return AgentPool(placement, start_worker, config.agent, agent_digest(config))

@@ -22,21 +22,20 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from instar.agents.runner import EpisodeError, Rollout, outcome_of
-from instar.agents.transcript import Outcome, Side
+from instar.agents.journal.replay import Journal
+from instar.agents.runner import Rollout, outcome_of
+from instar.agents.transcript import Outcome
 from instar.records.terminal import escape_output
-from instar.tokens.token_tree import Context
 from instar_protocol.actor import GARBAGE_THRESHOLD
 from instar_protocol.codec import decode, encode
 from instar_protocol.errors import describe
-from instar_protocol.messages import FailedEpisode, Generate, Sampling, Task, Tokens
-from instar_protocol.seeds import derive_seed
+from instar_protocol.messages import FailedEpisode, Generate, JournalEntry, JournalRecord, Task, Tokens
 from instar_services.agent_pool.link import (
     NO_EPISODE,
     PULSE_SECONDS,
@@ -48,15 +47,19 @@ from instar_services.agent_pool.link import (
     PlayEpisode,
     Pulse,
     Ready,
+    Record,
+    Recorded,
     Reply,
     Request,
     ScoreGroup,
     StopEpisode,
 )
 from instar_services.agent_pool.loading import Kit
+from instar_services.agent_pool.playing import OnTokens, make_rollout, play_episode, score_group
 from instar_services.launch import logs
 
 log = logging.getLogger("instar.agent_pool")
+T = TypeVar("T")
 
 _FIRST_TO_KILL = "1000"  # the highest oom_score_adj
 _TICK_SLACK_SECONDS = 2 * PULSE_SECONDS  # a loop whose last tick is no older does not count as blocked
@@ -66,8 +69,6 @@ _NO_REPLY = Tokens("none", offset=0, error="the worker is stopping")
 
 # An episode's task, and each task that its agent starts, inherits the episode's number through this variable.
 _episode_number = contextvars.ContextVar("episode", default=NO_EPISODE)
-
-OnTokens = Callable[[Tokens], object] | None
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,7 @@ class Worker:
         self._episodes: dict[int, _OpenEpisode] = {}  # by number
         self._episode_of_task: weakref.WeakKeyDictionary[asyncio.Task[Any], int] = weakref.WeakKeyDictionary()
         self._requests: dict[int, _OpenRequest] = {}  # by number
+        self._records: dict[int, asyncio.Event] = {}  # by request number, each set when the pool has the record
         self._request_numbers = itertools.count(1)
         self._is_stopping = False
 
@@ -167,7 +169,7 @@ class Worker:
         number = message.episode_number
         task = decode(message.task)
         assert isinstance(task, Task)
-        rollout = self._make_rollout(task, message.index)
+        rollout = make_rollout(self._kit, task, message.index, self._make_journal(message, task), self._ask_model)
         _episode_number.set(number)  # the next line copies the context
         playing = self._agent_loop.create_task(self._report(message, rollout))
         self._episodes[number] = _OpenEpisode(playing, rollout)
@@ -189,65 +191,37 @@ class Worker:
         """Does what the pool has asked, and sends it the outcome however that ends."""
         outcome: Outcome = FailedEpisode(rollout.episode_id, "agent_error", "the agent was cancelled")
         try:
-            work = self._score_group(message, rollout) if isinstance(message, ScoreGroup) else self._play(rollout)
-            outcome = await outcome_of(work, rollout)
+            if isinstance(message, ScoreGroup):
+                sides = message.sides.unpack()
+                assert isinstance(sides, list)
+                outcome = await outcome_of(score_group(self._kit, rollout, sides), rollout)
+            else:
+                outcome = await outcome_of(play_episode(self._kit, rollout), rollout)
         finally:
             ended = EpisodeEnded(message.episode_number, PackedSides.of(outcome))
             self._link_loop.call_soon_threadsafe(self._link.send, ended)
 
-    async def _play(self, rollout: Rollout) -> list[Side]:
-        """Plays one episode, and calls the reward functions that take one episode."""
-        kit = self._kit
-        runner = kit.runners.get(rollout.task.prompt.source, kit.runner)
-        sides = await runner.run(rollout)
-        rollout.closing.clear()  # the environment has closed, so the reward functions may be cancelled
-        for side in sides:
-            await kit.rewards.score_episode(side, rollout)
-            if not kit.rewards.scores_groups:  # nothing will read the messages
-                side.transcript.opening = []
-                side.transcript.completion = []
-        return sides
+    def _make_journal(self, message: PlayEpisode | ScoreGroup, task: Task) -> Journal:
+        """Returns the episode's journal, whose new entries go to the pool."""
+        shared = task.prompt.fork if isinstance(message, PlayEpisode) else []
+        earlier = message.journal
+        if earlier is None:
+            return Journal(shared=shared)
 
-    async def _score_group(self, message: ScoreGroup, rollout: Rollout) -> list[Side]:
-        sides = message.sides.unpack()
-        assert isinstance(sides, list)
-        await self._kit.rewards.score_group(sides, rollout)
-        return sides
+        records = [record for record in map(decode, earlier.records) if isinstance(record, JournalRecord)]
+        session_id = records[-1].session_id if records else f"{task.task_id}-{message.index}"
 
-    def _make_rollout(self, task: Task, index: int) -> Rollout:
-        """Returns all that a runner needs for the episode at this index of the task, with its way to the models."""
-        episode_id = f"{task.task_id}-{index}"
-        calls = itertools.count()  # of the policy and the frozen model together
+        async def store(entry: JournalEntry) -> None:
+            record = encode(JournalRecord(message.index, earlier.setup, entry, session_id=session_id))
+            await self._on_link_loop(self._record(message.episode_number, record))
 
-        async def generate(
-            context: Context, sampling: Sampling, *, on_tokens: OnTokens = None, seed: int | None = None, frozen: bool
-        ) -> Tokens:
-            call = next(calls)
-            request = Generate(
-                f"{episode_id}-{call}",
-                context.token_ids(),
-                sampling,
-                seed=derive_seed(task.seed, index, call if seed is None else seed),
-                min_version=0 if frozen else task.min_version,
-                affinity=task.task_id,
-                images=context.images(),
-                experts_from=context.routed if task.wants_experts and not frozen else None,
-                frozen=frozen,
-                streams=on_tokens is not None,
-            )
-            asking = asyncio.run_coroutine_threadsafe(self._ask_pool(request, on_tokens), self._link_loop)
-            reply = await asyncio.wrap_future(asking)
-            if reply.error is not None:
-                raise EpisodeError("engine_error", reply.error)
-            return reply
+        return Journal([record.entry for record in records if record.entry], shared, store, session_id)
 
-        kit = self._kit
-        ask_policy = functools.partial(generate, frozen=False)
-        rollout = Rollout(episode_id, task, kit.chat, kit.max_turns, ask_policy, kit.raw_replies, kit.image_sources)
-        if kit.frozen_chat is None:
-            return rollout
-        frozen_rollout = replace(rollout, chat=kit.frozen_chat, generate=functools.partial(generate, frozen=True))
-        return replace(rollout, frozen=frozen_rollout)
+    async def _ask_model(self, request: Generate, on_tokens: OnTokens) -> Tokens:
+        return await self._on_link_loop(self._ask_pool(request, on_tokens))
+
+    async def _on_link_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._link_loop))
 
     def _create_task(self, loop: asyncio.AbstractEventLoop, work: Any, /, **settings: Any) -> asyncio.Task[Any]:
         """Makes each task of the agents' loop, and notes its episode where the link's thread can look it up."""
@@ -273,6 +247,8 @@ class Worker:
                 self._agent_loop.call_soon_threadsafe(self._stop_episode, message.episode_number)
             elif isinstance(message, Reply):
                 self._take_reply(message)
+            elif isinstance(message, Recorded) and message.request_number in self._records:
+                self._records[message.request_number].set()
         pulses.cancel()
         if has_played:  # otherwise the agent may still be loading, and its loop would not answer
             await self._wind_down()
@@ -287,6 +263,8 @@ class Worker:
         for request in self._requests.values():  # an agent that has caught its cancellation would wait for ever
             if not request.whole_reply.done():
                 request.whole_reply.set_result(_NO_REPLY)
+        for recorded in self._records.values():
+            recorded.set()
         await asyncio.wait([asyncio.wrap_future(stopping)], timeout=STOP_SECONDS)
         if self._episodes:
             log.warning("a worker has run out of time to stop: %d of its episodes had not closed", len(self._episodes))
@@ -306,6 +284,18 @@ class Worker:
             raise
         finally:
             del self._requests[number]
+
+    async def _record(self, episode_number: int, record: bytes) -> None:
+        """Returns once the pool has dealt with the record. The pool bounds that wait."""
+        if self._is_stopping:
+            return
+        number = next(self._request_numbers)
+        self._records[number] = asyncio.Event()
+        self._link.send(Record(number, episode_number, record))
+        try:
+            await self._records[number].wait()
+        finally:
+            del self._records[number]
 
     def _take_reply(self, message: Reply) -> None:
         request = self._requests.get(message.request_number)

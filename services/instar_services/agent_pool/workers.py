@@ -1,9 +1,9 @@
 """The pool's side of its workers: gives them episodes, passes on their requests, and replaces a worker that fails.
 
 - An episode that passes its timeout fails. Its worker is retired: it gets no new episode, and ends with its last.
-- If an episode blocks its worker, the worker is retired, and its other episodes start again elsewhere.
-- If a worker crashes, freezes or passes its memory limit, its episodes start again, split among new workers. That
-  repeats until the culprit is alone, and only that episode fails.
+- If an episode blocks its worker, the worker is retired, and its other episodes go on elsewhere.
+- If a worker crashes, freezes or passes its memory limit, its episodes go on from their journals, split among new
+  workers. That repeats until the culprit is alone. It fails when it has lost two workers with no turn in between.
 - Only such a worker is killed at once. Any other is stopped by the end of its link, and may close its environments.
 
 Requests for tokens are not retried here. instar_protocol/generation.py does that.
@@ -25,17 +25,21 @@ from instar_protocol.codec import decode, encode
 from instar_protocol.errors import InstarError
 from instar_protocol.generation import Dispatcher, GenerationError
 from instar_protocol.messages import FailedEpisode, FailReason, Generate, Task, Tokens
+from instar_services.agent_pool.journals import TaskJournal
 from instar_services.agent_pool.link import (
     NO_EPISODE,
     PULSE_SECONDS,
     STOP_SECONDS,
     CancelRequest,
+    EarlierRecords,
     EpisodeEnded,
     Link,
     PackedSides,
     PlayEpisode,
     Pulse,
     Ready,
+    Record,
+    Recorded,
     Reply,
     Request,
     ScoreGroup,
@@ -52,6 +56,7 @@ _SPLIT_WORKERS = 4  # among which a lost worker's episodes are split
 _MAX_FAILED_LOADS = 12  # in a row
 _LOAD_RETRY_SECONDS = 5
 _MAX_MOVES = 2  # of one episode, away from workers that are only blocked
+_MAX_LONE_LOSSES = 8  # of workers, by one episode that gets further each time
 _BLOCKS_PER_TIMEOUT = 10  # a worker counts as blocked after a tenth of `agent.timeout`
 _MIN_BLOCKED_SECONDS = 2.0
 _IDLE_PULSES = 4  # that a retired worker lives on, as a last resort for new episodes
@@ -71,13 +76,25 @@ class _Job:
     index: int  # of the episode in its task
     outcome: "asyncio.Future[Outcome]"
     to_score: list[Side] | None  # the group, or None for an episode
+    journal: TaskJournal | None
     deadline: float | None = None  # None until its worker is ready
     moves: int = 0
+    lone_losses: list[int] = field(default_factory=list)  # its journal's length at each loss of a worker of its own
 
     def message(self) -> PlayEpisode | ScoreGroup:
+        earlier = EarlierRecords(self.journal.records(self.index), self.journal.setup) if self.journal else None
         if self.to_score is None:
-            return PlayEpisode(self.number, encode(self.task), self.index)
-        return ScoreGroup(self.number, encode(self.task), self.index, PackedSides.of(self.to_score))
+            return PlayEpisode(self.number, encode(self.task), self.index, earlier)
+        return ScoreGroup(self.number, encode(self.task), self.index, PackedSides.of(self.to_score), earlier)
+
+    def survives_lone_loss(self) -> bool:
+        """Notes the loss of a worker that had no other job. Returns False if this job is most likely to blame."""
+        if self.journal is None:
+            return False
+        length = len(self.journal.records(self.index))
+        has_got_further = length not in self.lone_losses
+        self.lone_losses.append(length)
+        return has_got_further and len(self.lone_losses) <= _MAX_LONE_LOSSES
 
     def fail(self, reason: FailReason, error: str) -> None:
         self.outcome.set_result(FailedEpisode(f"{self.task.task_id}-{self.index}", reason, error))
@@ -133,12 +150,14 @@ class Workers:
             self._add_worker()
         await self._first_ready.wait()
 
-    async def play(self, task: Task, index: int, to_score: list[Side] | None = None) -> Outcome:
+    async def play(
+        self, task: Task, index: int, journal: TaskJournal | None, to_score: list[Side] | None = None
+    ) -> Outcome:
         """Returns the outcome of the episode at this index of the task, on however many workers it had to start.
 
         With `to_score`, it calls the reward functions on that group instead. Cancelling this call cancels the work.
         """
-        job = _Job(next(self._job_numbers), task, index, asyncio.get_running_loop().create_future(), to_score)
+        job = _Job(next(self._job_numbers), task, index, asyncio.get_running_loop().create_future(), to_score, journal)
         self._assign(job, self._choose_worker())
         try:
             return await asyncio.shield(job.outcome)  # a cancelled future could not be given its result later
@@ -300,11 +319,11 @@ class Workers:
             self._assign(job, self._choose_worker())
 
     def _isolate_culprit(self, worker: _Worker, fault: str) -> None:
-        """Fails a lost worker's only episode. Several are split among new workers, since any could be to blame."""
+        """Splits a lost worker's episodes among new workers, since any could be to blame, or fails the culprit."""
         jobs = list(worker.jobs.values())
         self._lost.inc()
         log.info("a worker %s, with %d episodes", fault, len(jobs))
-        if len(jobs) == 1:
+        if len(jobs) == 1 and not jobs[0].survives_lone_loss():
             jobs[0].fail("worker_lost", f"the agent's process {fault}")
             return
         new_workers = [self._add_worker(retired=True) for _ in range(min(len(jobs), _SPLIT_WORKERS))]
@@ -337,6 +356,8 @@ class Workers:
                     self._on_episode_ended(worker, message)
                 elif isinstance(message, Request):
                     start_request(message)
+                elif isinstance(message, Record):
+                    self._on_record(worker, link, message)
                 elif isinstance(message, CancelRequest) and message.request_number in requests:
                     requests[message.request_number].cancel()
         finally:
@@ -355,6 +376,14 @@ class Workers:
     def _on_episode_ended(self, worker: _Worker, message: EpisodeEnded) -> None:
         job = worker.jobs.pop(message.episode_number)
         job.outcome.set_result(message.sides.unpack())
+
+    def _on_record(self, worker: _Worker, link: Link, message: Record) -> None:
+        answer = Recorded(message.request_number)
+        job = worker.jobs.get(message.episode_number)
+        if job and job.journal:
+            job.journal.add(job.index, message.record).add_done_callback(lambda _: link.send(answer))
+        else:  # the episode is being stopped, and another attempt may have its journal by now
+            link.send(answer)
 
     async def _generate(self, link: Link, message: Request) -> None:
         """Gets the reply to a worker's request from a router, and sends the reply or the error to the worker."""

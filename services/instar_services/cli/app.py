@@ -35,6 +35,7 @@ app.command("export")(records.export)
 app.command("tail")(records.tail)
 app.command("report")(records.report)
 app.command("replay")(records.replay)
+app.command("regrade")(records.regrade)
 
 
 def main() -> None:

@@ -63,3 +63,41 @@ def replay(
 
     replay_run(folder, out, overrides or ())
     print(f"Finished. The model is in {out / 'final'}")
+
+
+def regrade(
+    folder: RunFolder,
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG.toml] [KEY=VALUE]...", help="Today's config. By default the run's own."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A .parquet or .jsonl file, for a row for each episode.")] = None,
+    rerun: Annotated[
+        bool, typer.Option("--rerun", help="Run tools, Env.reset and the functions of ctx.once again.")
+    ] = False,
+) -> None:
+    """Play today's agent and rewards against a run's recorded replies, with no model."""
+    from instar.records import run_files
+    from instar.records.terminal import escape_output
+    from instar_services.agent_pool.regrade import regrade as regrade_run
+    from instar_services.agent_pool.regrade_output import summary, write_rows
+    from instar_services.config import load_config
+
+    if not (folder / run_files.TRAJECTORIES).exists():
+        raise InstarError(f"{folder} has no recorded episodes")
+    if out and out.suffix not in (".jsonl", ".parquet"):
+        raise InstarError(f"cannot write {out}: its name must end in .parquet or .jsonl")
+    if out and out.resolve() == (folder / run_files.METRICS).resolve():
+        raise InstarError(f"{out} is the run's own metrics file")
+    overrides = settings or []
+    config_file = folder / run_files.CONFIG
+    if overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file()):
+        config_file = Path(overrides.pop(0))
+    config = load_config(config_file, overrides, trains=False)
+
+    escape_output()  # agents print here, and their errors are shown
+    rows = regrade_run(folder, config, rerun)
+    print(*summary(rows), sep="\n")
+    if out:
+        write_rows(rows, out)
+        print(f"Wrote {len(rows)} rows to {out}")

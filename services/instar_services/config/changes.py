@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from instar.models.adapters import adapter_base
+from instar_protocol.seeds import derive_seed
 from instar_services.config.keys import FIELDS, get_value
 from instar_services.config.paths import map_paths
 from instar_services.config.schema import Config
@@ -17,6 +18,7 @@ _SHAPING_ALL_THE_SAME = ("run.seed", "engine.keep_kv")
 _OPERATIONAL_KEYS = (
     "model.device",
     "agent.concurrency",
+    "agent.journal",
     "agent.replicas",
     "agent.workers",
     "agent.memory_gb",
@@ -105,6 +107,20 @@ def describe_changes(earlier: Start, later: Start) -> str:
     ]
     changes += [f"the content of {path}" for path in edited_paths(earlier, later)]
     return ", ".join(changes)
+
+
+def agent_digest(config: Config) -> int:
+    """Returns a digest of the settings and the Python files that play and score episodes."""
+    code = []
+
+    def note(path: str) -> str:
+        if path.endswith(".py") and path != config.train.loop:
+            code.append(_digest(Path(path)))
+        return path
+
+    map_paths(copy.deepcopy(config), note)
+    keys = [key for key in FIELDS if key.startswith("agent.") and _shapes_results(key) and key != "agent.timeout"]
+    return derive_seed(code, config.frozen.model, [get_value(config, key) for key in keys])
 
 
 def _shapes_results(key: str) -> bool:

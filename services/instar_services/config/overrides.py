@@ -1,5 +1,7 @@
 """Reads the command line's changes to a config, such as "train.lr=1e-5"."""
 
+import contextlib
+import json
 import re
 import tomllib
 from collections.abc import Sequence
@@ -43,5 +45,8 @@ def _unquote(text: str) -> str:
 def _parse_value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:  # a bare word, or a number or truth value as Python spells it
+    except tomllib.TOMLDecodeError:  # a table as JSON, a bare word, or a number or truth value as Python spells it
+        with contextlib.suppress(ValueError):
+            if text.startswith("{"):
+                return json.loads(text)
         return float(text) if _PYTHON_ONLY_FLOAT.fullmatch(text) else text

@@ -79,6 +79,22 @@ class McpServerConfig(Struct, forbid_unknown_fields=True, omit_defaults=True):
     url: Text | None = None  # a server that speaks streamable HTTP
 
 
+RequestSetting = Literal[
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "logit_bias",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "stop",
+    "seed",
+    "reasoning",
+]
+
+
 class AgentConfig(Struct):
     """[agent]: the user's code that plays and scores episodes, and the pools that run that code."""
 
@@ -101,6 +117,8 @@ class AgentConfig(Struct):
     memory_gb: AboveZero = 8.0  # resident memory at which a worker is killed
     raw_replies: bool = False  # give a chat agent its replies as text, with no parsing of tool calls or reasoning
     image_sources: list[Text] = []  # folders and URL prefixes from which a chat agent's requests may name images
+    ignored_settings: list[RequestSetting] = []  # for these, a chat agent's calls that train get the run's values
+    journal: bool = True  # after a fault or a resume, an episode goes on from its last finished turn
 
 
 class SourceConfig(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -175,7 +193,12 @@ class RolloutConfig(Struct):
     max_new_tokens: Positive = 512  # the most tokens in one reply
     max_length: Positive = 4096  # the most tokens in a segment: the prompt and all turns that extend it
     temperature: AboveZero = 1.0  # 0.01 or more
-    top_p: float = 1.0  # any other value is refused: the trainer would score another distribution than was sampled
+    top_p: float = 1.0  # samples among the likeliest tokens that together have this probability
+    top_k: int = 0  # samples among so many of the likeliest tokens; 0 is all
+    min_p: float = 0.0  # samples among the tokens with at least this share of the likeliest token's probability
+    json_schema: dict[str, Any] | None = None  # each answer is JSON that fits this schema
+    regex: str | None = None  # each answer matches this pattern
+    choices: list[str] | None = None  # each answer is one of these
     stop: list[str] = []  # strings that end a reply
     ahead: Count = 1  # batches that the engines sample ahead of the trainer; 0 is synchronous and on-policy
     filter: str = "none"  # "varied_scores" replaces groups whose scores are all equal; or "file.py:function"
@@ -184,7 +207,17 @@ class RolloutConfig(Struct):
         """Returns these sampling settings, at another temperature if one is given."""
         if temperature is None:
             temperature = self.temperature
-        return SamplingParams(self.max_new_tokens, temperature, self.top_p, self.stop)
+        return SamplingParams(
+            max_tokens=self.max_new_tokens,
+            temperature=temperature,
+            top_p=self.top_p,
+            stop=self.stop,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            json_schema=self.json_schema,
+            regex=self.regex,
+            choices=self.choices,
+        )
 
 
 class RouterConfig(Struct):

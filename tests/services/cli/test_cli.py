@@ -119,7 +119,7 @@ def test_an_own_loop_runs_as_a_script_and_resumes_on_two_ranks(project):
 def test_check_reports_on_a_config_and_leaves_no_run(project):
     result = instar("check", "run.toml", "train.ranks=2", "model.device=cpu")
     assert result.returncode == 0, result.stderr
-    assert [line[:2] for line in result.stdout.splitlines()[1:]] == ["ok"] * 4 and not Path("run").exists()
+    assert [line[:2] for line in result.stdout.splitlines()[1:]] == ["ok"] * 5 and not Path("run").exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -25,7 +25,8 @@ def path(tmp_path):
 def test_paths_are_relative_to_the_file_or_for_overrides_to_the_working_folder(path, tmp_path, monkeypatch):
     (tmp_path / "here" / "local").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "here")
-    config = load_config(path, ["run.dir=2024", "train.lr=0", "rollout.stop=['a=b']", "rollout.temperature=.7"])
+    sampling = ["rollout.stop=['a=b']", "rollout.temperature=.7", 'rollout.json_schema={"items": {"type": "null"}}']
+    config = load_config(path, ["run.dir=2024", "train.lr=0", *sampling])
     assert (config.agent.path, config.run.dir) == (str(tmp_path / "agent.py"), str(tmp_path / "here" / "2024"))
     assert (config.model.name, config.train.lr, config.rollout.stop) == ("org/model", 0, ["a=b"])
     assert load_config(path, ["model.name=local"]).model.name == str(tmp_path / "here" / "local")
@@ -46,7 +47,7 @@ def test_paths_are_relative_to_the_file_or_for_overrides_to_the_working_folder(p
         ("train.lr=fast", "train.lr cannot be 'fast'"),
         ("train.lr=inf", "finite"),
         ("model.dtype=half", "expected 'auto' or"),
-        ("rollout.top_p=0.7", "biases the gradient"),
+        ("rollout.top_p=1.7", "top_p must be from 0 to 1"),
         ("rollout.samples_per_prompt=1", "grpo compares"),
         ("rollout.ahead=9", "train.max_lag"),
         ("rollout.n=4", r"\[rollout\] has"),

@@ -5,10 +5,13 @@ import pytest
 import torch
 
 from instar import Batch, Episode, Group, Prompt, Turn
+from instar.sampling.cuts import pack_support
+from instar_protocol.messages import Sampling, ShapedReply
 from instar_services.config import load_config
 from instar_services.trainer.loop import train
 from oracle import Oracle, plain_model
-from tiny import plain_logprobs, saved, segment, tiny_model
+from shaped import END, KINDS, sampled_logprobs
+from tiny import saved, segment, tiny_model, tiny_tokenizer
 
 VERSION = 9  # so the default max_lag of 8 leaves out the tokens of version 0
 ESTIMATORS = ["grpo", "dr_grpo", "rloo", "reinforce", "reinforce_baseline"]
@@ -44,8 +47,20 @@ CASES = [
 ]
 
 
-def episode(model, random, prompt, segment_of_turn, rewards, versions=None, temperature=1.0, gap=(0.0, 0.3)):
-    """A turn is a token of context and a reply of three. `gap` is the mean and deviation of the engine's error."""
+def shaped_reply(random, token_ids, turn, kind):
+    """Makes the turn's tokens fit a kind of settings. A support is its token and up to four others."""
+    sampling = Sampling(3, stop_token_ids=[END], **KINDS[kind])
+    if sampling.grammar:
+        token_ids[turn.start : turn.end] = tiny_tokenizer().encode("47=")
+    supports = [[token, *random.integers(100, 300, random.integers(5))] for token in token_ids[turn.start : turn.end]]
+    return ShapedReply(turn.start, turn.end, sampling, [pack_support(ids) for ids in supports] * sampling.cuts)
+
+
+def episode(model, random, prompt, segment_of_turn, rewards, versions=None, temperature=1.0, gap=(0, 0.3), kinds=()):
+    """A turn is a token of context and a reply of three. `gap` is the mean and deviation of the engine's error.
+
+    `kinds` names the settings that shaped the first turns.
+    """
     ids = {index: list(prompt) for index in sorted(segment_of_turn)}
     turns = []
     for index, reward in zip(segment_of_turn, rewards, strict=True):
@@ -58,9 +73,12 @@ def episode(model, random, prompt, segment_of_turn, rewards, versions=None, temp
         for turn, version in zip(turns, versions or [VERSION] * len(turns), strict=True):
             if turn.segment == index:
                 sampled_by[turn.start : turn.end] = version
-        logprobs = plain_logprobs(model, token_ids, temperature).detach().numpy()
-        logprobs += random.normal(*gap, len(token_ids))
-        segments.append(segment(token_ids, sampled_by >= 0, logprobs, sampled_by, temperature))
+        own_turns = [(turn, kind) for turn, kind in zip(turns, kinds, strict=False) if turn.segment == index]
+        shaped = [shaped_reply(random, token_ids, turn, kind) for turn, kind in own_turns]
+        played = segment(token_ids, sampled_by >= 0, 0, sampled_by, temperature, shaped=shaped)
+        logprobs = sampled_logprobs(model, played, temperature or 1).detach().numpy()
+        played.logprobs[played.loss_mask] = (logprobs + random.normal(*gap, len(token_ids)))[played.loss_mask]
+        segments.append(played)
     return Episode("", sum(rewards), sum(rewards), "done", segments, turns)
 
 
@@ -77,6 +95,8 @@ def awkward_batch(model):
             {"segment_of_turn": [0, 0, 0], "rewards": [1.0, 0.5, 0.25], "versions": [0, VERSION - 1, VERSION]},
             {"segment_of_turn": [0, 1], "rewards": [0.0, 4.0], "versions": [VERSION, 0]},
             {"segment_of_turn": [0], "rewards": [2.0], "temperature": 0.0},  # in the baseline, with no gradient
+            {"segment_of_turn": [0, 1, 0], "rewards": [1.5, 0.0, 0.0], "kinds": ["top_p", "grammar", "penalties"]},
+            {"segment_of_turn": [0, 0], "rewards": [0.5, 0.0], "kinds": ["repetition", "top_k"], "temperature": 0.7},
         ],
         (10, 11): [
             {"segment_of_turn": [0], "rewards": [1.0]},
@@ -117,7 +137,7 @@ class OneBatch:
         yield self.batch
 
     def teacher_logprobs(self, batch):
-        scores = [plain_logprobs(self.teacher, s.token_ids)[batch.trainable(s)] for _, s in batch.segments()]
+        scores = [sampled_logprobs(self.teacher, s, 1.0)[batch.trainable(s)] for _, s in batch.segments()]
         return torch.cat(scores).detach()
 
     def publish(self, policy):

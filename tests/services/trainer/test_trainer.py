@@ -107,6 +107,12 @@ def test_distillation_lowers_the_reverse_kl_and_the_teacher_scores_as_transforme
         torch.testing.assert_close(run.teacher_logprobs(batch), torch.cat(expected), atol=1e-4, rtol=0)
 
 
+def test_a_teacher_that_equals_the_student_has_nothing_to_teach_under_a_cut(cluster, configure, model_folder):
+    settings = f"train.estimator=on_policy_distill frozen.model={model_folder} rollout.top_p=0.5 train.steps=1"
+    (step,) = cluster.train(configure(f"{settings} data.eval="))
+    assert abs(step["reverse_kl"]) < 1e-4 and step["logprob_gap"] < 1e-4
+
+
 def test_a_teacher_with_another_tokenizer_is_refused(cluster, configure, tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["other"])

@@ -3,13 +3,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 STACK := .venv-stack
+HARNESSES := .venv-harnesses
 AUTOMODEL := nemo-automodel==0.7.0
 # Each process that these start imports torch anew, which takes most of their time.
 PROCESS_TESTS := tests/integrations/test_verifiers.py tests/services/cli \
 	tests/services/launch/test_sizes.py tests/policy/test_ranks.py \
 	tests/weights/test_push_group.py
 
-.PHONY: setup setup-gpu demo test test-processes test-faults test-deploy test-stack test-gpu lint lint-stack bench constraints
+.PHONY: setup setup-gpu demo test test-processes test-faults test-harnesses test-deploy test-stack test-gpu lint lint-stack bench constraints
 
 setup: $(VENV)/.installed
 	@$(BIN)/python -c "from instar_services.launch.nats_server import find_server; find_server(None, print)"
@@ -51,6 +52,23 @@ test-processes: setup
 test-faults: setup
 	$(BIN)/pytest -q tests/faults/test_*.py
 
+# This environment sees .venv's packages, and adds the harnesses. Claude Code and Codex come inside two of them.
+$(HARNESSES)/.installed: tests/harnesses/requirements.txt | $(VENV)/.installed
+	$(BIN)/python -m venv --clear --without-pip $(HARNESSES)
+	cd $(HARNESSES)/lib/python*/site-packages && \
+		echo "import site; site.addsitedir('$$(echo $(CURDIR)/$(VENV)/lib/python*/site-packages)')" > venv.pth
+	$(HARNESSES)/bin/python -m pip install --quiet --no-deps --requirement $<
+	cd $(HARNESSES)/bin && ln -s ../lib/python*/site-packages/claude_agent_sdk/_bundled/claude \
+		../lib/python*/site-packages/codex_cli_bin/bin/codex .
+	touch $@
+
+# Needs root. The harnesses get no network, and none of your variables or files of settings.
+test-harnesses: setup $(BIN)/bwrap $(HARNESSES)/.installed
+	home=$$(mktemp --directory) && trap 'rm -rf "$$home"' EXIT && \
+	env --ignore-environment HOME="$$home" LANG=C.UTF-8 PYTHONPATH="$$PYTHONPATH" \
+		PATH="$(CURDIR)/$(HARNESSES)/bin:$(CURDIR)/$(BIN):$$PATH:$${XDG_CACHE_HOME:-$$HOME/.cache}/instar" \
+		tests/deploy/isolated.sh python -m pytest -q tests/harnesses/test_*.py
+
 $(STACK)/kube/bin/helm: | $(STACK)/.installed
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(STACK)/kube --channel conda-forge --override-channels \
 		kubernetes-helm=4.2.0 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16
@@ -81,8 +99,10 @@ bench: setup $(STACK)/.installed
 	$(BIN)/python benchmarks/addition_vs_trl.py
 	$(BIN)/python benchmarks/tools_vs_plain.py
 	$(STACK)/bin/python benchmarks/engine_vs_peers.py
+	$(STACK)/bin/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/push.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/forks.py
 	$(BIN)/python benchmarks/footprint.py
 
 # Pins what .venv holds. To upgrade: empty the file, remove .venv, and run `make setup constraints`.

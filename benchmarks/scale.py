@@ -59,6 +59,7 @@ class Cluster:
     swap_seconds: float = 0.1
     warm_up: float = 40.0  # seconds before the measurement
     window: float = 40.0  # seconds that it lasts, at least
+    journal: bool = True
 
 
 async def serve_engines(cluster: Cluster, url: str, busy_file: Path) -> None:
@@ -90,7 +91,7 @@ def start_services(cluster: Cluster, folder: Path, children: Children) -> BusAdd
     address = start_server(find_server(None, print), folder / "bus", "bench", children)
     (folder / "run.toml").write_text(
         f"run.name = 'bench'\nmodel.name = '{MODEL}'\ndata.train = 'unused'\n"
-        f"agent = {{path = '{Path(__file__).resolve()}', concurrency = 65536}}\n"
+        f"[agent]\npath = '{Path(__file__).resolve()}'\nconcurrency = 65536\njournal = {json.dumps(cluster.journal)}\n"
     )
     environment = {"INSTAR_BUS_URL": address.url, **address.credentials.environment()}
     for role in ("agent-pool", "router", "broadcaster"):
@@ -182,40 +183,49 @@ def report(cluster: Cluster, rates: dict[str, float], steps: list[dict[str, floa
     )
 
 
-def overlap_and_scaling() -> None:
-    """Measures what running ahead gains, and how throughput grows with the engines.
+# Time runs four times as fast as in life, and replies are half as long, so that a minute holds many steps.
+# Engines have few slots, so that two cores can carry all services and 64 simulated engines.
+QUICK = Cluster(
+    engines=8,
+    slots=8,
+    token_seconds=0.005,
+    median=256,
+    longest=2048,
+    groups_per_engine=2,
+    train_seconds=1.0,
+    push_seconds=0.25,
+    swap_seconds=0.025,
+    warm_up=15,
+    window=30,
+)
+LOAD = Cluster(64, ahead=7, slots=96, groups_per_engine=6, window=60)
 
-    Time runs four times as fast as in life, and replies are half as long, so that a minute holds many steps.
-    Engines have few slots, so that two cores can carry all services and 64 simulated engines.
-    """
-    quick = Cluster(
-        engines=8,
-        slots=8,
-        token_seconds=0.005,
-        median=256,
-        longest=2048,
-        groups_per_engine=2,
-        train_seconds=1.0,
-        push_seconds=0.25,
-        swap_seconds=0.025,
-        warm_up=15,
-        window=30,
-    )
-    rates = {count: measure(replace(quick, engines=count)) for count in (1, 8, 64)}
-    synchronous = measure(replace(quick, ahead=0, warm_up=0))
-    measure(replace(quick, ahead=1))
+
+def overlap_and_scaling() -> None:
+    """Measures what running ahead gains, and how throughput grows with the engines."""
+    rates = {count: measure(replace(QUICK, engines=count)) for count in (1, 8, 64)}
+    synchronous = measure(replace(QUICK, ahead=0, warm_up=0))
+    measure(replace(QUICK, ahead=1))
     print(f"Steps come {synchronous['step'] / rates[8]['step']:.1f} times as fast as with ahead=0")
     print(f"64 engines give {rates[64]['tokens'] / rates[1]['tokens'] / 64:.1%} of 64 times one engine's tokens")
 
 
 def load() -> None:
     """Measures the services' load at a GPU's pace, which is 50 tokens a second for each request."""
-    measure(Cluster(64, ahead=7, slots=96, groups_per_engine=6, window=60))
+    measure(LOAD)
+
+
+def journals() -> None:
+    """Measures what journals cost, when engines are the limit and under the full load."""
+    for cluster in (replace(QUICK, engines=64), LOAD):
+        print("With journals, and then without:")
+        with_journals, without = (measure(replace(cluster, journal=journal))["tokens"] for journal in (True, False))
+        print(f"Journals cost {1 - with_journals / without:.1%} of the tokens")
 
 
 def main() -> None:
     """Runs the benchmarks, or with the hidden --serve, their engines."""
-    benchmarks = {"scaling": overlap_and_scaling, "load": load}
+    benchmarks = {"scaling": overlap_and_scaling, "load": load, "journals": journals}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=benchmarks)
     parser.add_argument("--serve", type=json.loads, help=argparse.SUPPRESS)

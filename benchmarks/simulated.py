@@ -117,7 +117,9 @@ def simulated_steps(
     # These need torch, which the processes of the engines and the agent pool should not import.
     from instar.batch import Batch
     from instar.run.actor import TrainerActor
+    from instar.run.alerts import Alerts
     from instar.run.checks.consistency import probe_requests
+    from instar.run.lineage import Lineage
     from instar.run.metrics import batch_metrics
     from instar.run.settings import RolloutSettings
     from instar.run.tasks import Tasks
@@ -128,8 +130,8 @@ def simulated_steps(
     actor.open()
     try:
         actor.call(actor.wait_for_engines(engines))
-        publisher = SimpleNamespace(version=0, replays_routing=False, catch_up=_do_nothing)
-        tasks = Tasks(actor, publisher, seed=0, timeout=300)
+        publisher = SimpleNamespace(version=0, replays_routing=False, catch_up=_do_nothing, lineage=Lineage())
+        tasks = Tasks(actor, publisher, Alerts(), seed=0, timeout=300)
         tasks.train_on([f"Write essay number {number}." for number in range(10_000)])
         while True:
             selection = tasks.take(groups, (1 + ahead) * groups, rollout, while_waiting=_do_nothing)
@@ -144,7 +146,7 @@ def simulated_steps(
             plan = actor.call(actor.plan_push(offer))
             outcome = actor.call(actor.push_outcome(plan))
             assert len(outcome.loaded) == engines, outcome.failed
-            requests = probe_requests([1, 2], publisher.version, tokens=2, experts=False)
+            requests = probe_requests([1, 2], publisher.version, Sampling(2), experts=False)
             actor.call(actor.probe(outcome.loaded, requests))
 
             trained = [group.task_id for group in batch.groups]

@@ -1,66 +1,122 @@
-"""Harms a run on a tiny model at random for half an hour, and then audits it: python benchmarks/soak.py [MINUTES]
+"""Harms runs on a tiny model at random, and then audits them: python benchmarks/soak.py [MINUTES] [--runs N]
 
-However short the time, each kind of fault comes at least once.
+Each kind of fault comes equally often, and at least once in each run. A run mostly waits for its timeouts, so several
+side by side get through more faults. Only a single run gives true recovery times.
 """
 
+import argparse
 import collections
 import random
+import shutil
 import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in ("tests/support", "tests/faults"))
+import ledger
 from live import LiveRun, audit, write_project
 from tiny import saved, tiny_model
 
-KILLS = ("engine-0", "router-0", "agent-pool-0", "broadcaster", "trainer", "bus")
+KILLS = ("engine-0", "router-0", "agent-pool-0", "worker", "broadcaster", "trainer", "bus")
 FAULTS = [
     *((name, "kill") for name in KILLS),
     *(("engine-0", how) for how in ("mid-push", "stop")),
     *(("trainer", how) for how in ("mid-save", "hang", "cut-records", "cut-checkpoint")),
     *(("bus", how) for how in ("empty-store", "-ERR")),
 ]
-CALM_SHARE = 0.15  # of the time, at the end. Only a process that lives long can show a leak.
+CALM_SECONDS = 240  # at the end. Only a process that lives long can show a leak.
+
+Usage = dict[str, tuple[float, int]]
 
 
-def usage(run: LiveRun) -> dict[str, tuple[float, int]]:
+@dataclass
+class Soaked:
+    recoveries: list[tuple[tuple[str, str], float]]  # each fault, with its seconds
+    steps: int
+    ledger: ledger.Audit
+    usages: list[Usage]  # at the start, after the faults, and at the end
+    calm_steps: int
+
+
+def usage(run: LiveRun) -> Usage:
     processes = {name: psutil.Process(beat.pid) for name, beat in run.beats().items()}
     processes["bus"], processes["launcher"] = psutil.Process(run.pid("bus")), psutil.Process(run.launcher.pid)
     return {name: (p.memory_info().rss / 2**20, p.num_fds()) for name, p in sorted(processes.items())}
 
 
-def main(minutes: float) -> None:
-    project, rng = Path(tempfile.mkdtemp(prefix="instar-soak-")), random.Random(0)
-    write_project(project, saved(tiny_model(), project / "model"))
+def soak(project: Path, seed: int, minutes: float) -> Soaked:
+    """Raises AssertionError if the run fails, or fails an audit. Its folder is then kept."""
+    rng = random.Random(seed)
     run = LiveRun(project, "bus.retention_gb=0.002", "train.stall_timeout=20")
-    recoveries = collections.defaultdict(list)
+    recoveries = []
     try:
-        run.advance(20)
-        first, started, deck = usage(run), time.monotonic(), []
-        while deck or time.monotonic() < started + 60 * minutes * (1 - CALM_SHARE):  # each kind equally often
+        run.advance(10)
+        usages, started, deck = [usage(run)], time.monotonic(), []
+        while deck or time.monotonic() < started + 60 * minutes:
             deck = deck or rng.sample(FAULTS, len(FAULTS))
-            recoveries[fault := deck.pop()].append(run.harm(*fault))
-            print(*fault, f"{recoveries[fault][-1]:.1f} s", flush=True)
+            fault = deck.pop()
+            recoveries.append((fault, run.harm(*fault)))
+            print(f"{project.name}, fault {len(recoveries)}:", *fault, f"{recoveries[-1][1]:.1f} s", flush=True)
             time.sleep(rng.uniform(0, 3))
-        run.advance(20)
-        calm, calm_step = usage(run), len(run.steps())
-        time.sleep(60 * minutes * CALM_SHARE)
-        last, last_step = usage(run), len(run.steps())
+        run.advance(10)
+        usages.append(usage(run))
+        calm_step = len(run.steps())
+        time.sleep(min(CALM_SECONDS, 10 * minutes))
+        usages.append(usage(run))
+        calm_steps = len(run.steps()) - calm_step
         run.finish()
     finally:
         run.end()
-    print(f"\n{sum(map(len, recoveries.values()))} faults; {audit(project)} steps pass the audit, in {project}")
+    soaked = Soaked(recoveries, audit(project), ledger.audit(project, rolls_back=True), usages, calm_steps)
+    shutil.rmtree(project)
+    return soaked
+
+
+def report(runs: list[Soaked]) -> None:
+    recoveries = collections.defaultdict(list)
+    for fault, seconds in (recovery for run in runs for recovery in run.recoveries):
+        recoveries[fault].append(seconds)
+    print(f"\n{sum(map(len, recoveries.values()))} faults; {sum(run.steps for run in runs)} steps pass the audit")
     for (name, how), seconds in sorted(recoveries.items()):
         median, worst = statistics.median(seconds), max(seconds)
         print(f"{name:13} {how:14} {len(seconds):2} times, median {median:4.1f} s, worst {worst:4.1f} s")
-    print(f"\nMiB and open files at the start, after the faults, and {last_step - calm_step} steps later")
-    for name in last:
-        print(f"{name:13}", *(f"{figures[name][0]:6.0f} {figures[name][1]:3}" for figures in (first, calm, last)))
+
+    totals = sum((collections.Counter(vars(run.ledger)) for run in runs), collections.Counter())
+    sampled, resampled = totals["sampled_tokens"], totals["resampled_tokens"]
+    rolled_back = sampled - resampled - totals["trained_tokens"]
+    print(f"\nOf {sampled:,} sampled tokens, {resampled / sampled:.2%} were thrown away in replies under way,")
+    print(f"and {rolled_back / sampled:.2%} by a trainer's rollback or at the run's end")
+    print(
+        f"Of {totals['effects']:,} side effects, {totals['repeated_effects']} were under way at a fault and ran again"
+    )
+
+    print(f"\nThe first run's MiB and open files at the start, after the faults, and {runs[0].calm_steps} steps later")
+    for name in runs[0].usages[-1]:
+        print(f"{name:13}", *(f"{figures[name][0]:6.0f} {figures[name][1]:3}" for figures in runs[0].usages))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("minutes", type=float, nargs="?", default=25, help="of faults")
+    parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0, help="of the first run")
+    arguments = parser.parse_args()
+    with ThreadPoolExecutor(arguments.runs) as threads:
+        soaks = []
+        for seed in range(arguments.seed, arguments.seed + arguments.runs):
+            project = Path(tempfile.mkdtemp(prefix=f"instar-soak-{seed}-"))
+            write_project(project, saved(tiny_model(), project / "model"))
+            ledger.add_to(project)
+            soaks.append(threads.submit(soak, project, seed, arguments.minutes))
+            soaks[-1].add_done_callback(lambda done: done.exception() and print(repr(done.exception()), flush=True))
+    report([each.result() for each in soaks])
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 30)
+    main()

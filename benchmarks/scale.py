@@ -216,8 +216,8 @@ def load() -> None:
 
 
 def journals() -> None:
-    """Measures what journals cost, when engines are the limit and under the full load."""
-    for cluster in (replace(QUICK, engines=64), LOAD):
+    """Measures what journals cost, under the full load, and under twice that, which two cores cannot carry."""
+    for cluster in (LOAD, replace(LOAD, slots=2 * LOAD.slots, groups_per_engine=2 * LOAD.groups_per_engine)):
         print("With journals, and then without:")
         with_journals, without = (measure(replace(cluster, journal=journal))["tokens"] for journal in (True, False))
         print(f"Journals cost {1 - with_journals / without:.1%} of the tokens")

@@ -71,9 +71,15 @@ def journal_names(cluster):
     return asyncio.run_coroutine_threadsafe(names_on(cluster.actors["router"].bus), cluster.loop).result(10)
 
 
-def wait_for_the_slow_group(cluster, env, finished_episodes):
+def kill_the_pool_in_the_slow_group(cluster, run, env):
+    """Returns the batches, of which the slow one is next. One of its two episodes has finished."""
+    run.publish(new_policy())
+    batches = run.batches(iter(PROMPTS[:2]), **PAIRS)
+    next(batches)
     wait_until(lambda: env.waiting.is_set())
-    wait_until(lambda: metric(cluster.actors["pool"], "episodes_total", outcome="done") == finished_episodes)
+    wait_until(lambda: metric(cluster.actors["pool"], "episodes_total", outcome="done") == 3)
+    cluster.kill("pool")
+    return batches
 
 
 def turn_versions(batch):
@@ -90,16 +96,35 @@ def test_another_pool_keeps_the_finished_episode_and_samples_only_the_last_turn(
     monkeypatch.setattr(bus, "ACK_WAIT", 1)
     cluster.start(env := three_turns(), journal=journal)
     with cluster.connect() as run:
-        run.publish(new_policy())
-        batches = run.batches(iter(PROMPTS[:2]), **PAIRS)
-        next(batches)
-        wait_for_the_slow_group(cluster, env, 3)
-        cluster.kill("pool")
+        batches = kill_the_pool_in_the_slow_group(cluster, run, env)
         second = cluster.add("second", AgentPool, in_thread(lambda: cluster.kit), AgentConfig("-", journal=journal))
         env.gate.set()
         assert turn_versions(next(batches)) == [[0, 0, 0]] * 2
     assert metric(second, "requests_sent_total", to="router") == new_requests
     assert [metric(second, "episodes_resumed_total", state=state) for state in STATES] == [journal] * 2
+
+
+@pytest.mark.parametrize(("journal", "requests"), [(True, 6), (False, 8)])
+def test_a_replay_takes_over_the_request_that_a_lost_worker_left_open(cluster, journal, requests):
+    [engine] = cluster.start(three_turns(), journal=journal)
+    pool, generate, answered = cluster.actors["pool"], engine.generate, threading.Event()
+
+    async def generate_after_a_loss(request):
+        if request.affinity and not answered.is_set():  # a check of the push has no affinity
+            await asyncio.to_thread(wait_until, lambda: metric(pool, "requests_sent_total", to="router") >= 2)
+            if not metric(pool, "workers_lost_total"):
+                pool._workers._workers[0].link.close()
+            await asyncio.to_thread(wait_until, lambda: metric(pool, "workers_lost_total"))
+            answered.set()
+        async for chunk in generate(request):
+            yield chunk
+
+    engine.generate = generate_after_a_loss
+    with cluster.connect() as run:
+        run.publish(new_policy())
+        assert turn_versions(next(run.batches(iter(PROMPTS[:1]), **PAIRS))) == [[0, 0, 0]] * 2
+    assert metric(pool, "workers_lost_total") == 1
+    assert metric(pool, "requests_sent_total", to="router") == requests
 
 
 class Crash(Exception):
@@ -244,11 +269,7 @@ def test_a_changed_agent_scores_a_finished_episode_again_from_its_replies(cluste
     monkeypatch.setattr(bus, "ACK_WAIT", 1)
     cluster.start(env := three_turns())
     with cluster.connect() as run:
-        run.publish(new_policy())
-        batches = run.batches(iter(PROMPTS[:2]), **PAIRS)
-        next(batches)
-        wait_for_the_slow_group(cluster, env, 3)
-        cluster.kill("pool")
+        batches = kill_the_pool_in_the_slow_group(cluster, run, env)
         env.gate.set()
         step = env.step
 

@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass, field
 
 import openai
+from msgspec.structs import replace
 
 from chats import chat_format
 from instar.agents import ChatAgent, ChatAgentRunner, StepEnvRunner
@@ -52,7 +53,7 @@ async def attempt(agent, after=None, *, dies_at=None, prompt=None, seed=0, versi
             await asyncio.Event().wait()
         made.records.append(encode(JournalRecord(0, 0, entry)))
 
-    async def ask_model(request, on_tokens):
+    async def ask_model(request, entry, on_tokens):
         made.requests.append(request)
         rng = random.Random(request.seed)
         await asyncio.sleep(rng.random() / 100)  # so that concurrent calls end in any order
@@ -64,6 +65,7 @@ async def attempt(agent, after=None, *, dies_at=None, prompt=None, seed=0, versi
             reply.supports = [pack_support([0, token]) for token in token_ids]
         if on_tokens:
             on_tokens(reply)
+        await store(replace(entry, reply=reply))
         return reply
 
     kit = kit_of(agent)

@@ -33,7 +33,7 @@ class Journal:
     Args:
         earlier: What earlier attempts have recorded, oldest first.
         shared: The entries before the episode's fork. Their replies do not train.
-        store: Makes a new entry last. The agent gets no answer before that is done.
+        store: Makes a new result last. The agent does not get the result before that is done.
         session_id: The id under which the episode first started, if that is known.
 
     Attributes:
@@ -79,9 +79,12 @@ class Journal:
         self._latest: list[bytes] = []  # the ids of the delivered entries that no delivered result came after
 
     async def reply(
-        self, key: bytes, settings: bytes, sample: Callable[[int], Awaitable[Tokens]], *, frozen: bool
+        self, key: bytes, settings: bytes, sample: Callable[[JournalEntry], Awaitable[Tokens]], *, frozen: bool
     ) -> Tokens:
-        """Returns the recorded reply to a context's key, or else that of `sample`, which is given a call number."""
+        """Returns the recorded reply to a context's key, or else that of `sample`.
+
+        `sample` is given the new entry, which lacks only its reply. It stores the two together, if anything is stored.
+        """
         occurrence = self._next_occurrence(key)
         try:
             recorded = self._replies.get((key, occurrence), [])
@@ -89,11 +92,10 @@ class Journal:
             if entry is None:
                 with self._lock:
                     call = next(self._free_calls)
-                with self._open_call():
-                    reply = await sample(call)
                 kind: Literal["reply", "frozen_reply"] = "frozen_reply" if frozen else "reply"
-                entry = JournalEntry(kind, key, occurrence, self._attempt, reply, settings, call)
-                await self._record(entry)
+                entry = JournalEntry(kind, key, occurrence, self._attempt, settings=settings, call=call)
+                with self._open_call():
+                    entry.reply = await sample(entry)
         except BaseException:
             with self._lock:  # the client's retry takes this place, where a replay will look first
                 self._occurrences[key].remove(occurrence)
@@ -130,7 +132,8 @@ class Journal:
                 entry.inputs = inputs.comparable(self._products) if inputs else {}
                 entry.occurrence = occurrence(*entry.inputs.items())
                 entry.overlapped = has_overlapped()
-                await self._record(entry)
+                if self._store:
+                    await self._store(entry)
         self._deliver(entry)
         return entry.value
 
@@ -198,10 +201,6 @@ class Journal:
                 seen.add(name)
                 waiting += self._after.get(name, [])
                 yield name
-
-    async def _record(self, entry: JournalEntry) -> None:
-        if self._store:
-            await self._store(entry)
 
     def _deliver(self, entry: JournalEntry) -> None:
         name = entry_id(entry)

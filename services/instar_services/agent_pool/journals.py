@@ -82,13 +82,11 @@ class TaskJournal:
             log.warning("an episode's journal has passed %d MiB, so a fault will repeat its later turns", mebibytes)
         return self._actor.spawn(asyncio.sleep(0))
 
-    async def finish(self, index: int, sides: list[Side]) -> None:
+    def finish(self, index: int, packed: PackedSides) -> None:
         """Stores a finished episode, whose group may have a long way to go. If that fails, its entries remain."""
         self._records.pop(index, None)
-        packed = PackedSides.of(sides)
         record = encode(JournalRecord(index, self.setup, None, packed.group, packed.transcripts))
-        if not await self._store.append_quickly(self._task.journal, record):
-            await self._write(record)
+        self._actor.spawn(self._append_finished(record))
 
     async def _take_entries(self, index: int, records: list[JournalRecord], is_undone: bool) -> None:
         """Takes up an episode's latest session, or starts another with what that leaves of use.
@@ -139,6 +137,10 @@ class TaskJournal:
 
     async def _write(self, record: bytes) -> None:
         await asyncio.wait([self._actor.spawn(self._append(record))], timeout=_STORE_SECONDS)
+
+    async def _append_finished(self, record: bytes) -> None:
+        if not await self._store.append_quickly(self._task.journal, record):
+            await self._append(record)
 
     async def _append(self, record: bytes) -> None:
         try:

@@ -11,7 +11,7 @@ import msgspec
 
 from instar.agents.transcript import Outcome, Side, Transcript
 from instar_protocol.codec import decode, encode
-from instar_protocol.messages import FailedEpisode, Group, Prompt
+from instar_protocol.messages import FailedEpisode, Group, JournalRecord, Prompt
 
 PULSE_SECONDS = 0.5
 STOP_SECONDS = 5  # from the end of its link, for a worker to close its environments and exit
@@ -80,7 +80,10 @@ class StopEpisode(LinkMessage):
 
 
 class Reply(LinkMessage):
-    """Pool to worker: `Tokens` for a request. They are the `whole` reply, or a chunk for an agent that streams."""
+    """Pool to worker: `Tokens` for a request. They are the `whole` reply, or a chunk for an agent that streams.
+
+    If the pool has stored the reply, `tokens` is that `JournalRecord`, which saves encoding them again.
+    """
 
     request_number: int
     tokens: bytes
@@ -122,10 +125,12 @@ class EpisodeEnded(LinkMessage):
 
 
 class Request(LinkMessage):
-    """Worker to pool: send this `Generate` to a router."""
+    """Worker to pool: send this `Generate` to a router. With a `record`, put the reply into that, and store it."""
 
     request_number: int
+    episode_number: int
     generate: bytes
+    record: JournalRecord | None
 
 
 class CancelRequest(LinkMessage):
@@ -135,7 +140,7 @@ class CancelRequest(LinkMessage):
 
 
 class Record(LinkMessage):
-    """Worker to pool: add this `JournalRecord` to the episode's journal."""
+    """Worker to pool: add this `JournalRecord`, which has a result, to the episode's journal."""
 
     request_number: int
     episode_number: int

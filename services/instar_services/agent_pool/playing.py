@@ -13,12 +13,12 @@ from instar.agents.runner import EpisodeError, Rollout
 from instar.agents.transcript import Side
 from instar.tokens.token_tree import Context
 from instar_protocol.errors import InstarError
-from instar_protocol.messages import Generate, Sampling, Task, Tokens
+from instar_protocol.messages import Generate, JournalEntry, Sampling, Task, Tokens
 from instar_protocol.seeds import derive_seed
 from instar_services.agent_pool.loading import Kit
 
 OnTokens = Callable[[Tokens], object] | None
-AskModel = Callable[[Generate, OnTokens], Awaitable[Tokens]]
+AskModel = Callable[[Generate, JournalEntry, OnTokens], Awaitable[Tokens]]  # the entry is for the reply
 
 
 def make_rollout(kit: Kit, task: Task, index: int, journal: Journal, ask_model: AskModel) -> Rollout:
@@ -32,12 +32,12 @@ def make_rollout(kit: Kit, task: Task, index: int, journal: Journal, ask_model: 
         images = context.images()
         experts_from = context.routed if task.wants_experts and not frozen else None
 
-        async def sample(call: int) -> Tokens:
+        async def sample(entry: JournalEntry) -> Tokens:
             request = Generate(
-                f"{episode_id}-{call}",
+                f"{episode_id}-{entry.call}",
                 token_ids,
                 sampling,
-                seed=derive_seed(task.seed, index, call if seed is None else seed),
+                seed=derive_seed(task.seed, index, entry.call if seed is None else seed),
                 min_version=0 if frozen else task.min_version,
                 affinity=task.task_id,
                 images=images,
@@ -45,7 +45,7 @@ def make_rollout(kit: Kit, task: Task, index: int, journal: Journal, ask_model: 
                 frozen=frozen,
                 streams=on_tokens is not None,
             )
-            reply = await ask_model(request, on_tokens)
+            reply = await ask_model(request, entry, on_tokens)
             if reply.error is not None:
                 raise EpisodeError("engine_error", reply.error)
             return reply

@@ -24,7 +24,7 @@ from instar.tokens.token_tree import Context
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, FailedEpisode, Generate, JournalEntry, Sampling, Task, Tokens
 from instar_services.agent_pool.loading import Kit, load_kit
-from instar_services.agent_pool.playing import OnTokens, make_rollout, play_episode, score_group
+from instar_services.agent_pool.playing import make_rollout, play_episode, score_group
 from instar_services.agent_pool.rewards import settle_rewards
 from instar_services.config import Config
 
@@ -192,7 +192,7 @@ class _GroupReplay:
     def _rollout(self, index: int, journal: Journal, rows: list[Regraded]) -> Rollout:
         """Returns a rollout that has only the journal's replies. A call for any other marks the rows as diverged."""
 
-        async def refuse(request: Generate, _: OnTokens) -> Tokens:
+        async def refuse(request: Generate, *_: object) -> Tokens:
             for row in rows:
                 row.diverged = True
             replies = sum(entry.reply is not None for entry in journal.delivered)

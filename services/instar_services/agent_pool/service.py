@@ -250,8 +250,6 @@ class AgentPool(Actor):
             log.info("%s failed: %s", outcome.episode_id, outcome.error)
             self._episodes.labels(outcome.reason).inc()
         self._seconds.observe(time.monotonic() - started)
-        if journal and isinstance(outcome, list):
-            await journal.finish(index, outcome)
         return outcome
 
     async def _publish_group(self, task: Task, outcomes: list[Episode | FailedEpisode]) -> None:

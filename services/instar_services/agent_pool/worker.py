@@ -169,7 +169,7 @@ class Worker:
         number = message.episode_number
         task = decode(message.task)
         assert isinstance(task, Task)
-        rollout = make_rollout(self._kit, task, message.index, self._make_journal(message, task), self._ask_model)
+        rollout = self._make_rollout(message, task)
         _episode_number.set(number)  # the next line copies the context
         playing = self._agent_loop.create_task(self._report(message, rollout))
         self._episodes[number] = _OpenEpisode(playing, rollout)
@@ -201,24 +201,27 @@ class Worker:
             ended = EpisodeEnded(message.episode_number, PackedSides.of(outcome))
             self._link_loop.call_soon_threadsafe(self._link.send, ended)
 
-    def _make_journal(self, message: PlayEpisode | ScoreGroup, task: Task) -> Journal:
-        """Returns the episode's journal, whose new entries go to the pool."""
-        shared = task.prompt.fork if isinstance(message, PlayEpisode) else []
+    def _make_rollout(self, message: PlayEpisode | ScoreGroup, task: Task) -> Rollout:
+        """Returns a rollout whose requests, and whose journal's new entries, go to the pool."""
         earlier = message.journal
-        if earlier is None:
-            return Journal(shared=shared)
-
-        records = [record for record in map(decode, earlier.records) if isinstance(record, JournalRecord)]
+        decoded = map(decode, earlier.records if earlier else [])
+        records = [record for record in decoded if isinstance(record, JournalRecord)]
         session_id = records[-1].session_id if records else f"{task.task_id}-{message.index}"
 
+        def as_record(entry: JournalEntry) -> JournalRecord | None:
+            return JournalRecord(message.index, earlier.setup, entry, session_id=session_id) if earlier else None
+
         async def store(entry: JournalEntry) -> None:
-            record = encode(JournalRecord(message.index, earlier.setup, entry, session_id=session_id))
-            await self._on_link_loop(self._record(message.episode_number, record))
+            if record := as_record(entry):
+                await self._on_link_loop(self._record(message.episode_number, encode(record)))
 
-        return Journal([record.entry for record in records if record.entry], shared, store, session_id)
+        async def ask_model(request: Generate, entry: JournalEntry, on_tokens: OnTokens) -> Tokens:
+            asking = self._ask_pool(message.episode_number, request, as_record(entry), on_tokens)
+            return await self._on_link_loop(asking)
 
-    async def _ask_model(self, request: Generate, on_tokens: OnTokens) -> Tokens:
-        return await self._on_link_loop(self._ask_pool(request, on_tokens))
+        shared = task.prompt.fork if isinstance(message, PlayEpisode) else []
+        journal = Journal([record.entry for record in records if record.entry], shared, store, session_id)
+        return make_rollout(self._kit, task, message.index, journal, ask_model)
 
     async def _on_link_loop(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._link_loop))
@@ -269,14 +272,16 @@ class Worker:
         if self._episodes:
             log.warning("a worker has run out of time to stop: %d of its episodes had not closed", len(self._episodes))
 
-    async def _ask_pool(self, request: Generate, on_tokens: OnTokens) -> Tokens:
+    async def _ask_pool(
+        self, episode_number: int, request: Generate, record: JournalRecord | None, on_tokens: OnTokens
+    ) -> Tokens:
         """Returns the whole reply to a request, which the pool sends on to a router."""
         if self._is_stopping:
             return _NO_REPLY
         number = next(self._request_numbers)
         whole_reply = self._link_loop.create_future()
         self._requests[number] = _OpenRequest(whole_reply, on_tokens)
-        self._link.send(Request(number, encode(request)))
+        self._link.send(Request(number, episode_number, encode(request), record))
         try:
             return await whole_reply
         except asyncio.CancelledError:
@@ -301,7 +306,8 @@ class Worker:
         request = self._requests.get(message.request_number)
         if request is None:  # it was cancelled
             return
-        tokens = decode(message.tokens)
+        answer = decode(message.tokens)
+        tokens = answer.entry.reply if isinstance(answer, JournalRecord) and answer.entry else answer
         assert isinstance(tokens, Tokens)
         if message.whole and not request.whole_reply.done():
             request.whole_reply.set_result(tokens)

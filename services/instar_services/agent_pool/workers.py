@@ -1,12 +1,10 @@
-"""The pool's side of its workers: gives them episodes, passes on their requests, and replaces a worker that fails.
+"""The pool's side of its workers: gives them episodes, and replaces a worker that fails.
 
 - An episode that passes its timeout fails. Its worker is retired: it gets no new episode, and ends with its last.
 - If an episode blocks its worker, the worker is retired, and its other episodes go on elsewhere.
 - If a worker crashes, freezes or passes its memory limit, its episodes go on from their journals, split among new
   workers. That repeats until the culprit is alone. It fails when it has lost two workers with no turn in between.
 - Only such a worker is killed at once. Any other is stopped by the end of its link, and may close its environments.
-
-Requests for tokens are not retried here. instar_protocol/generation.py does that.
 """
 
 import asyncio
@@ -21,32 +19,27 @@ import psutil
 
 from instar.agents.transcript import Outcome, Side
 from instar_protocol.actor import Actor
-from instar_protocol.codec import decode, encode
 from instar_protocol.errors import InstarError
-from instar_protocol.generation import Dispatcher, GenerationError
-from instar_protocol.messages import FailedEpisode, FailReason, Generate, Task, Tokens
+from instar_protocol.generation import Dispatcher
+from instar_protocol.messages import Task
+from instar_services.agent_pool.jobs import Job
 from instar_services.agent_pool.journals import TaskJournal
 from instar_services.agent_pool.link import (
     NO_EPISODE,
     PULSE_SECONDS,
     STOP_SECONDS,
     CancelRequest,
-    EarlierRecords,
     EpisodeEnded,
     Link,
-    PackedSides,
-    PlayEpisode,
     Pulse,
     Ready,
     Record,
-    Recorded,
-    Reply,
     Request,
-    ScoreGroup,
     StopEpisode,
 )
 from instar_services.agent_pool.loading import LOAD_SECONDS
 from instar_services.agent_pool.process import Process
+from instar_services.agent_pool.requests import WorkerRequests
 
 log = logging.getLogger("instar.agent_pool")
 
@@ -56,7 +49,6 @@ _SPLIT_WORKERS = 4  # among which a lost worker's episodes are split
 _MAX_FAILED_LOADS = 12  # in a row
 _LOAD_RETRY_SECONDS = 5
 _MAX_MOVES = 2  # of one episode, away from workers that are only blocked
-_MAX_LONE_LOSSES = 8  # of workers, by one episode that gets further each time
 _BLOCKS_PER_TIMEOUT = 10  # a worker counts as blocked after a tenth of `agent.timeout`
 _MIN_BLOCKED_SECONDS = 2.0
 _IDLE_PULSES = 4  # that a retired worker lives on, as a last resort for new episodes
@@ -68,43 +60,10 @@ StartWorker = Callable[[socket.socket], Process]  # is given the worker's end of
 
 
 @dataclass(eq=False)
-class _Job:
-    """One episode to play, or one group to score, which may start more than once."""
-
-    number: int  # names the episode on the link
-    task: Task
-    index: int  # of the episode in its task
-    outcome: "asyncio.Future[Outcome]"
-    to_score: list[Side] | None  # the group, or None for an episode
-    journal: TaskJournal | None
-    deadline: float | None = None  # None until its worker is ready
-    moves: int = 0
-    lone_losses: list[int] = field(default_factory=list)  # its journal's length at each loss of a worker of its own
-
-    def message(self) -> PlayEpisode | ScoreGroup:
-        earlier = EarlierRecords(self.journal.records(self.index), self.journal.setup) if self.journal else None
-        if self.to_score is None:
-            return PlayEpisode(self.number, encode(self.task), self.index, earlier)
-        return ScoreGroup(self.number, encode(self.task), self.index, PackedSides.of(self.to_score), earlier)
-
-    def survives_lone_loss(self) -> bool:
-        """Notes the loss of a worker that had no other job. Returns False if this job is most likely to blame."""
-        if self.journal is None:
-            return False
-        length = len(self.journal.records(self.index))
-        has_got_further = length not in self.lone_losses
-        self.lone_losses.append(length)
-        return has_got_further and len(self.lone_losses) <= _MAX_LONE_LOSSES
-
-    def fail(self, reason: FailReason, error: str) -> None:
-        self.outcome.set_result(FailedEpisode(f"{self.task.task_id}-{self.index}", reason, error))
-
-
-@dataclass(eq=False)
 class _Worker:
     """What the pool knows of one worker."""
 
-    jobs: dict[int, _Job] = field(default_factory=dict)  # by number
+    jobs: dict[int, Job] = field(default_factory=dict)  # by number
     retired: bool = False  # it gets new episodes only as a last resort, and ends with its last job
     link: Link | None = None  # None until it has loaded the agent
     load_error: str = "a worker crashed while it loaded the agent"
@@ -157,13 +116,16 @@ class Workers:
 
         With `to_score`, it calls the reward functions on that group instead. Cancelling this call cancels the work.
         """
-        job = _Job(next(self._job_numbers), task, index, asyncio.get_running_loop().create_future(), to_score, journal)
+        job = Job(next(self._job_numbers), task, index, asyncio.get_running_loop().create_future(), to_score, journal)
         self._assign(job, self._choose_worker())
         try:
             return await asyncio.shield(job.outcome)  # a cancelled future could not be given its result later
         except asyncio.CancelledError:
             self._withdraw(job)
             raise
+        finally:
+            for orphan in job.orphans.values():
+                orphan.cancel()
 
     async def close(self) -> None:
         """Waits until the workers' processes have ended. The actor must have cancelled its tasks."""
@@ -191,7 +153,7 @@ class Workers:
         self._actor.spawn(self._run_worker(worker))
         return worker
 
-    def _assign(self, job: _Job, worker: _Worker) -> None:
+    def _assign(self, job: Job, worker: _Worker) -> None:
         """Gives a job to a worker. If the worker is still loading, `_on_ready` sends the job later."""
         worker.jobs[job.number] = job
         job.deadline = None
@@ -199,7 +161,7 @@ class Workers:
             job.deadline = time.monotonic() + self._timeout
             worker.link.send(job.message())
 
-    def _withdraw(self, job: _Job) -> None:
+    def _withdraw(self, job: Job) -> None:
         for worker in self._workers:
             if worker.jobs.pop(job.number, None) and worker.link:
                 worker.link.send(StopEpisode(job.number))
@@ -335,13 +297,7 @@ class Workers:
 
     async def _listen(self, worker: _Worker, link: Link) -> None:
         """Handles the worker's messages, and returns when its link closes or it fails to load the agent."""
-        requests: dict[int, asyncio.Task[None]] = {}  # the open ones, by number
-
-        def start_request(request: Request) -> None:
-            task = self._actor.spawn(self._generate(link, request))
-            requests[request.request_number] = task
-            task.add_done_callback(lambda _: requests.pop(request.request_number))
-
+        requests = WorkerRequests(self._actor, self._routers, link, worker.jobs)
         try:
             while message := await link.receive():
                 if isinstance(message, Ready):
@@ -353,16 +309,15 @@ class Workers:
                 elif isinstance(message, Pulse) and worker.link:
                     worker.pulse = message
                 elif isinstance(message, EpisodeEnded) and message.episode_number in worker.jobs:
-                    self._on_episode_ended(worker, message)
+                    worker.jobs.pop(message.episode_number).end(message.sides)
                 elif isinstance(message, Request):
-                    start_request(message)
+                    requests.generate(message)
                 elif isinstance(message, Record):
-                    self._on_record(worker, link, message)
-                elif isinstance(message, CancelRequest) and message.request_number in requests:
-                    requests[message.request_number].cancel()
+                    requests.record(message)
+                elif isinstance(message, CancelRequest):
+                    requests.cancel(message.request_number)
         finally:
-            for task in requests.values():
-                task.cancel()
+            requests.close()
 
     def _on_ready(self, worker: _Worker, link: Link) -> None:
         worker.link = link
@@ -372,32 +327,6 @@ class Workers:
         self._first_ready.set()
         for job in list(worker.jobs.values()):
             self._assign(job, worker)
-
-    def _on_episode_ended(self, worker: _Worker, message: EpisodeEnded) -> None:
-        job = worker.jobs.pop(message.episode_number)
-        job.outcome.set_result(message.sides.unpack())
-
-    def _on_record(self, worker: _Worker, link: Link, message: Record) -> None:
-        answer = Recorded(message.request_number)
-        job = worker.jobs.get(message.episode_number)
-        if job and job.journal:
-            job.journal.add(job.index, message.record).add_done_callback(lambda _: link.send(answer))
-        else:  # the episode is being stopped, and another attempt may have its journal by now
-            link.send(answer)
-
-    async def _generate(self, link: Link, message: Request) -> None:
-        """Gets the reply to a worker's request from a router, and sends the reply or the error to the worker."""
-
-        def forward(chunk: Tokens) -> None:
-            link.send(Reply(message.request_number, encode(chunk)))
-
-        request = decode(message.generate)
-        assert isinstance(request, Generate)
-        try:
-            reply = await self._routers.generate(request, on_tokens=forward if request.streams else None)
-        except GenerationError as error:
-            reply = Tokens(request.request_id, offset=0, error=str(error))
-        link.send(Reply(message.request_number, encode(reply), whole=True))
 
 
 async def _kill_unless_it_exits(process: Process) -> None:

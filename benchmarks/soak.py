@@ -61,6 +61,7 @@ def soak(project: Path, seed: int, minutes: float) -> Soaked:
         while deck or time.monotonic() < started + 60 * minutes:
             deck = deck or rng.sample(FAULTS, len(FAULTS))
             fault = deck.pop()
+            ledger.note_fault(project, "/".join(fault))
             recoveries.append((fault, run.harm(*fault)))
             print(f"{project.name}, fault {len(recoveries)}:", *fault, f"{recoveries[-1][1]:.1f} s", flush=True)
             time.sleep(rng.uniform(0, 3))
@@ -83,18 +84,18 @@ def report(runs: list[Soaked]) -> None:
     for fault, seconds in (recovery for run in runs for recovery in run.recoveries):
         recoveries[fault].append(seconds)
     print(f"\n{sum(map(len, recoveries.values()))} faults; {sum(run.steps for run in runs)} steps pass the audit")
+    audits = [run.ledger for run in runs]
+    resampled = sum((each.resampled_tokens for each in audits), collections.Counter())
     for (name, how), seconds in sorted(recoveries.items()):
-        median, worst = statistics.median(seconds), max(seconds)
-        print(f"{name:13} {how:14} {len(seconds):2} times, median {median:4.1f} s, worst {worst:4.1f} s")
+        times = f"{len(seconds):2} times, median {statistics.median(seconds):4.1f} s, worst {max(seconds):4.1f} s"
+        print(f"{name:13} {how:14} {times}, {resampled[f'{name}/{how}'] / len(seconds):4.0f} tokens sampled again")
 
-    totals = sum((collections.Counter(vars(run.ledger)) for run in runs), collections.Counter())
-    sampled, resampled = totals["sampled_tokens"], totals["resampled_tokens"]
-    rolled_back = sampled - resampled - totals["trained_tokens"]
-    print(f"\nOf {sampled:,} sampled tokens, {resampled / sampled:.2%} were thrown away in replies under way,")
+    sampled = sum(each.sampled_tokens for each in audits)
+    rolled_back = sampled - resampled.total() - sum(each.trained_tokens for each in audits)
+    print(f"\nOf {sampled:,} sampled tokens, {resampled.total() / sampled:.2%} were thrown away in replies under way,")
     print(f"and {rolled_back / sampled:.2%} by a trainer's rollback or at the run's end")
-    print(
-        f"Of {totals['effects']:,} side effects, {totals['repeated_effects']} were under way at a fault and ran again"
-    )
+    effects, repeated = sum(each.effects for each in audits), sum(each.repeated_effects for each in audits)
+    print(f"Of {effects:,} side effects, {repeated} were under way at a fault and ran again")
 
     print(f"\nThe first run's MiB and open files at the start, after the faults, and {runs[0].calm_steps} steps later")
     for name in runs[0].usages[-1]:
@@ -115,7 +116,11 @@ def main() -> None:
             ledger.add_to(project)
             soaks.append(threads.submit(soak, project, seed, arguments.minutes))
             soaks[-1].add_done_callback(lambda done: done.exception() and print(repr(done.exception()), flush=True))
-    report([each.result() for each in soaks])
+    passed = [each.result() for each in soaks if not each.exception()]
+    if passed:
+        report(passed)
+    if len(passed) < len(soaks):
+        sys.exit(f"{len(soaks) - len(passed)} of {len(soaks)} runs FAILED, and are left out above")
 
 
 if __name__ == "__main__":

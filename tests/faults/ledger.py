@@ -68,10 +68,10 @@ if "serve" in sys.orig_argv and "engine" in sys.orig_argv:
 @dataclass
 class Audit:
     sampled_tokens: int
-    resampled_tokens: int  # for a task that had sampled the same turn before. A new trainer has new tasks
+    resampled_tokens: Counter  # by the latest fault. Only within one task, and a new trainer has new tasks
     trained_tokens: int
     effects: int
-    repeated_effects: int  # likewise; each was under way at a fault
+    repeated_effects: int  # within one task; each was under way at a fault
 
 
 def add_to(project):
@@ -81,18 +81,26 @@ def add_to(project):
         file.write(ENGINE_NOTES)
 
 
+def note_fault(project, name):
+    with (project / "ledger").open("a") as ledger:
+        ledger.write(f"fault {name}\n")
+
+
 def audit(project, rolls_back=False):
     """Asserts that no turn was sampled, and no side effect run, after the agent had been given its result.
 
     With `rolls_back`, a new trainer may do so, since it has lost the weights that sampled the turn.
     """
     finished = set()
-    tokens, effects = Counter(), Counter()
-    reply_lengths = {}
+    sampled, fault = 0, "none"
+    resampled, effects, reply_lengths = Counter(), Counter(), Counter()
     task_of = {}  # by episode, the last that has sampled for it
     with (project / "ledger").open() as ledger:
         for line in ledger:
             event, turn, *from_engine = line.split()
+            if event == "fault":
+                fault = turn
+                continue
             name = turn.partition("/")[0]
             if event == "sampling":
                 [task_of[name]] = from_engine
@@ -106,8 +114,9 @@ def audit(project, rolls_back=False):
                 assert ("worked", scope, turn) not in finished, f"a finished once ran again: {line}"
                 effects[task, turn] += 1
             else:
-                tokens[task, turn] += 1
-                reply_lengths[task, turn] = int(from_engine[1])
-    resampled = tokens.total() - sum(reply_lengths.values())
+                position = int(from_engine[1])
+                sampled += 1
+                resampled[fault] += reply_lengths[task, turn] + 1 - position  # 0 unless the reply has gone back
+                reply_lengths[task, turn] = position
     trained = sum(line["sampled_tokens"] for line in recorded_steps(project / "run"))
-    return Audit(tokens.total(), resampled, trained, effects.total(), effects.total() - len(effects))
+    return Audit(sampled, resampled, trained, effects.total(), effects.total() - len(effects))

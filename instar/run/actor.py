@@ -196,9 +196,10 @@ class TrainerActor(Actor):
 
     async def drain(self) -> None:
         """Has the pools cancel the tasks in flight, since nobody will read their groups. Their journals stay."""
-        if self._outstanding:
+        if task_ids := list(self._outstanding):
+            await self.void(task_ids)  # or they would count as lost once the pools have dropped them
             for pool in self.roster.up("agent-pool"):
-                await self.send(pool.id, VoidTasks(list(self._outstanding)))
+                await self.send(pool.id, VoidTasks(task_ids))
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._sweep_journals(0), _HURRIED_SECONDS)
 

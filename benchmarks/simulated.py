@@ -131,7 +131,7 @@ def simulated_steps(
     try:
         actor.call(actor.wait_for_engines(engines))
         publisher = SimpleNamespace(version=0, replays_routing=False, catch_up=_do_nothing, lineage=Lineage())
-        tasks = Tasks(actor, publisher, Alerts(), seed=0, timeout=300)
+        tasks = Tasks(actor, publisher, Alerts(folder), seed=0, timeout=300)
         tasks.train_on([f"Write essay number {number}." for number in range(10_000)])
         while True:
             selection = tasks.take(groups, (1 + ahead) * groups, rollout, while_waiting=_do_nothing)

@@ -144,6 +144,7 @@ async def _play(env: Env, rollout: Rollout, snapshots: Snapshots | None) -> Side
         tokens = await rollout.generate(conversation.context, sampling)
         exchange = conversation.add_reply(tokens, sampling, asked.constraint)
         exchange.trains = not rollout.journal.is_shared(tokens)
+        exchange.tool_calls = len(conversation.last_reply.calls)
         completion.append(conversation.last_reply.message())
 
         state = {

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import msgspec
 
 from instar.agents.journal.replay import Journal
+from instar.agents.stopwatch import Stopwatch
 from instar.agents.telemetry import turn_telemetry_off
 from instar.agents.transcript import Outcome, Side
 from instar.data.user_files import load_file, users_traceback
@@ -65,6 +66,7 @@ class Rollout:
             would interrupt the clean-up.
         ignored_settings: The settings for which a `ChatAgent`'s calls that train get the task's values.
         journal: What the episode has been given, in this attempt and earlier ones. `generate` goes through it.
+        stopwatch: Times the episode, and its requests to the engines.
     """
 
     episode_id: str
@@ -78,6 +80,7 @@ class Rollout:
     closing: asyncio.Event = field(default_factory=asyncio.Event)
     ignored_settings: Sequence[str] = ()
     journal: Journal = field(default_factory=Journal)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
     def sampling(self) -> SamplingParams:

@@ -13,7 +13,7 @@ from instar.algorithms.advantages import (
 from instar.algorithms.correction import Correction, off_policy_correction
 from instar.algorithms.filters import has_varied_scores
 from instar.algorithms.losses import cispo, gspo, kl_penalty, ppo_clip, sequence_mean, token_mean
-from instar.algorithms.schedules import lr_factor
+from instar.algorithms.schedules import kl_factor, lr_factor
 from instar.algorithms.shorthands import importance_weights, policy_loss
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "gspo",
     "has_varied_scores",
     "importance_weights",
+    "kl_factor",
     "kl_penalty",
     "lr_factor",
     "off_policy_correction",

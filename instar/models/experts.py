@@ -3,9 +3,11 @@
 A token's route is its experts in all layers, of shape [layers, top-k]. Only layers that have experts count.
 """
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,27 @@ from instar_protocol.errors import InstarError
 
 _EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")  # each family's config has one of these
 _MAX_EXPERTS_IN_A_BYTE = 256
+_ACTIVATIONS = ("softmax", "sigmoid", "sqrt")  # with which routers make their logits positive
+
+
+@dataclass(frozen=True)
+class RouterChoice:
+    """What one layer's router did in a forward pass.
+
+    Attributes:
+        experts: [inputs, top-k], those that the inputs went to.
+        scores: for each input and expert, with gradients. They come before any bias that only steers the choice.
+        are_logits: whether the router chooses before it applies an activation.
+    """
+
+    experts: torch.Tensor
+    scores: torch.Tensor
+    are_logits: bool
+
+    def probabilities(self) -> torch.Tensor:
+        """Returns the scores as shares [inputs, experts], in float32."""
+        scores = self.scores.flatten(0, -2).float()
+        return scores.softmax(-1) if self.are_logits else scores / scores.sum(-1, keepdim=True)
 
 
 def expert_blocks(model: Any) -> dict[int, Any]:
@@ -55,6 +78,7 @@ class Routing:
         self.shape = (len(blocks), top_k)
         self.forced: torch.Tensor | None = None
         self._used_by_layer: dict[int, torch.Tensor] = {}  # each [inputs, top-k]
+        self._watchers: list[_WatchScores] = []  # one for each layer, while `watching`
         for layer, block in enumerate(blocks):
             # Some blocks choose for themselves, from the scores of a plain linear layer.
             router = router_of(block)
@@ -95,10 +119,27 @@ class Routing:
         if used is None or not torch.equal(used, self.forced):
             raise InstarError("this model's router cannot be made to replay experts: turn routing replay off")
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[list[RouterChoice]]:
+        """Gives a list, which after the block has each layer's choice in the block's forward pass."""
+        layers, _ = self.shape
+        choices: list[RouterChoice] = []
+        self._watchers = [_WatchScores(self.experts) for _ in range(layers)]
+        try:
+            yield choices
+            for layer, watcher in enumerate(self._watchers):
+                if watcher.scores is None or layer not in self._used_by_layer:
+                    raise InstarError("this model's router does not show its scores, so its load cannot be balanced")
+                choices.append(RouterChoice(self._used_by_layer[layer], watcher.scores, watcher.are_logits))
+        finally:
+            self._watchers = []
+
     def _choose(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.forced is None:
-            return forward(*args, **kwargs)
-        with _ForceTopK(self.forced[:, layer], self.experts):
+        with contextlib.ExitStack() as modes:
+            if self.forced is not None:
+                modes.enter_context(_ForceTopK(self.forced[:, layer], self.experts))
+            if self._watchers:
+                modes.enter_context(self._watchers[layer])
             return forward(*args, **kwargs)
 
     def _record(self, layer: int, _experts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -142,6 +183,24 @@ class _ForceTopK(TorchFunctionMode):
         ids = self._forced_ids.reshape(result.indices.shape)
         scores = self._unmasked_scores if args[0] is self._masked_scores else args[0]
         return torch.return_types.topk((scores.gather(-1, ids), ids))
+
+
+class _WatchScores(TorchFunctionMode):
+    """Keeps a router's scores for all experts: its activation's result, or else what its top-k call is given."""
+
+    def __init__(self, expert_count: int) -> None:
+        super().__init__()
+        self.scores: torch.Tensor | None = None
+        self.are_logits = False
+        self._expert_count = expert_count
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if self.scores is None and name in (*_ACTIVATIONS, "topk") and args[0].shape[-1:] == (self._expert_count,):
+            self.are_logits = name == "topk"
+            self.scores = args[0] if self.are_logits else result
+        return result
 
 
 def compact(routes: np.ndarray, experts: int) -> np.ndarray:

@@ -12,10 +12,10 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from instar_protocol.errors import InstarError, describe
 
 
-def save_settings(model: Any, processor: Any, folder: Path) -> None:
-    """Writes the configs and the tokenizer of a model whose weights are saved in float32."""
+def save_settings(model: Any, processor: Any, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    """Writes the configs and the tokenizer of a model whose weights are saved as `dtype`."""
     config = copy.deepcopy(model.config)
-    config.dtype = torch.float32
+    config.dtype = dtype
     generation_config = copy.deepcopy(getattr(model, "generation_config", None))
     # Older code sets these on the model's config, where Transformers refuses to save them.
     for key, value in config._get_generation_parameters().items():

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from instar.models.loading import sees_images, transformers_class
+from instar.models.loading import transformers_class
 from instar.models.merging import Factors
+from instar.models.settings import sees_images
 from instar.policy.lora import ADAPTER
 from instar.weights import ranks
 from instar.weights.table import adapted_layers, whole

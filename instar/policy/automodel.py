@@ -18,7 +18,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from instar.models.adapters import adapter_base
 from instar.models.attention import attention_cap
 from instar.models.experts import Routing
-from instar.models.loading import blank_model, layers_of, load_config, sees_images
+from instar.models.loading import blank_model, layers_of
+from instar.models.settings import load_config, sees_images
 from instar.policy.backbone import Backbone, checkpoint_activations, merge_on_rank_0
 from instar.weights import ranks
 from instar_protocol.errors import InstarError
@@ -48,6 +49,7 @@ class AutoModelBackbone(Backbone):
         self._mesh = mesh
         self.native = architecture is not None
         self._context_ranks: int = mesh.cp_size if mesh else 1
+        self.splits_sequences = self._context_ranks > 1
         # Tensor- and context-parallel ranks are neighbours in the mesh, and get the same micro-batches.
         ranks_per_micro_batch = mesh.tp_size * mesh.cp_size if mesh else 1
         self.data_rank = ranks.rank() // ranks_per_micro_batch

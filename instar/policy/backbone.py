@@ -18,11 +18,11 @@ from instar.models.loading import (
     avoid_cudnn_attention,
     blank_model,
     layers_of,
-    load_generation_config,
     load_merged,
     load_model,
 )
 from instar.models.merging import Factors
+from instar.models.settings import load_generation_config
 from instar.policy import tree_masks
 from instar.policy.lora import Lora, add_adapters, initialize_adapters
 from instar.weights import ranks
@@ -55,6 +55,7 @@ class Backbone:
         data_rank: this process's number among the data-parallel ranks, which get different micro-batches.
         data_ranks: how many data-parallel ranks there are.
         needs_finishing: whether gradients are wrong until `clip_gradients` has run.
+        splits_sequences: whether a rank computes only a slice of each sequence.
         merged_factors: on rank 0, what an adapter that the model was loaded with has added to each layer. None on all
             ranks if that adapter is not plain LoRA.
     """
@@ -80,6 +81,7 @@ class Backbone:
         self.data_rank = ranks.rank()
         self.data_ranks = ranks.count()
         self.needs_finishing = False
+        self.splits_sequences = False
         self.merged_factors: dict[str, Factors] | None = {}
         self._fsdp_modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
 

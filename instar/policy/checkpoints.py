@@ -2,13 +2,18 @@
 
 Beside the shards lies a manifest with the shapes of the optimizer's state. Loading needs those shapes, because it
 reads into tensors that exist already, and a new optimizer has none.
+
+AutoModel's own classes name and fuse their tensors in their own way. Their checkpoints also say where each of the
+model's usual tensors lies, so that the weights can be read on a machine that cannot run AutoModel.
 """
 
 import json
 import warnings
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
 
@@ -16,10 +21,13 @@ from instar.policy.atomic_folder import atomic_folder
 from instar.policy.damage import DamagedCheckpoint, check_shards, reading
 from instar.policy.optimizer import OffloadedAdamW
 from instar.weights import ranks
+from instar.weights.cuts import Cut
+from instar.weights.table import WeightTable
 from instar_protocol.errors import InstarError
 
 FORMAT = 1
 _MANIFEST = "instar.json"
+_CUTS = "cuts.json"
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one rank is no mistake
 
@@ -53,6 +61,37 @@ def load(folder: Path, tensors: dict[str, torch.Tensor], optimizer: torch.optim.
         optimizer.state.clear()
         for name, state in optimizer_state.items():
             optimizer.state[tensors[name]] = state | plain_state.get(name, {})
+
+
+def cuts_file(table: WeightTable) -> dict[str, bytes]:
+    """Returns the file with which `load_by_cuts` can read a checkpoint of the table's tensors."""
+    return {_CUTS: msgspec.json.encode(table.cuts)}
+
+
+def has_cuts(folder: Path) -> bool:
+    """Returns whether a checkpoint has the file from `cuts_file`."""
+    return (folder / _CUTS).exists()
+
+
+def load_by_cuts(folder: Path, table: WeightTable) -> None:
+    """Reads a checkpoint's weights into another implementation of the same model, one tensor at a time."""
+    check_format(folder)
+    check_shards(folder)
+    with reading(folder / _CUTS) as path:
+        cuts = msgspec.json.decode(path.read_bytes(), type=dict[str, Cut])
+    if {name: cut.shape for name, cut in cuts.items()} != {name: cut.shape for name, cut in table.cuts.items()}:
+        raise InstarError(f"{folder} is of another model")
+
+    names_by_source = defaultdict(list)
+    for name, cut in cuts.items():
+        names_by_source[cut.source].append(name)
+    entries: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    for source, names in names_by_source.items():
+        entry = entries[f"model.{source}"]
+        stored = torch.empty(entry.size, dtype=entry.properties.dtype)
+        dcp.load({"model": {source: stored}}, checkpoint_id=folder)
+        for name in names:
+            table.write(name, cuts[name].view(stored))
 
 
 def check_format(folder: Path) -> None:

@@ -16,11 +16,13 @@ from instar.batch import Batch
 from instar.models.attention import attention_cap
 from instar.models.experts import Routing, expert_blocks, router_of
 from instar.models.image_positions import GRID_MODELS, tree_grid_positions
-from instar.models.loading import check_length, choose_device, choose_dtype, load_processor, sees_images, shares_images
+from instar.models.loading import choose_device, choose_dtype, shares_images
 from instar.models.saving import check_settings_can_be_saved
+from instar.models.settings import check_length, load_processor, sees_images
 from instar.policy import checkpoints, tree_masks
 from instar.policy.backbone import Backbone, load_backbone, wrap_backbone
 from instar.policy.layouts import Layout
+from instar.policy.load_balance import load_balance as balance_loss
 from instar.policy.logprobs import OutputHead, check_output_head, chosen_logprobs
 from instar.policy.lora import Lora, adapter_tensors, without_adapters
 from instar.policy.micro_batch import MicroBatch
@@ -44,6 +46,7 @@ class Scores:
     logprobs: torch.Tensor  # under the token's own temperature, bias, penalties, grammar and support
     entropy: torch.Tensor | None = None  # of the distribution that the token was drawn from; None unless asked for
     values: torch.Tensor | None = None  # of the context before the token; None without a value head
+    load_balance: torch.Tensor | None = None  # the experts' loss for the token's sequence; None unless asked for
 
 
 class Policy:
@@ -193,6 +196,13 @@ class Policy:
         """Raises InstarError if the model cannot be trained exactly on a sequence of so many tokens."""
         check_length(self.model.config, length)
 
+    def check_load_balance(self) -> None:
+        """Raises InstarError unless `forward` can give a load-balancing loss."""
+        if self.routing is None:
+            raise InstarError(f"there is no load to balance: {type(self.model).__name__} has no experts")
+        if self.backbone.splits_sequences:
+            raise InstarError("the load-balancing loss needs each sequence on one rank: set context_parallel to 1")
+
     def pack(self, batch: Batch, keep: torch.Tensor | None = None, *, max_tokens: int = 4096) -> Iterator[MicroBatch]:
         """Cuts the batch into micro-batches of at most `max_tokens` inputs, and yields this rank's share.
 
@@ -220,35 +230,42 @@ class Policy:
         """Returns the log-probs [tokens] of the micro-batch's trained tokens, under their sampling settings."""
         return self.forward(part).logprobs
 
-    def forward(self, part: MicroBatch, *, entropy: bool = False, replay: bool = True) -> Scores:
+    def forward(
+        self, part: MicroBatch, *, entropy: bool = False, replay: bool = True, load_balance: bool = False
+    ) -> Scores:
         """Runs the model on a micro-batch, and scores its trained tokens with gradients.
 
         Args:
             part: a micro-batch from `pack`.
             entropy: whether to compute each token's entropy too.
             replay: whether a mixture of experts uses the experts that the engine chose, or else chooses its own.
+            load_balance: whether to compute a mixture of experts' load-balancing loss too.
         """
+        if load_balance:
+            self.check_load_balance()
         layout = part.layout
         if self.routing:
             self.routing.force(layout.experts if replay else None)
-        hidden = self.backbone.hidden_states(self._model_inputs(layout), self.routing)  # [rows, length, hidden size]
-        hidden = hidden.flatten(0, 1)
+        with contextlib.ExitStack() as stack:
+            choices = stack.enter_context(self.routing.watching()) if self.routing and load_balance else []
+            hidden = self.backbone.hidden_states(self._model_inputs(layout), self.routing)
+        hidden = hidden.flatten(0, 1)  # [inputs, hidden size]
 
         # All scores are columns of one tensor, so that a single hook sees every gradient on its way into the model.
         head = self._head.gathered()
         columns = chosen_logprobs(
             head, self._head.width, hidden, layout.predictors, part.token_ids, part.temperatures, entropy, part.draws
         )
+        names = ["logprobs", "entropy"] if entropy else ["logprobs"]
         if self.value_head is not None:
-            values = predict_values(self.value_head, hidden[layout.predictors])
-            columns = torch.cat([columns, values[:, None]], 1)
+            names.append("values")
+            columns = torch.column_stack([columns, predict_values(self.value_head, hidden[layout.predictors])])
+        if load_balance:
+            names.append("load_balance")
+            columns = torch.column_stack([columns, balance_loss(choices, part)])
         if columns.requires_grad:
             columns.register_hook(self._on_backward)
-        return Scores(
-            logprobs=columns[:, 0],
-            entropy=columns[:, 1] if entropy else None,
-            values=None if self.value_head is None else columns[:, -1],
-        )
+        return Scores(**{name: columns[:, index] for index, name in enumerate(names)})
 
     @torch.no_grad()
     def score(
@@ -298,20 +315,35 @@ class Policy:
         self.unfinished = False
         return norm
 
-    def save(self, folder: str | Path, *, replace: bool = False) -> None:
-        """Writes a Hugging Face model folder, whole or not at all. LoRA is merged, and also in `adapter/`."""
-        save_model_folder(Path(folder), self.backbone, self.processor, replace)
+    def save(
+        self,
+        folder: str | Path,
+        *,
+        replace: bool = False,
+        dtype: str = "float32",
+        files: dict[str, bytes] | None = None,
+    ) -> None:
+        """Writes a Hugging Face model folder and any other `files`, whole or not at all.
+
+        LoRA is merged, and also in `adapter/`. Under a `dtype` of "bfloat16", vectors stay float32, as some must.
+        """
+        stored_as = choose_dtype(dtype, self.device)
+        save_model_folder(Path(folder), self.backbone, self.processor, replace, stored_as, files or {})
 
     def save_checkpoint(
         self, folder: str | Path, optimizer: torch.optim.Optimizer, files: dict[str, bytes] | None = None
     ) -> None:
         """Writes the weights, the optimizer's state and any other `files`. Any number of ranks can load the result."""
-        checkpoints.save(Path(folder), self.state, optimizer, files or {})
+        cuts = checkpoints.cuts_file(self.backbone.weights) if self.backbone.native else {}
+        checkpoints.save(Path(folder), self.state, optimizer, (files or {}) | cuts)
 
     def load_checkpoint(self, folder: str | Path, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Restores the weights and the optimizer's state. The optimizer keeps its settings, such as learning rates."""
         self.backbone.release()
-        checkpoints.load(Path(folder), self.state, optimizer)
+        if optimizer is None and not self.backbone.native and checkpoints.has_cuts(Path(folder)):
+            checkpoints.load_by_cuts(Path(folder), self.backbone.weights)
+        else:
+            checkpoints.load(Path(folder), self.state, optimizer)
 
     def _on_backward(self, gradient: torch.Tensor) -> torch.Tensor:
         self.unfinished = self.backbone.needs_finishing

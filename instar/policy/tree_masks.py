@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from instar.models.attention import attention_cap, capped_attention
-from instar.models.loading import sees_images
+from instar.models.settings import sees_images
 
 BACKEND = "instar_tree"
 MIN_SPARSE_NODES = 1024  # a smaller tree is not worth a kernel's compilation

@@ -28,64 +28,93 @@ _IMAGE_COLUMNS = ("images", "image")  # of a data row
 _LINE_BREAK_ESCAPES = {"\u2028".encode(): rb"\u2028", "\u2029".encode(): rb"\u2029", "\x85".encode(): rb"\u0085"}
 
 
-def export(folder: Path, out: Path, text: bool = False) -> int:
+def export(folder: Path, out: Path, text: bool = False, failed: bool = False) -> int:
     """Writes the run in `folder` to a .parquet or .jsonl file, and returns the number of rows.
 
-    `text` adds the decoded tokens. The file appears whole or not at all.
+    `text` adds the decoded tokens, and `failed` a row for each failed episode. The file appears whole or not at all.
     """
     if out.suffix not in (".jsonl", ".parquet"):
         raise InstarError(f"cannot write {out}: its name must end in .parquet or .jsonl")
     if out.resolve() == (folder / METRICS).resolve():
         raise InstarError(f"{out} is the run's own metrics file")
-    rows = _run_rows(folder, Decoder(folder) if text else None)
+    rows = _run_rows(folder, Decoder(folder) if text else None, failed)
     out.parent.mkdir(parents=True, exist_ok=True)
     partial = out.with_name(f"{out.name}.{os.getpid()}.partial")
     try:
-        count = _write_json_lines(rows, partial) if out.suffix == ".jsonl" else _write_parquet(rows, partial, text)
+        if out.suffix == ".jsonl":
+            count = _write_json_lines(rows, partial)
+        else:
+            count = _write_parquet(rows, partial, _parquet_schema(text, failed))
         partial.replace(out)
     finally:
         partial.unlink(missing_ok=True)
     return count
 
 
-def _run_rows(folder: Path, decoder: Decoder | None) -> Iterator[Row]:
+def _run_rows(folder: Path, decoder: Decoder | None, failed: bool) -> Iterator[Row]:
     """Yields all rows, and then warns if the trajectories end before the metrics do."""
     steps = trained_steps(folder)
     last_step = 0
     for record in subscribe(folder, follow=False):
         if record.step:
             last_step = record.step.step
-        yield from _group_rows(record, decoder)
+        for row in _segment_rows(record, decoder):
+            yield row | {"failure": None, "error": None} if failed else row
+        if failed:
+            yield from _failure_rows(record, has_text=decoder is not None)
     if last_step < steps:
         log.warning("%s has made %d steps, but its trajectories end after step %d", folder, steps, last_step)
 
 
-def _group_rows(record: Record, decoder: Decoder | None) -> Iterator[Row]:
+def _group_columns(record: Record) -> Row:
     group = record.group
-    other_columns = _other_columns(group.prompt)
-    for episode in group.episodes:
+    return {
+        "task_id": group.task_id,
+        "purpose": group.purpose,
+        "source": group.prompt.source,
+        "prompt": group.prompt.content,
+        "label": group.prompt.label,
+        "prompt_type": _type_name(group.prompt.content),
+        "label_type": _type_name(group.prompt.label),
+        "row": _other_columns(group.prompt),
+        "step": record.step_number,
+        "dropped": record.dropped,
+    }
+
+
+def _failure_rows(record: Record, has_text: bool) -> Iterator[Row]:
+    """A failed episode has no reward and no tokens, and no step has trained on it."""
+    nulls = dict.fromkeys(("segment", "reward", "score", "reward_parts", "info", "stop_reason", "trained_step"))
+    lists = ("turns", "token_ids", "loss_mask", "logprobs", "versions", "temperatures", "shaped")
+    for failure in record.group.failed:
+        yield {
+            **_group_columns(record),
+            "episode_id": failure.episode_id,
+            "player": failure.episode_id.partition("/")[2],
+            **nulls,
+            **{name: [] for name in lists},
+            **({"text": None, "replies": []} if has_text else {}),
+            "failure": failure.reason,
+            "error": failure.error,
+        }
+
+
+def _segment_rows(record: Record, decoder: Decoder | None) -> Iterator[Row]:
+    group_columns = _group_columns(record)
+    for episode in record.group.episodes:
         for index, segment in enumerate(episode.segments):
             turns = [turn for turn in episode.turns if turn.segment == index]
             row = {
-                "task_id": group.task_id,
+                **group_columns,
                 "episode_id": episode.episode_id,
                 "player": episode.player,
                 "segment": index,
-                "purpose": group.purpose,
-                "source": group.prompt.source,
-                "prompt": group.prompt.content,
-                "label": group.prompt.label,
-                "prompt_type": _type_name(group.prompt.content),
-                "label_type": _type_name(group.prompt.label),
-                "row": other_columns,
                 "reward": episode.reward,
                 "score": episode.score,
                 "reward_parts": episode.reward_parts,
                 "info": episode.info,
                 "stop_reason": episode.stop_reason,
-                "step": record.step_number,
                 "trained_step": record.trained_step,
-                "dropped": record.dropped,
                 "turns": [
                     {"start": turn.start, "end": turn.end, "finish": turn.finish, "reward": turn.reward}
                     for turn in turns
@@ -148,10 +177,9 @@ def _write_json_lines(rows: Iterator[Row], path: Path) -> int:
     return count
 
 
-def _write_parquet(rows: Iterator[Row], path: Path, text: bool) -> int:
+def _write_parquet(rows: Iterator[Row], path: Path, schema: Any) -> int:
     import pyarrow.parquet
 
-    schema = _parquet_schema(text)
     count = 0
     row_group = []
     tokens = 0
@@ -174,13 +202,13 @@ def _write_parquet(rows: Iterator[Row], path: Path, text: bool) -> int:
 
 def _size_in_tokens(row: Row) -> int:
     """Returns about how many tokens take the memory that this row does."""
-    characters = sum(len(row[name] or "") for name in _USERS_COLUMNS)
+    characters = sum(len(row[name] or "") for name in _USERS_COLUMNS) + len(row.get("error") or "")
     characters += sum(len(reply["sampling"]) for reply in row["shaped"])
     support_ids = sum(len(support) for reply in row["shaped"] for support in reply["supports"])
     return len(row["token_ids"]) + support_ids + _ROW_OVERHEAD_TOKENS + characters // _CHARACTERS_PER_TOKEN
 
 
-def _parquet_schema(text: bool) -> Any:
+def _parquet_schema(text: bool, failed: bool) -> Any:
     import pyarrow as pa
 
     turn = pa.struct({"start": pa.int32(), "end": pa.int32(), "finish": pa.string(), "reward": pa.float64()})
@@ -217,4 +245,7 @@ def _parquet_schema(text: bool) -> Any:
     if text:
         columns["text"] = pa.string()
         columns["replies"] = pa.list_(pa.string())
+    if failed:
+        columns["failure"] = pa.string()
+        columns["error"] = pa.string()
     return pa.schema(columns)

@@ -5,12 +5,14 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
 from typing import IO, Any, TypeVar
+
+from prometheus_client import Gauge
 
 from instar.records import run_files
 from instar.run.outstanding import OutstandingTasks
@@ -100,6 +102,7 @@ class TrainerActor(Actor):
         self._groups_ignored = self.counter("groups_ignored", "Groups that no outstanding task asked for")
         self._steps = self.counter("steps", "Training steps finished")
         self._last_step = self.gauge("last_step", "The last step's line of metrics.jsonl", "name")
+        self._last_eval = self.gauge("last_eval", "The last evaluation's line of metrics.jsonl", "name")
         self._phase_seconds = self.counter("trainer_seconds", "The steps' time: waiting, pushing or training", "phase")
         self.gauge("groups_ready", "Groups that wait for a step").set_function(lambda: self._finished["train"].qsize())
         self.gauge("tasks_outstanding", "Tasks without a result").set_function(lambda: len(self._outstanding))
@@ -275,9 +278,17 @@ class TrainerActor(Actor):
         self._steps.inc()
         for phase in ("wait", "push", "train"):
             self._phase_seconds.labels(phase).inc(event.metrics.get(f"{phase}_seconds") or 0)
-        for name, value in event.metrics.items():
-            self._last_step.labels(name).set(math.nan if value is None else value)
+        _show_line(self._last_step, event.metrics)
         await self.bus.append("trajectories", event, key)
+
+    async def record_evaluation(self, line: dict[str, float]) -> None:
+        """Writes an evaluation's metrics to the run's folder and to Prometheus."""
+        run_files.append_metrics(self._folder, line)
+        _show_line(self._last_eval, line)
+
+    async def take_idle_seconds(self) -> float:
+        """Returns for how long the pools and the engines have had no task since the last call."""
+        return self._outstanding.take_idle_seconds()
 
     async def record_sizes(self) -> dict[str, int]:
         """Returns the size of each record file. It runs on the actor's thread so that no group is half written."""
@@ -385,3 +396,9 @@ class TrainerActor(Actor):
                 return await asyncio.gather(*(self._dispatcher.generate(request) for request in requests))
         except TimeoutError:
             raise InstarError(f"the frozen engines did not score a batch in {self._timeout:g} seconds") from None
+
+
+def _show_line(gauge: Gauge, line: Mapping[str, float | None]) -> None:
+    gauge.clear()  # a name that this line lacks, such as a reason for failures, would keep its old value
+    for name, value in line.items():
+        gauge.labels(name).set(math.nan if value is None else value)

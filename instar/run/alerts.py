@@ -4,22 +4,23 @@ import logging
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 from instar.batch import Batch
+from instar.records import run_files
+from instar.records.findings import MAX_FAILED_SHARE, Findings
+from instar.records.metrics_file import Line
 from instar.records.terminal import printable
 from instar_protocol.messages import Episode, FailedEpisode, Group
 
 log = logging.getLogger("instar.run")
 
 MAX_GATED_FRACTION = 0.5  # of a step's sequences, before a warning
-_MAX_FLAT_STEPS = 3  # in a row with equal rewards in every group, before a warning
-_MAX_FAILED_FRACTION = 0.2  # of a step's or an evaluation's episodes, before a warning
 _MAX_ERRORS_SHOWN = 32
 _MAX_WORDINGS = 3  # shown of one type of error from one place, whose text may quote another reply each time
 # A source is named after so many of its groups in a row. On hard prompts a filter drops many, and that is no fault.
 _MAX_FAILED_GROUPS = 3
 _MAX_DROPPED_GROUPS = 64
-_BIAS_REMINDER_STEPS = 50
 
 _TRACEBACK_FRAME = re.compile(r'^ *File ".*", line \d+.*\n(?: {4}.*\n)*', re.MULTILINE)
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
@@ -36,15 +37,15 @@ class _Source:
 
 
 class Alerts:
-    """Logs the warnings, and remembers enough not to repeat itself."""
+    """Logs the warnings, and remembers enough not to repeat itself. `folder` is the run's."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._findings: Findings | None = None
         self._wordings_by_place = defaultdict[str, set[str]](set)
         self._errors_shown = 0
         self._sources = defaultdict[str, _Source](_Source)
         self._has_seen_unscored = False
-        self._next_bias_step = 0
-        self._flat_steps = 0
 
     def note_group(self, group: Group) -> None:
         """Shows each error that is new, as soon as its group arrives. The metrics count the repeats."""
@@ -85,15 +86,12 @@ class Alerts:
             if not source.trained:
                 _warn(f"the source {name!r} has trained nothing: its {source.dropped_in_a_row} groups were left out")
 
-    def warn_of_biased_step(self, step: int, groups: list[Group]) -> None:
-        """Warns if so many of a step's episodes failed that its reward and gradient misrepresent the policy."""
-        share = _high_failed_share(groups)
-        if share and step >= self._next_bias_step:
-            self._next_bias_step = step + _BIAS_REMINDER_STEPS
-            _warn(
-                f"step {step}: {share}. The reward and the gradient come from the others alone, so both are biased "
-                "if failing depends on the reply. To train against such replies, catch the error and give a low reward."
-            )
+    def warn_of_findings(self, line: Line) -> None:
+        """Says what a line of metrics shows to be wrong, unless the run has said so. Call it before writing that."""
+        if self._findings is None:  # only by now has a resume cut the records back
+            self._findings = Findings(run_files.read_metrics(self._folder))
+        for finding in self._findings.add(line):
+            _warn(str(finding))
 
     def warn_of_biased_evaluation(self, step: int, groups: list[Group]) -> None:
         """Warns if so many of an evaluation's episodes failed that its reward misrepresents the policy."""
@@ -103,8 +101,8 @@ class Alerts:
         for name in sorted({group.prompt.source for group in groups} - scored_sources):
             _warn(f"eval at step {step}: the source {name!r} is missing, since all its episodes failed")
 
-    def warn_of_lost_signal(self, batch: Batch, gated_fraction: float, scored_tokens: int) -> None:
-        """Warns if a finished step's tokens were mostly gated, could not train, or had nothing to teach."""
+    def warn_of_lost_signal(self, batch: Batch, gated_fraction: float) -> None:
+        """Warns if a finished step's tokens were mostly gated, or could not train."""
         if gated_fraction > MAX_GATED_FRACTION:
             _warn(
                 f"step {batch.step}: the gate rejected {gated_fraction:.0%} of the sequences. The policy "
@@ -114,16 +112,6 @@ class Alerts:
         has_trainable_tokens = any(batch.trainable(segment).any() for _, segment in batch.segments())
         if batch.groups and not has_trainable_tokens:
             _warn(f"step {batch.step}: no token can train, since all are greedy or older than max_lag")
-
-        is_flat = not scored_tokens and all(_has_equal_rewards(group) for group in batch.groups)
-        self._flat_steps = self._flat_steps + 1 if is_flat else 0
-        if self._flat_steps == _MAX_FLAT_STEPS:
-            has_labels = any(group.prompt.label is not None for group in batch.groups)
-            hint = "" if has_labels else " The prompts have no labels."
-            _warn(
-                f"step {batch.step}: for {_MAX_FLAT_STEPS} steps all samples of a prompt got the same reward, so "
-                f"comparing them teaches nothing.{hint}"
-            )
 
     def _note_unscored(self, episode: Episode, group: Group) -> None:
         """Explains the first episode that a limit has ended, and any later one whose agent raised a new error."""
@@ -184,13 +172,9 @@ def _high_failed_share(groups: list[Group]) -> str:
     """Returns "F of N episodes failed" if that share is high, and otherwise ""."""
     failures = [failure for group in groups for failure in group.failed]
     total = len(failures) + sum(len(group.episodes) for group in groups)
-    if not failures or len(failures) < _MAX_FAILED_FRACTION * total:
+    if not failures or len(failures) < MAX_FAILED_SHARE * total:
         return ""
     share = f"{len(failures)} of {total} episodes failed"
     if at_limit := sum(failure.reason == "limit" for failure in failures):
         share += f', {at_limit} of them at a limit with agent.limit_reward = "drop"'
     return share
-
-
-def _has_equal_rewards(group: Group) -> bool:
-    return len({episode.reward for episode in group.episodes}) == 1

@@ -13,7 +13,7 @@ from instar.run.metrics import batch_metrics, training_metrics
 from instar.run.publish import Publisher
 from instar.run.resume import Checkpoints
 from instar.run.settings import RolloutSettings
-from instar.run.steps import OpenStep, Steps, refuse_own_metrics, step_statistics
+from instar.run.steps import RESERVED_METRICS, OpenStep, Steps, refuse_own_metrics, step_statistics
 from instar.run.tasks import Selection, Tasks
 from instar.tokens.token_tree import check_token_identity
 from instar_protocol.errors import InstarError
@@ -66,6 +66,7 @@ class BatchStream:
         this_loop = self._loops_started
         steps_before = steps.finished
         self._step_started = time.monotonic()
+        self._actor.call(self._actor.take_idle_seconds())  # those before the first step belong to none
 
         while last_step is None or steps.finished < last_step:
             self._tasks.require_saved_prompts()
@@ -81,7 +82,6 @@ class BatchStream:
                 self._checkpoints.save()
                 return
 
-            self._alerts.warn_of_biased_step(steps.finished + 1, selection.taken + selection.dropped)
             check_token_identity(selection.taken)
             batch = self._open_step(selection, rollout, max_lag)
             yield batch
@@ -105,8 +105,10 @@ class BatchStream:
         metrics |= step.batch_metrics
         metrics |= training_metrics(statistics, step.batch_metrics["sampled_tokens"], seconds, self._publisher.gap)
         metrics["train_seconds"] = max(0, seconds - step.logged["wait_seconds"] - step.logged["push_seconds"])
-        refuse_own_metrics(step.logged.keys(), metrics.keys())
-        self._alerts.warn_of_lost_signal(batch, metrics["gated_fraction"], statistics.scored_tokens)
+        metrics["idle_seconds"] = min(seconds, self._actor.call(self._actor.take_idle_seconds()))
+        refuse_own_metrics(step.logged.keys(), RESERVED_METRICS)
+        self._alerts.warn_of_lost_signal(batch, metrics["gated_fraction"])
+        self._alerts.warn_of_findings(metrics | step.logged)
         self._record(step, metrics | step.logged)
 
         self._tasks.finish_step()

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from instar.batch import Batch
-from instar.records import run_files
 from instar.run.actor import TrainerActor
 from instar.run.alerts import Alerts, describe_failures
 from instar.run.metrics import eval_metrics
@@ -56,7 +55,9 @@ class Evaluator:
             batch = Batch(0, version, groups, max_lag=0)
             log_ratios = batch.tokens().behaviour_logprobs - teacher_logprobs(self._actor, self._publisher, batch)
             metrics["eval_reverse_kl"] = float(log_ratios.mean())
-        run_files.append_metrics(self._steps.folder, {"step": step, "version": version, **metrics})
+        line = {"step": step, "version": version, **metrics}
+        self._alerts.warn_of_findings(line)
+        self._actor.call(self._actor.record_evaluation(line))
         return metrics["eval_reward"]
 
     def _step_of_published_weights(self) -> int:

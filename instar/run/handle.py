@@ -68,7 +68,7 @@ class Run:
         actor = TrainerActor(placement, self.dir, settings.timeout, settings.retention_gb * _BYTES_IN_GB)
         coordinator.on_rank_zero(actor.open)
         steps = Steps(self.dir)
-        alerts = Alerts()
+        alerts = Alerts(self.dir)
         publisher = Publisher(actor, coordinator, steps, settings)
         tasks = Tasks(actor, publisher, alerts, settings.seed, settings.timeout)
         checkpoints = Checkpoints(actor, coordinator, steps, publisher, tasks)
@@ -193,7 +193,10 @@ class Run:
         return logprobs.to(self._coordinator.local.policy.device)
 
     def log(self, **values: float) -> None:
-        """Adds numbers to the current step's line of metrics. Outside a step they get a line of their own."""
+        """Adds numbers to the current step's line of metrics. Outside a step they get a line of their own.
+
+        A value replaces the run's own figure of that name, such as `entropy`. The basic ones are refused.
+        """
         if ranks.rank() == 0:
             self._steps.log(values)
 

@@ -1,18 +1,16 @@
 """The figures that a run reports about a step or an evaluation. Their names are the keys of metrics.jsonl."""
 
 import math
-from collections import defaultdict
 from statistics import fmean
 
 import numpy as np
 
 from instar.batch import Batch, BatchStatistics
 from instar.policy.policy import Policy
+from instar.run.episode_metrics import episode_metrics, failures, reward_stderr, uniform_groups, with_sources
 from instar_protocol.messages import Group
 
 _PASSING_SCORE = 1  # or more, for pass@k
-_MAX_INFO_VALUE = 1e100  # the mean of larger numbers could overflow
-_MAX_NAMES = 32  # of one kind in a step, since an agent can make up any number of keys
 
 
 def batch_metrics(batch: Batch, dropped: list[Group]) -> dict[str, float]:
@@ -21,18 +19,18 @@ def batch_metrics(batch: Batch, dropped: list[Group]) -> dict[str, float]:
     versions = np.concatenate([segment.versions[segment.loss_mask] for _, segment in batch.segments()])
     lags = batch.version - versions  # [sampled tokens]
     return {
-        "reward": fmean(_rewards(batch.groups)),
+        **with_sources(episode_metrics, batch.groups),
+        **with_sources(uniform_groups, all_groups),
         "unfiltered_reward": fmean(_rewards(all_groups)),
         "lag": float(lags.mean()),
         "max_lag": int(lags.max()),
         "episodes": len(batch.episodes),
-        "failed_episodes": sum(len(group.failed) for group in all_groups),
+        "filtered_episodes": len(_rewards(dropped)),
+        **failures(all_groups),
         "truncated_episodes": sum(episode.stop_reason != "done" for episode in batch.episodes),
         "dropped_groups": len(dropped),
         "sampled_tokens": len(lags),
         "stale_tokens": int((lags > batch.max_lag).sum()),
-        **_reward_by_source("reward", batch.groups),
-        **_reward_details("", batch.groups),
     }
 
 
@@ -59,49 +57,22 @@ def training_metrics(
 
 def eval_metrics(groups: list[Group]) -> dict[str, float]:
     """Describes an evaluation, which has a group for each prompt."""
-    rewards = _rewards(groups)
+    metrics = with_sources(_describe_evaluation, groups) | failures(groups)
+    return {f"eval_{name}": value for name, value in metrics.items()}
+
+
+def _describe_evaluation(groups: list[Group]) -> dict[str, float]:
     return {
-        "eval_reward": fmean(rewards),
-        "eval_episodes": len(rewards),
-        "eval_failed_episodes": sum(len(group.failed) for group in groups),
+        **episode_metrics(groups),
+        "episodes": len(_rewards(groups)),
+        **reward_stderr(groups),
+        **uniform_groups(groups),
         **_pass_at_each_k([own for group in groups for own in group.by_player()]),
-        **_reward_by_source("eval_reward", groups),
-        **_reward_details("eval_", groups),
     }
 
 
 def _rewards(groups: list[Group]) -> list[float]:
     return [episode.reward for group in groups for episode in group.episodes]
-
-
-def _reward_by_source(name: str, groups: list[Group]) -> dict[str, float]:
-    """Returns the mean reward of each named source of prompts, as NAME/SOURCE."""
-    groups_by_source = defaultdict(list)
-    for group in groups:
-        if group.prompt.source and group.episodes:
-            groups_by_source[group.prompt.source].append(group)
-    return {f"{name}/{source}": fmean(_rewards(own)) for source, own in groups_by_source.items()}
-
-
-def _reward_details(prefix: str, groups: list[Group]) -> dict[str, float]:
-    """Returns the mean of each player's reward, each reward function and each numeric `info` key, where it occurs."""
-    players = defaultdict(list)
-    parts = defaultdict(list)
-    info = defaultdict(list)
-    for episode in (episode for group in groups for episode in group.episodes):
-        own_reward = {episode.player: episode.reward} if episode.player else {}
-        for player, reward in (own_reward | episode.untrained_rewards).items():
-            players[player].append(reward)
-        for name, value in episode.reward_parts.items():
-            parts[name].append(value)
-        for key, value in episode.info.items():
-            if isinstance(value, int | float) and abs(value) < _MAX_INFO_VALUE:  # which NaN is not
-                info[key].append(value)
-
-    metrics: dict[str, float] = {}
-    for kind, values in {"player_reward": players, "reward_parts": parts, "info": info}.items():
-        metrics |= {f"{prefix}{kind}/{name}": fmean(values[name]) for name in sorted(values)[:_MAX_NAMES]}
-    return metrics
 
 
 def _pass_at_each_k(groups: list[Group]) -> dict[str, float]:
@@ -112,7 +83,7 @@ def _pass_at_each_k(groups: list[Group]) -> dict[str, float]:
     powers_of_two = {2**power for power in range(largest.bit_length())}
     metrics = {}
     for k in sorted(powers_of_two | {largest}):
-        metrics[f"eval_pass@{k}"] = fmean(_pass_at_k(group, k) for group in groups if len(group.episodes) >= k)
+        metrics[f"pass@{k}"] = fmean(_pass_at_k(group, k) for group in groups if len(group.episodes) >= k)
     return metrics
 
 

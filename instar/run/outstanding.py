@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -31,6 +32,8 @@ class OutstandingTasks:
         self._bus = actor.bus
         self._reader = reader
         self._sent: dict[str, _SentTask] = {}  # by id
+        self._idle_seconds = 0.0
+        self._last_change = time.monotonic()
         self._resent = actor.counter("tasks_resent", "Tasks sent again, because the bus had lost them or their groups")
 
     def __contains__(self, task_id: str) -> bool:
@@ -44,6 +47,7 @@ class OutstandingTasks:
 
     async def send(self, task: Task) -> None:
         """Puts the task on the work queue, and waits for its group from now on."""
+        self._count_idle_time()
         sent = self._sent.setdefault(task.task_id, _SentTask(task))
         key = f"{task.task_id}-again-{sent.sendings}" if sent.sendings else task.task_id  # or the server would drop it
         sent.sendings += 1
@@ -53,7 +57,15 @@ class OutstandingTasks:
 
     def discard(self, task_id: str) -> None:
         """Waits no longer for this task's group."""
+        self._count_idle_time()
         self._sent.pop(task_id, None)
+
+    def take_idle_seconds(self) -> float:
+        """Returns for how long no task was outstanding since the last call."""
+        self._count_idle_time()
+        seconds = self._idle_seconds
+        self._idle_seconds = 0.0
+        return seconds
 
     def note_held(self, task_ids: list[str]) -> list[str]:
         """Notes that a pool holds these tasks, and returns those of them that are not outstanding."""
@@ -76,6 +88,12 @@ class OutstandingTasks:
                 if task.task_id in self._sent:
                     self._resent.inc()
                     await self.send(task)
+
+    def _count_idle_time(self) -> None:
+        now = time.monotonic()
+        if not self._sent:
+            self._idle_seconds += now - self._last_change
+        self._last_change = now
 
     async def _find_lost(self) -> list[Task]:
         stored = [sent for sent in self._sent.values() if sent.number is not None]

@@ -11,6 +11,13 @@ from instar.run.metrics import total_statistics
 from instar_protocol.errors import InstarError
 
 _IDENTIFYING_METRICS = {"step", "reward", "eval_reward"}  # readers of metrics.jsonl tell its lines apart by these
+# A loop's own value takes the place of any other of a step's metrics, so that a new metric never breaks a loop.
+RESERVED_METRICS = {
+    *("step", "version", "reward", "unfiltered_reward", "lag", "max_lag"),
+    *("episodes", "failed_episodes", "truncated_episodes", "dropped_groups"),
+    *("sampled_tokens", "stale_tokens", "forwarded_tokens", "seconds", "train_seconds", "tokens_per_second"),
+    *("logprob_gap", "consistency_gap", "gated_fraction"),
+}
 
 
 @dataclass

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from instar.sampling.draws import Draw, shape_logits
-from instar_protocol.messages import MAX_SUPPORT, SUPPORT_DTYPE, Sampling
+from instar_protocol.messages import MAX_SUPPORT, Sampling
 
 
 def logits_to_draw_from(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
@@ -21,11 +20,6 @@ def logits_to_draw_from(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Te
 def largest_support(sampling: Sampling, vocabulary: int) -> int:
     """Returns the most ids that the cut of these settings can leave."""
     return min(sampling.top_k or MAX_SUPPORT, MAX_SUPPORT, vocabulary)
-
-
-def pack_support(token_ids: Sequence[int] | np.ndarray) -> bytes:
-    """Returns a support in the form that `Tokens` has."""
-    return np.asarray(token_ids, SUPPORT_DTYPE).tobytes()
 
 
 def _cut(logits: torch.Tensor, samplings: list[Sampling]) -> torch.Tensor:

@@ -118,7 +118,7 @@ class ChatFormat:
     ) -> "ChatFormat":
         """Loads the format of the model `name`. The settings are those of the config's [model] and [data]."""
         # This import is slow, and every agent file imports this module.
-        from instar.models.loading import load_config, load_generation_config, load_processor, longest_sequence
+        from instar.models.settings import load_config, load_generation_config, load_processor, longest_sequence
 
         processor = load_processor(name, processor_args)
         config = load_config(name).get_text_config()

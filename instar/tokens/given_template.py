@@ -60,7 +60,7 @@ def _read_template(path: Path) -> Any:
 
 def _borrow_templates(name: str, tokenizer: Any) -> None:
     """Copies a model's chat template, and its description of the replies that go with that template."""
-    from instar.models.loading import load_tokenizer  # slow, and every agent file imports this module
+    from instar.models.settings import load_tokenizer  # slow, and every agent file imports this module
 
     lender = load_tokenizer(name)
     if not lender.chat_template:

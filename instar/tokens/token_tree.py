@@ -76,6 +76,7 @@ class Exchange:
         sampling: The settings that the engine had for the reply.
         trains: Whether the reply gets a loss. If not, it is at most context for later replies.
         reward: This turn's reward.
+        tool_calls: How many tool calls were parsed from the reply.
         token_ids: This node's own ids: those that the context added, and then the reply's.
         end: The number of tokens from the root to the end of the reply.
     """
@@ -85,6 +86,7 @@ class Exchange:
     sampling: Sampling
     trains: bool = True
     reward: float = 0.0
+    tool_calls: int = 0
 
     def __post_init__(self) -> None:
         self.token_ids = np.concatenate([self.context.added, np.array(self.reply.token_ids, np.int32)])
@@ -171,4 +173,5 @@ def _turn(exchange: Exchange, segment_index: int) -> Turn:
         finish=exchange.reply.finish,
         checksum=exchange.reply.checksum,
         reward=exchange.reward,
+        tool_calls=exchange.tool_calls,
     )

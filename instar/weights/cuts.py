@@ -19,6 +19,12 @@ class Cut:
     shape: tuple[int, ...]  # of the checkpoint's tensor
     axes: tuple[int | None, ...]  # for each dimension of `shape`, the source's axis; None for a dimension of size 1
 
+    def view(self, source: torch.Tensor) -> torch.Tensor:
+        """Returns the checkpoint's tensor, in the memory of the whole source."""
+        strides = [0 if axis is None else source.stride(axis) for axis in self.axes]
+        start = sum(index * stride for index, stride in zip(self.corner, source.stride(), strict=True))
+        return source.as_strided(self.shape, strides, int(source.storage_offset()) + start)
+
 
 def find_cuts(name: str, tensor: torch.Tensor, convert: ToCheckpoint) -> dict[str, Cut]:
     """Returns the cuts of one tensor in memory, under their names in the checkpoint.

@@ -60,9 +60,9 @@ def read_weights(model: Any, model_name: str) -> None:
         raise InstarError(f"the model {model_name!r} has no weights that fit {some_of(list(missing))}")
 
 
-def write_weights(table: WeightTable, folder: Path) -> None:
+def write_weights(table: WeightTable, folder: Path, dtype: torch.dtype = torch.float32) -> None:
     """Saves the weights as safetensors files. Every rank must call. Rank 0 writes, with one file in memory at once."""
-    tensors = table.specs()
+    tensors = table.specs(dtype)
     files = _split_into_files(tensors)
     weight_map: dict[str, str] = {}
     for number, specs in enumerate(files, 1):

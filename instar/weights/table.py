@@ -42,18 +42,18 @@ class WeightTable:
         self.tensors = _base_tensors(model)  # under their names in memory
         self._adapters = {f"{name}.weight": layer for name, layer in adapted_layers(model).items()}
         convert = to_checkpoint or CheckpointForm(model)
-        self._cuts: dict[str, Cut] = {}
+        self.cuts: dict[str, Cut] = {}
         for name, tensor in self.tensors.items():
-            self._cuts |= find_cuts(name, tensor, convert)
+            self.cuts |= find_cuts(name, tensor, convert)
 
     def source(self, name: str) -> torch.Tensor:
         """Returns the tensor in memory that a checkpoint's tensor is cut from."""
-        return self.tensors[self._cuts[name].source]
+        return self.tensors[self.cuts[name].source]
 
     def specs(self, dtype: torch.dtype = torch.float32) -> list[TensorSpec]:
         """Lists the checkpoint's tensors. Matrices travel as `dtype`. Vectors keep theirs, since some need float32."""
         specs = []
-        for name, cut in self._cuts.items():
+        for name, cut in self.cuts.items():
             own_dtype = self.source(name).dtype
             travels_as = dtype if len(cut.shape) > 1 and own_dtype.is_floating_point else own_dtype
             specs.append(TensorSpec(name, str(travels_as).removeprefix("torch."), list(cut.shape)))
@@ -62,18 +62,14 @@ class WeightTable:
     def write(self, name: str, rows: torch.Tensor, first_row: int = 0) -> None:
         """Copies this rank's share of `rows` into the model. They are a tensor's rows from `first_row` on."""
         shard = local_shard(self.source(name))
-        if overlap := _overlap(self._cuts[name], rows, first_row, shard):
+        if overlap := _overlap(self.cuts[name], rows, first_row, shard):
             overlap.in_shard.copy_(overlap.in_rows)
 
     def view(self, piece: Piece) -> torch.Tensor:
         """Returns the model's memory for a piece, in the piece's shape. The model must not be sharded."""
-        cut = self._cuts[piece.spec.name]
-        source = self.tensors[cut.source].detach()
-        strides = [0 if axis is None else source.stride(axis) for axis in cut.axes]
-        start = sum(index * stride for index, stride in zip(cut.corner, source.stride(), strict=True))
-        if strides:  # a scalar has none
-            start += piece.first_row * strides[0]
-        return source.as_strided(piece.shape, strides, int(source.storage_offset()) + start)
+        name = piece.spec.name
+        tensor = self.cuts[name].view(self.source(name).detach())
+        return tensor.narrow(0, piece.first_row, piece.shape[0]) if tensor.ndim else tensor
 
     def gather(self, pieces: list[Piece]) -> torch.Tensor:
         """Returns the uint8 bucket [bytes] of these pieces, with LoRA merged in.
@@ -85,7 +81,7 @@ class WeightTable:
         bucket = allocate(bucket_bytes(pieces), dtype=torch.uint8, device=device)
         for piece in pieces:
             name = piece.spec.name
-            overlap = _overlap(self._cuts[name], piece.view(bucket), piece.first_row, self._merged_shard(name))
+            overlap = _overlap(self.cuts[name], piece.view(bucket), piece.first_row, self._merged_shard(name))
             if overlap and _is_first_replica(self.source(name)):
                 overlap.in_rows.copy_(overlap.in_shard)
         if ranks.joined():  # each byte is zero on all ranks but its owner
@@ -95,7 +91,7 @@ class WeightTable:
     def _merged_shard(self, name: str) -> Shard:
         """Returns this rank's shard of a tensor's source, plus its LoRA update if it has one. Every rank must call."""
         shard = local_shard(self.source(name))
-        layer = self._adapters.get(self._cuts[name].source)
+        layer = self._adapters.get(self.cuts[name].source)
         if not layer:
             return shard
         up = local_shard(layer.lora_B["default"].weight).values  # [the shard's rows, LoRA rank]

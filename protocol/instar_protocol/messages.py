@@ -282,6 +282,7 @@ class Turn(Struct):
         finish: Why the reply ended.
         checksum: The engine's CRC-32 of the segment's ids up to `end`. The trainer checks the ids against it.
         reward: What the agent gave for this turn. A `ChatAgent`'s whole reward is on its last turn.
+        tool_calls: How many tool calls were parsed from the reply.
     """
 
     segment: Count
@@ -290,11 +291,26 @@ class Turn(Struct):
     finish: Finish
     checksum: int | None
     reward: float = 0.0
+    tool_calls: Count = 0
 
     @property
     def finish_reason(self) -> Literal["stop", "length"]:
         """Why the reply ended, in OpenAI's words."""
         return "length" if self.finish == "length" else "stop"
+
+
+class EpisodeSeconds(Struct):
+    """Where an episode's time went. For an episode that went on from its journal, this covers the last attempt.
+
+    Attributes:
+        queue: Waiting for each reply's first token, which includes the reading of its context.
+        sampling: From there to the reply's last token.
+        agent: With no request open: the agent's own code, its tools, and the reward functions of single episodes.
+    """
+
+    queue: float
+    sampling: float
+    agent: float
 
 
 class Episode(Struct, dict=True):
@@ -315,6 +331,7 @@ class Episode(Struct, dict=True):
         reward_parts: What each reward function returned, unweighted. One that did not apply has no entry.
         untrained_rewards: The rewards of the players that do not train, such as a script or the frozen model.
         journal: All that the agent was given, for forks and regrading. It is empty if that was only the turns.
+        seconds: Where the episode's time went, if that was measured.
     """
 
     episode_id: str
@@ -329,6 +346,7 @@ class Episode(Struct, dict=True):
     reward_parts: dict[str, float] = {}
     untrained_rewards: dict[str, float] = {}
     journal: list["JournalEntry"] = []
+    seconds: EpisodeSeconds | None = None
 
     def __post_init__(self) -> None:
         lengths = {index: len(segment.token_ids) for index, segment in enumerate(self.segments)}
@@ -479,6 +497,7 @@ class Tokens(Message):
             behind `token_ids` until the last chunk.
         supports: If the settings cut: for each token, the ids that it could have been, as little-endian int32.
         top_logprobs: If the request asks for them: for each token, the likeliest ids and their log-probs, best first.
+        seconds: For how long the engine sampled these tokens, not counting the wait for its first.
     """
 
     request_id: str
@@ -492,6 +511,7 @@ class Tokens(Message):
     experts: np.ndarray | None = None
     supports: list[bytes] = []
     top_logprobs: list[list[tuple[Int32, float]]] = []
+    seconds: float = 0.0
 
     def __post_init__(self) -> None:
         _check_experts(self.experts)
@@ -505,6 +525,7 @@ class Tokens(Message):
         self.versions += later.versions
         self.supports += later.supports
         self.top_logprobs += later.top_logprobs
+        self.seconds += later.seconds
         self.finish = later.finish
         self.checksum = later.checksum
         if self.experts is None:

@@ -90,7 +90,7 @@ def _loadable_model(model: str, config: Config, converted: Path) -> str:
 
 def _convert(checkpoint: Path, config: Config, converted: Path) -> None:
     """The config of the run that wrote the checkpoint knows its model and adapters best, if that is still there."""
-    from instar_services.trainer.service import convert_checkpoint  # imports torch, which takes seconds
+    from instar_services.trainer.converting import convert_checkpoint  # imports torch, which takes seconds
 
     run_config = checkpoint.resolve().parents[1] / run_files.CONFIG
     trained_with = load_config(run_config) if run_config.exists() else copy.deepcopy(config)

@@ -7,7 +7,7 @@ import pytest
 
 from instar import Prompt, read_prompts
 from instar.records.export import export
-from instar.sampling.cuts import pack_support
+from instar.sampling.supports import pack_support
 from instar_protocol.messages import Sampling, ShapedReply
 from recordings import group, record
 from tiny import picture

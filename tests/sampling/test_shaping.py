@@ -8,8 +8,9 @@ from gradients import gradient
 from instar import InstarError, Policy, SamplingParams
 from instar.algorithms import off_policy_correction
 from instar.policy import logprobs as logprobs_module
-from instar.sampling.cuts import logits_to_draw_from, pack_support
+from instar.sampling.cuts import logits_to_draw_from
 from instar.sampling.draws import Draw
+from instar.sampling.supports import pack_support
 from instar_protocol.messages import MAX_SUPPORT, Sampling, ShapedReply
 from instar_services.agent_pool.loading import check_agent_files
 from shaped import END, EQUATION, KINDS, masked_logprobs

@@ -20,14 +20,8 @@ from families import FAMILIES, family_checkpoint, family_model
 from instar import InstarError, Policy, Prompt, SamplingParams
 from instar.algorithms import policy_loss, token_mean
 from instar.engines.builtin.engine import BuiltinEngine
-from instar.models.loading import (
-    attention_windows,
-    blank_model,
-    choose_device,
-    load_model,
-    load_processor,
-    shares_images,
-)
+from instar.models.loading import attention_windows, blank_model, choose_device, load_model, shares_images
+from instar.models.settings import load_processor
 from instar.policy import automodel, tree_masks
 from instar.tokens.images import image_inputs
 from instar.weights.files import stored_shapes

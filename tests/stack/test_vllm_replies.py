@@ -7,7 +7,7 @@ from vllm.logprobs import FlatLogprobs, append_logprobs_for_next_position
 from vllm.outputs import CompletionOutput, RequestOutput
 
 from instar.engines.vllm.replies import ReplyReader
-from instar.sampling.cuts import pack_support
+from instar.sampling.supports import pack_support
 from shaping_contract import asking
 from tiny import tiny_tokenizer
 

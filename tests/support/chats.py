@@ -15,7 +15,7 @@ from trl.chat_template_utils import add_response_schema
 from instar.agents import ChatAgent, ChatAgentRunner, Result
 from instar.agents.runner import Rollout, outcome_of
 from instar.engines.requests import finish_of
-from instar.sampling.cuts import pack_support
+from instar.sampling.supports import pack_support
 from instar.tokens.chat import ChatFormat
 from instar.tokens.token_tree import checksum
 from instar_protocol.messages import Episode, Prompt, Sampling, Task, Tokens

@@ -11,7 +11,7 @@ from chats import chat_format
 from instar.agents import ChatAgent, ChatAgentRunner, StepEnvRunner
 from instar.agents.journal.replay import Journal
 from instar.agents.runner import Runner, outcome_of
-from instar.sampling.cuts import pack_support
+from instar.sampling.supports import pack_support
 from instar.tokens.token_tree import checksum
 from instar_protocol.codec import decode, encode
 from instar_protocol.messages import FailedEpisode, Group, JournalRecord, Prompt, Sampling, Task, Tokens

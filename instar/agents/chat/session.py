@@ -159,6 +159,7 @@ class Session:
         for each in reversed(sampled):  # reward functions take the last for the reply, and most agents take choice 0
             trains = call.trains and not self.rollout.journal.is_shared(each.tokens)
             exchange = Exchange(prepared.context, each.tokens, prepared.sampling, trains)
+            exchange.tool_calls = len(each.answer.reply.calls)
             self.history.add(prepared.prompt, exchange, each.answer.reply)
             if call.trains:
                 self._extend_transcript(call.messages, each.answer.reply.message())

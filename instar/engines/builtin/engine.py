@@ -17,14 +17,8 @@ from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
 from instar.models.experts import Routing
 from instar.models.linear import speed_up_linear_layers
-from instar.models.loading import (
-    attention_windows,
-    avoid_cudnn_attention,
-    gpu_uuid,
-    layer_kinds,
-    longest_sequence,
-    shares_images,
-)
+from instar.models.loading import attention_windows, avoid_cudnn_attention, gpu_uuid, layer_kinds, shares_images
+from instar.models.settings import longest_sequence
 from instar.sampling.draws import ReplyState
 from instar.sampling.grammar import Grammars
 from instar.weights.files import checkpoint_table

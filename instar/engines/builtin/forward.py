@@ -12,7 +12,7 @@ from instar.engines.builtin.sequence import Sequence
 from instar.engines.interface import EngineStats
 from instar.models.experts import Routing, compact
 from instar.models.image_positions import GRID_MODELS, grid_positions
-from instar.models.loading import sees_images
+from instar.models.settings import sees_images
 from instar.tokens.images import image_inputs
 from instar_protocol.messages import Image
 

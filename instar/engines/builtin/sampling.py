@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from instar.engines.builtin.sequence import Sequence
-from instar.sampling.cuts import largest_support, logits_to_draw_from, pack_support
+from instar.sampling.cuts import largest_support, logits_to_draw_from
 from instar.sampling.draws import Draw
 from instar.sampling.grammar import GrammarError
+from instar.sampling.supports import pack_support
 from instar_protocol.messages import Tokens
 from instar_protocol.seeds import derive_seed
 

@@ -28,7 +28,8 @@ from instar.engines.vllm.replies import ReplyReader
 from instar.engines.vllm.shaping import add_processor
 from instar.models.adapters import adapter_base
 from instar.models.experts import Routing, compact, expert_blocks
-from instar.models.loading import blank_model, gpu_uuid, longest_sequence, sees_images
+from instar.models.loading import blank_model, gpu_uuid
+from instar.models.settings import longest_sequence, sees_images
 from instar.sampling.grammar import Grammars, GrammarState
 from instar.weights.files import stored_shapes
 from instar.weights.naming import CheckpointForm

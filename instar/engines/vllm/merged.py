@@ -3,8 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from instar.models.loading import load_merged, load_processor
+from instar.models.loading import load_merged
 from instar.models.saving import save_settings
+from instar.models.settings import load_processor
 from instar.weights.files import checkpoint_table, write_weights
 
 

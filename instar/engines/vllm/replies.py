@@ -9,8 +9,8 @@ from vllm.outputs import CompletionOutput
 
 from instar.engines.requests import finish_of
 from instar.engines.vllm.shaping import forced_logprob
-from instar.sampling.cuts import pack_support
 from instar.sampling.grammar import GrammarState
+from instar.sampling.supports import pack_support
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Generate, Tokens
 

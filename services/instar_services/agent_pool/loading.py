@@ -1,7 +1,7 @@
 """Loads what a worker needs to play episodes: the user's agent files and the chat formats."""
 
 import multiprocessing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,6 +22,8 @@ from instar.tokens.chat import ChatFormat
 from instar.tokens.constraints import check_constraint
 from instar_protocol.errors import InstarError
 from instar_services.config import Config
+
+LoadChat = Callable[..., ChatFormat]
 
 LOAD_SECONDS = 600.0
 
@@ -62,20 +64,21 @@ class _OneReply(Env):
         return Result()
 
 
-def load_kit(config: Config) -> Kit:
-    """Imports the agent files into this process, and loads the tokenizers."""
+def load_kit(config: Config, load_chat: LoadChat = ChatFormat.load) -> Kit:
+    """Imports the user's code into this process, and only then loads the tokenizers."""
     agent = config.agent
     runners_by_path = _load_runners(config)
+    rewards = _load_rewards(config)
     return Kit(
-        runner=runners_by_path[agent.path] if agent.path else _stock_runner(config),
-        chat=ChatFormat.load(**config.model.chat_settings, raw_prompts=config.data.raw_prompts),
-        frozen_chat=ChatFormat.load(**config.for_frozen().model.chat_settings) if config.frozen.model else None,
+        runner=runners_by_path[agent.path] if agent.path else _stock_runner(config, load_chat),
+        chat=load_chat(**config.model.chat_settings, raw_prompts=config.data.raw_prompts),
+        frozen_chat=load_chat(**config.for_frozen().model.chat_settings) if config.frozen.model else None,
         max_turns=agent.max_turns,
         raw_replies=agent.raw_replies,
         image_sources=agent.image_sources,
         threads=agent.concurrency,
         runners={source: runners_by_path[path] for source, path in config.data.agents().items()},
-        rewards=_load_rewards(config),
+        rewards=rewards,
         ignored_settings=agent.ignored_settings,
     )
 
@@ -105,7 +108,7 @@ def _report_load_error(config: Config, pipe: Connection) -> None:
     escape_output()
     try:
         _load_runners(config)
-        _stock_runner(config)
+        _stock_runner(config, ChatFormat.load)
         _load_rewards(config)
         _check_constraint(config)
         pipe.send(None)
@@ -134,12 +137,15 @@ def _load_runners(config: Config) -> dict[str, Runner]:
     return runners
 
 
-def _stock_runner(config: Config) -> Runner:
+def _stock_runner(config: Config, load_chat: LoadChat) -> Runner:
     """Returns the runner for a config with no `agent.path`."""
     if config.agent.env:
         return _library_runner(config.agent.env, config)
     if config.agent.tools:
-        return load_tool_runner(msgspec.to_builtins(config.agent.tools), ChatFormat.load(**config.model.chat_settings))
+        for tool in config.agent.tools:
+            if isinstance(tool, str):
+                import_function(tool)
+        return load_tool_runner(msgspec.to_builtins(config.agent.tools), load_chat(**config.model.chat_settings))
     return StepEnvRunner(_OneReply)
 
 

@@ -10,6 +10,7 @@ from instar.agents.journal.digests import context_key, digest
 from instar.agents.journal.replay import Journal
 from instar.agents.journal.stored import compact, to_store
 from instar.agents.runner import EpisodeError, Rollout
+from instar.agents.stopwatch import Stopwatch
 from instar.agents.transcript import Side
 from instar.tokens.token_tree import Context
 from instar_protocol.errors import InstarError
@@ -24,6 +25,7 @@ AskModel = Callable[[Generate, JournalEntry, OnTokens], Awaitable[Tokens]]  # th
 def make_rollout(kit: Kit, task: Task, index: int, journal: Journal, ask_model: AskModel) -> Rollout:
     """Returns all that a runner needs for the episode at this index of the task. It asks what the journal lacks."""
     episode_id = f"{task.task_id}-{index}"
+    stopwatch = Stopwatch()
 
     async def generate(
         context: Context, sampling: Sampling, *, on_tokens: OnTokens = None, seed: int | None = None, frozen: bool
@@ -45,7 +47,7 @@ def make_rollout(kit: Kit, task: Task, index: int, journal: Journal, ask_model: 
                 frozen=frozen,
                 streams=on_tokens is not None,
             )
-            reply = await ask_model(request, entry, on_tokens)
+            reply = await stopwatch.time_call(ask_model(request, entry, on_tokens))
             if reply.error is not None:
                 raise EpisodeError("engine_error", reply.error)
             return reply
@@ -63,6 +65,7 @@ def make_rollout(kit: Kit, task: Task, index: int, journal: Journal, ask_model: 
         image_sources=kit.image_sources,
         ignored_settings=kit.ignored_settings,
         journal=journal,
+        stopwatch=stopwatch,
     )
     if kit.frozen_chat is None:
         return rollout
@@ -87,6 +90,7 @@ async def play_episode(kit: Kit, rollout: Rollout) -> list[Side]:
             side.transcript.completion = []
     for side in sides:
         side.episode.journal = to_store(rollout.journal.own_entries(), side.episode)
+        side.episode.seconds = rollout.stopwatch.read()
     return sides
 
 

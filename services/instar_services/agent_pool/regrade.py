@@ -1,30 +1,30 @@
 """Plays today's agent and rewards against a run's recorded replies, in this process and with no model."""
 
 import asyncio
-import copy
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 import instar
 from instar.agents.journal.replay import Journal
 from instar.agents.journal.stored import entries_of
 from instar.agents.runner import Rollout, outcome_of
 from instar.agents.transcript import Outcome, Side
-from instar.records.decoding import load_tokenizer
-from instar.sampling.cuts import pack_support
-from instar.tokens.token_tree import Context
-from instar_protocol.errors import InstarError
-from instar_protocol.messages import Episode, FailedEpisode, Generate, JournalEntry, Sampling, Task, Tokens
+from instar.tokens.quick import load_without_torch
+from instar_protocol.messages import Episode, FailedEpisode, Generate, JournalEntry, Tokens
 from instar_services.agent_pool.loading import Kit, load_kit
-from instar_services.agent_pool.playing import make_rollout, play_episode, score_group
+from instar_services.agent_pool.offline import (
+    index_of,
+    offline_rollout,
+    require_same_tokenizer,
+    run_agents,
+    task_of_record,
+    usable_entries,
+)
+from instar_services.agent_pool.playing import play_episode, score_group
 from instar_services.agent_pool.rewards import settle_rewards
 from instar_services.config import Config
 
@@ -68,15 +68,9 @@ class Regraded:
 def regrade(folder: Path, config: Config, rerun: bool = False) -> list[Regraded]:
     """Returns a row for each recorded episode. With `rerun`, only the recorded replies are used."""
     records = instar.subscribe(folder, follow=False)
-    kit = load_kit(config)
-    if kit.chat.tokenizer.get_vocab() != load_tokenizer(folder).get_vocab():
-        raise InstarError(f"{config.model.name} has another tokenizer than the recorded run")
-    loop = asyncio.new_event_loop()  # `asyncio.run` would wait at its end for any thread that an agent hangs in
-    loop.set_default_executor(ThreadPoolExecutor(kit.threads, "agent"))
-    try:
-        return loop.run_until_complete(_regrade_all(records, kit, config, rerun))
-    finally:
-        loop.close()
+    kit = load_kit(config, load_without_torch)
+    require_same_tokenizer(kit, config, folder)
+    return run_agents(_regrade_all(records, kit, config, rerun), kit)
 
 
 async def _regrade_all(records: Iterable[instar.Record], kit: Kit, config: Config, rerun: bool) -> list[Regraded]:
@@ -102,17 +96,7 @@ class _GroupReplay:
         self._settings = config.agent
         self._rerun = rerun
         self._has_lost_scored = any(failed.reason in _FAILURES_AFTER_SCORING for failed in group.failed)
-        self._task = Task(
-            group.task_id,
-            group.purpose,
-            group.prompt,
-            samples=len(group.episodes) + len(group.failed),
-            sampling=config.rollout.sampling().checked(),
-            max_length=config.rollout.max_length,
-            seed=0,
-            min_version=record.step.trained_version if record.step else group.eval_step or 0,
-            eval_step=group.eval_step,
-        )
+        self._task = task_of_record(record, config)
         self._rows = {
             episode.episode_id: Regraded(
                 episode.episode_id, group.task_id, group.purpose, record.step_number, episode.reward
@@ -124,7 +108,7 @@ class _GroupReplay:
         """Returns a row for each of the group's episodes."""
         by_index = defaultdict(list)  # the players of one episode share an index
         for episode in self._episodes:
-            by_index[int(episode.episode_id.partition("/")[0].rpartition("-")[2])].append(episode)
+            by_index[index_of(episode.episode_id)].append(episode)
         played = await asyncio.gather(*itertools.starmap(self._play, by_index.items()))
 
         by_player = defaultdict(list)
@@ -198,23 +182,10 @@ class _GroupReplay:
             replies = sum(entry.reply is not None for entry in journal.delivered)
             return Tokens(request.request_id, 0, error=f"call {replies + 1} has a context with no recorded reply")
 
-        rollout = make_rollout(self._kit, self._task, index, journal, refuse)
-
-        async def generate(context: Context, sampling: Sampling, **options: Any) -> Tokens:
-            reply = await rollout.generate(context, sampling, **options)
-            if sampling.cuts:  # a segment must have supports, though nothing will read these
-                reply.supports = [pack_support([token]) for token in reply.token_ids]
-            return reply
-
-        return replace(rollout, generate=generate)
+        return offline_rollout(self._kit, self._task, index, journal, refuse)
 
     def _usable(self, entries: list[JournalEntry]) -> list[JournalEntry]:
-        """Returns copies, since the group's episodes share their fork's entries."""
-        # Of an Env's snapshots only the one from `reset` is used, since `step` is where it gives its rewards.
-        kept = [entry for entry in entries if entry.kind != "step" or entry.occurrence == 0]
-        if self._rerun:
-            kept = [entry for entry in kept if entry.reply]
-        return [msgspec.structs.replace(entry, reply=copy.copy(entry.reply)) for entry in kept]
+        return usable_entries(entries, self._rerun)
 
 
 def _compare(first: float, second: float) -> int:

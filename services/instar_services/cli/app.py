@@ -10,7 +10,7 @@ from typing import NoReturn
 import typer
 
 from instar.records.terminal import printable
-from instar_services.cli import deploying, live, records, training
+from instar_services.cli import deploying, live, records, starting, training
 from instar_services.launch import exit_codes
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ app = typer.Typer(
 )
 
 # In the order of `instar --help`.
+app.command("init")(starting.init)
+app.command("try")(starting.try_episode)
 app.command("run")(training.run)
 app.command("join")(deploying.join)
 app.command("helm-values")(deploying.helm_values)

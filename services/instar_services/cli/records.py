@@ -3,10 +3,11 @@
 import shutil
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from instar.records.terminal import escape_output, printable
 from instar_protocol.errors import InstarError
 from instar_services.cli.arguments import Overrides, RunFolder
 
@@ -15,14 +16,32 @@ _SIZE_WITHOUT_TERMINAL = (160, 24)  # columns and lines
 
 def export(
     folder: RunFolder,
-    out: Annotated[Path, typer.Option(help="The .parquet or .jsonl file to write.")],
-    text: Annotated[bool, typer.Option("--text", help="Add the decoded text.")] = False,
+    out: Annotated[Path | None, typer.Option(help="The .parquet or .jsonl file to write trajectories to.")] = None,
+    text: Annotated[bool, typer.Option("--text", help="With --out: add the decoded text.")] = False,
+    failed: Annotated[bool, typer.Option("--failed", help="With --out: add a row for each failed episode.")] = False,
+    model: Annotated[Path | None, typer.Option(help="A new folder, to write a checkpoint to as a model.")] = None,
+    step: Annotated[
+        int | None, typer.Option(help="With --model: the checkpoint's step. By default the latest.")
+    ] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"] | None, typer.Option(help="With --model: of the weights. By default float32.")
+    ] = None,
 ) -> None:
-    """Write a run's trajectories, a row for each segment, during the run or after it."""
-    from instar.records.export import export as export_rows
+    """Write a run's trajectories as a table, or one of its checkpoints as a model, during the run or after it."""
+    if not out and not model:
+        raise InstarError("give --out FILE for the trajectories, or --model FOLDER for a model")
+    if not out and (text or failed):
+        raise InstarError("--text and --failed go with --out")
+    if not model and (step is not None or dtype):
+        raise InstarError("--step and --dtype go with --model")
+    if out:
+        from instar.records.export import export as export_rows
 
-    count = export_rows(folder, out, text)
-    print(f"Wrote {count} rows to {out}")
+        print(f"Wrote {export_rows(folder, out, text, failed)} rows to {out}")
+    if model:
+        from instar_services.trainer.converting import export_model
+
+        print(f"Wrote {export_model(folder, model, step, dtype or 'float32')} as a model to {model}")
 
 
 def tail(
@@ -40,16 +59,22 @@ def tail(
 
 
 def report(
-    folder: RunFolder, out: Annotated[Path | None, typer.Option(help="By default report.html in the folder.")] = None
+    folders: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="A run's folder, or several to compare.")],
+    out: Annotated[
+        Path | None, typer.Option(help="By default report.html in the first folder, or for several comparison.html.")
+    ] = None,
 ) -> None:
-    """Write one HTML file with a run's curves and a browser for its episodes."""
+    """Write one HTML file with the findings, curves and episodes of a run, or of several."""
     from instar.records.report import write_report
+    from instar_services.config.keys import default_values
 
+    first, *others = folders
     if out is None:
-        out = folder / "report.html"
+        out = first / ("comparison.html" if others else "report.html")
     if out.suffix not in (".html", ".htm"):
         raise InstarError(f"cannot write {out}: its name must end in .html")
-    write_report(folder, out)
+    for name, finding in write_report(first, out, others, default_values()):
+        print(printable(f"{name}, {finding}" if others else str(finding)))
     print(f"The report is in {out.resolve()}")
 
 
@@ -78,7 +103,6 @@ def regrade(
 ) -> None:
     """Play today's agent and rewards against a run's recorded replies, with no model."""
     from instar.records import run_files
-    from instar.records.terminal import escape_output
     from instar_services.agent_pool.regrade import regrade as regrade_run
     from instar_services.agent_pool.regrade_output import summary, write_rows
     from instar_services.config import load_config

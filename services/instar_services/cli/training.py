@@ -95,4 +95,4 @@ def demo(overrides: Overrides = None) -> None:
     config = demo_config()
     overrides = [f"run.dir={fresh_folder()}", *(overrides or ())]
     run(config, overrides)
-    report(Path(load_config(config, overrides).run.dir))
+    report([Path(load_config(config, overrides).run.dir)])

@@ -41,6 +41,7 @@ _OPERATIONAL_KEYS = (
     "train.activation_checkpointing",
     "train.offload_optimizer",
     "train.gpu_memory_utilization",
+    "eval.keep_best",
 )
 _WEIGHT_FILES = ("*.safetensors", "*model*.bin")
 _MODEL_SETTINGS = ("config.json", "tokenizer_config.json", "*.jinja")

@@ -74,8 +74,9 @@ def check_together(config: Config) -> None:
     if config.frozen.model:
         _check_parallel_sizes(config.for_frozen().engine, config.train)
     _check_vllm_arguments(config)
-    if config.eval.every and not config.evaluates:
-        raise InstarError("eval.every needs data.eval, or agent.env and eval.seeds")
+    for key in ("eval.every", "eval.keep_best"):
+        if get_value(config, key) and not config.evaluates:
+            raise InstarError(f"{key} needs data.eval, or agent.env and eval.seeds")
     if config.bus.url and "@" in config.bus.url:
         raise InstarError("bus.url is saved with the run, so it must hold no secret: set INSTAR_BUS_TOKEN")
 
@@ -84,6 +85,11 @@ def check_resume(config: Config, earlier: Config, step: int) -> None:
     """Raises InstarError unless `config` can go on from the checkpoint that `earlier` wrote at `step`."""
     if config.train.steps < step and not config.train.loop:
         raise InstarError(f"{config.run.dir} has had {step} steps, which is more than train.steps")
+    if bool(config.train.kl_target) != bool(earlier.train.kl_target):  # a checkpoint has the coefficient only with it
+        had = "with" if earlier.train.kl_target else "without"
+        raise InstarError(
+            f"{config.run.dir} cannot resume: it ran {had} train.kl_target. Keep that, or set another run.dir"
+        )
     now = _fixed_settings(config)
     for key, value in _fixed_settings(earlier).items():
         if value != now.get(key):
@@ -183,6 +189,10 @@ def _check_training(config: Config) -> None:
         raise InstarError("sft.data is for the stock loop; in train.loop, use instar.supervised_batches")
     if train.needs_automodel and (config.lora.rank or train.estimator == "gae"):
         raise InstarError("LoRA and gae need train.loader=transformers, with parallel sizes of 1")
+    if train.load_balance_coef and train.context_parallel > 1:
+        raise InstarError("train.load_balance_coef needs each sequence on one rank: set train.context_parallel=1")
+    if config.eval.keep_best and not config.gives_rewards and not config.data.agents():
+        raise InstarError("eval.keep_best needs rewards")
     if not train.steps and not config.sft.data:
         raise InstarError("train.steps=0 needs sft.data, or there is nothing to train")
 
@@ -206,7 +216,9 @@ def _check_idle_keys(config: Config) -> None:
         gae_keys = ["train.gae_lambda", "train.value_coef", "train.value_lr"]
         _require_defaults(config, gae_keys, without="train.estimator=gae")
     if not train.kl_coef:
-        _require_defaults(config, ["train.kl_estimator"], without="train.kl_coef")
+        _require_defaults(config, ["train.kl_estimator", "train.kl_target"], without="train.kl_coef")
+    if not train.kl_target:
+        _require_defaults(config, ["train.kl_horizon"], without="train.kl_target")
     if train.lr_decay == "constant":
         _require_defaults(config, ["train.lr_floor"], without="train.lr_decay")
 

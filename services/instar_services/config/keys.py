@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import FieldInfo
 
 from instar_protocol.errors import InstarError
-from instar_services.config.schema import Config
+from instar_services.config.schema import Config, ModelConfig
 
 _LEAST_SIMILARITY = 0.82  # of a misspelt key to the key that we suggest, by difflib's ratio
 
@@ -46,6 +46,12 @@ def set_value(config: Config, key: str, value: Any) -> None:
     """Changes the config's value for a key such as "train.lr", with no check."""
     section, _, name = key.partition(".")
     setattr(getattr(config, section), name, value)
+
+
+def default_values() -> dict[str, Any]:
+    """Returns each key's default, as a config file would have it."""
+    sections = msgspec.json.decode(msgspec.json.encode(Config(model=ModelConfig(""))))
+    return {f"{section}.{name}": value for section, entries in sections.items() for name, value in entries.items()}
 
 
 def known_key(key: str) -> str:

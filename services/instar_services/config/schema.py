@@ -15,6 +15,7 @@ from instar_protocol.messages import Count, Positive, Purpose, Staging
 AboveZero = Annotated[float, Meta(gt=0)]
 NotNegative = Annotated[float, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+Beta = Annotated[float, Meta(ge=0, lt=1)]
 Text = Annotated[str, Meta(min_length=1)]
 Opponent = Annotated[str, Meta(pattern=r"^(self|random|frozen|.+\.py:\w+)$")]
 SeedCount = Annotated[int, Meta(ge=0, le=1_000_000)]
@@ -296,6 +297,8 @@ class TrainConfig(Struct):
     lr_decay: Literal["constant", "linear", "cosine"] = "constant"  # from the peak, up to `steps`
     lr_floor: Share = 0.0  # the share of the peak at which a decay ends
     weight_decay: NotNegative = 0.0
+    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)  # the decay of the gradient's mean, and that of its square
+    adam_eps: AboveZero = 1e-8  # added to the denominator
     max_grad_norm: AboveZero = 1.0  # gradients are clipped to this norm
 
     # Advantages.
@@ -318,6 +321,9 @@ class TrainConfig(Struct):
     entropy_coef: float = 0.0  # the weight of an entropy bonus
     kl_coef: NotNegative = 0.0  # the weight of the KL from `model.name`; without LoRA, that takes a second model
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"  # which of Schulman's estimators gives that KL
+    kl_target: AboveZero | None = None  # `kl_coef` is then only the start, and adapts to keep the KL near this
+    kl_horizon: Positive = 10_000  # episodes in which that coefficient moves by at most a fifth
+    load_balance_coef: NotNegative = 0.0  # the weight of a mixture of experts' load-balancing loss
 
     # The off-policy correction. A ratio is the trainer's probability over the probability that the engine sampled with.
     max_lag: Count = 8  # tokens from weights that are more versions old than this are masked
@@ -384,6 +390,7 @@ class EvalConfig(Struct):
     temperature: NotNegative | None = None  # by default `rollout.temperature`; 0 takes the likeliest token
     seeds: SeedCount = 64  # with `agent.env` and no `data.eval`, so many held-out tasks are scored; 0 is none
     opponent: Opponent | None = None  # by default a fixed `agent.opponent`, or else "random" if the game lists moves
+    keep_best: bool = False  # keep the model with the highest held-out reward in best/
 
 
 class LogConfig(Struct):

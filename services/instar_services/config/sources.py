@@ -9,6 +9,7 @@ from instar.data.prompts import as_prompt, check_labels, convert_rows, mention_m
 from instar.data.seeded import FIRST_HELD_OUT_SEED, first_training_seed, seeded_prompt, seeded_prompts
 from instar.data.tables import read_table
 from instar.data.user_files import load_function, users_traceback
+from instar_protocol.messages import Purpose
 from instar_services.config.schema import Config, SourceConfig
 
 
@@ -34,6 +35,22 @@ def evaluation_prompts(config: Config) -> list[instar.Prompt]:
     for source in config.data.sources("eval"):
         prompts.extend(read_source(source, not config.train.distills, env))
     return prompts
+
+
+def prompts_in_order(config: Config, purpose: Purpose, source_name: str | None = None) -> Iterable[instar.Prompt]:
+    """Returns the rows of `data.train` or `data.eval` as they stand, or those of one source. They may have no end."""
+    env = config.agent.env
+    sources = config.data.sources(purpose)
+    if source_name is not None:
+        names = [source.name for source in sources if source.name]
+        if source_name not in names:
+            raise instar.InstarError(f"data.{purpose} has no source {source_name!r}, only {names}")
+        sources = [source for source in sources if source.name == source_name]
+    if sources:
+        return itertools.chain.from_iterable(read_source(source, env=env) for source in sources)
+    if not env:
+        raise instar.InstarError(f"the config sets no data.{purpose}")
+    return evaluation_prompts(config) if purpose == "eval" else _training_tasks(env, config.run.seed, config.data.seeds)
 
 
 def read_source(source: SourceConfig, expects_labels: bool = False, env: str | None = None) -> Iterable[instar.Prompt]:

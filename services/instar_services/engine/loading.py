@@ -12,7 +12,8 @@ def load_engine(config: Config, host: str) -> Engine:
     # Torch is imported here and not at the top, so that probes are answered during the seconds that it takes.
     importlib.import_module("instar_services.preload")
     from instar.engines.builtin.engine import BuiltinEngine
-    from instar.models.loading import choose_device, choose_dtype, load_model, load_processor
+    from instar.models.loading import choose_device, choose_dtype, load_model
+    from instar.models.settings import load_processor
 
     name = config.model.name
     settings = config.engine

@@ -78,10 +78,14 @@ class EngineService(Actor):
     async def _generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
         """Yields the backend's chunks. The last gets a checksum of all ids, by which the trainer checks its own."""
         running_checksum = checksum(request.token_ids)
+        last_chunk_at = None
         async with contextlib.aclosing(self._engine.generate(request)) as chunks:
             async for chunk in chunks:
                 running_checksum = checksum(chunk.token_ids, running_checksum)
                 chunk.checksum = running_checksum if chunk.finish else None
+                now = time.monotonic()
+                chunk.seconds = now - (last_chunk_at or now)
+                last_chunk_at = now
                 yield chunk
 
     async def _watch_progress(self) -> None:

@@ -13,9 +13,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
 from instar.records.terminal import printable
+from instar_services.launch import summaries
 
-_PLAYER_PREFIX = "player_reward/"
-_UNLISTED_METRICS = ("step", "version", "eval_reward", "eval_episodes", "eval_failed_episodes")
 _PIPED_TABLE_WIDTH = 200
 _TIMED_STEPS = 10  # the latest, from which the time left is estimated
 
@@ -94,15 +93,12 @@ class Display:
         if "reward" in line:
             self._show_step(line)
             return
-        listed = {name: value for name, value in line.items() if name not in _UNLISTED_METRICS and value is not None}
         if "eval_reward" in line:
-            reward = f"reward {line['eval_reward']:.3f} over {line['eval_episodes']} episodes"
-            if failed := line.get("eval_failed_episodes"):
-                reward += f" ({failed} more failed)"
-            others = "".join(f", {name.removeprefix('eval_')} {value:.3f}" for name, value in listed.items())
-            self.say(f"eval at step {line['step']}: {reward}{others}", "bold")
+            self.say(summaries.evaluation(line), "bold")
+            for detail in summaries.details(line):
+                self.say(f"  {detail}")
         else:
-            self.say("  ".join(f"{name} {value:.4g}" for name, value in listed.items()))
+            self.say(summaries.other_line(line))
         if not self._step_seconds:  # any line shows that the model has loaded
             self._progress.update(self._task, description="first step")
 
@@ -110,18 +106,9 @@ class Display:
         self._step_seconds.append(line["seconds"])
         steps_left = self._steps - line["step"]
         time_left = timedelta(seconds=round(statistics.median(self._step_seconds) * steps_left))
-        failed = line.get("failed_episodes")
-        failures = f"failed episodes {failed}  " if failed else ""  # which the reward leaves out
-        players = "".join(
-            f"{name.removeprefix(_PLAYER_PREFIX)} {value:.3f}  "
-            for name, value in line.items()
-            if name.startswith(_PLAYER_PREFIX)
-        )
-        summary = (
-            f"step {line['step']}/{self._steps}  reward {line['reward']:.3f}  {printable(players)}{failures}"
-            f"{line['tokens_per_second']:,.0f} tokens/s  lag {line['lag']:.1f}  {time_left} left"
-        )
+        headline = f"step {line['step']}/{self._steps}  {summaries.step(line)}  {time_left} left"
+        parts = [headline, *summaries.details(line)]
         if self._is_live:
-            self._progress.update(self._task, completed=line["step"], description=summary)
+            self._progress.update(self._task, completed=line["step"], description=printable("\n".join(parts)))
         else:
-            self.say(summary)
+            self.say("  |  ".join(parts))

@@ -172,10 +172,11 @@ def checkpoint_bytes(model: ModelFacts) -> int:
 
 
 def disk_bytes(config: Config, model: ModelFacts) -> int:
-    """Returns the most that checkpoints and `final/` take at once. A new checkpoint is whole before an old one goes."""
+    """Returns the most that checkpoints, `final/` and `best/` take at once. A new one is whole before the old goes."""
     train = config.train
     written = math.ceil(train.steps / train.checkpoint_every) if train.checkpoint_every else 0
     while_saving = min(written, train.keep_checkpoints + 1) * checkpoint_bytes(model)
     final = _FLOAT32 * (model.parameters + model.adapter_parameters)
     at_the_end = min(written, train.keep_checkpoints) * checkpoint_bytes(model) + final
-    return max(while_saving, at_the_end)
+    best = 2 * final if config.eval.keep_best else 0
+    return max(while_saving, at_the_end) + best

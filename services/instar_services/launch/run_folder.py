@@ -14,9 +14,11 @@ from instar_services.config.keys import get_value, set_value
 from instar_services.launch import scaling
 
 FINAL = "final"  # the trained model's folder
+BEST = "best"  # that of the model with the highest held-out reward
+TRAINING_RECORD = "training.json"  # in either: the step after which the stock trainer wrote the model
 EVAL_RESULT = "eval.json"  # marks the folder of an `instar eval`
 _EVALS = "evals"
-_FINAL_STEP = f"{FINAL}/training.json"  # the step after which the stock trainer wrote the model
+_FINAL_STEP = f"{FINAL}/{TRAINING_RECORD}"
 
 
 @contextlib.contextmanager
@@ -62,7 +64,7 @@ def is_finished(config: Config) -> bool:
     if not step or config.train.loop or not (folder / FINAL).exists():
         return False
     earlier = start_of_step(folder, step)
-    ending = _read_json(folder / _FINAL_STEP) or {}
+    ending = read_json(folder / _FINAL_STEP) or {}
     ran_to_its_end = ending.get("step") == step
     is_out_of_prompts = ran_to_its_end and ending["out_of_prompts"] and config.data.epochs == earlier.config.data.epochs
     if config.train.steps > step and not is_out_of_prompts:
@@ -98,7 +100,7 @@ def start_of_step(folder: Path, step: int) -> Start:
     """Returns the settings that made a step. If they come with no digests, today's files stand in."""
     settings = history.folder_of_step(folder, step)
     config = load_config(settings / run_files.CONFIG)
-    digests = _read_json(settings / history.INPUTS)
+    digests = read_json(settings / history.INPUTS)
     return Start.now(config) if digests is None else Start(config, digests)
 
 
@@ -120,7 +122,8 @@ def _set_evaluation_aside(folder: Path) -> Path:
     return aside
 
 
-def _read_json(path: Path) -> dict[str, Any] | None:
+def read_json(path: Path) -> dict[str, Any] | None:
+    """Returns the contents of one of the run's small records, or None if it does not exist."""
     try:
         return json.loads(path.read_bytes()) if path.exists() else None
     except ValueError:

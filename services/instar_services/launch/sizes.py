@@ -158,7 +158,7 @@ def check_disk(config: Config, sizes: Sizes) -> None:
     nearest_existing = next(path for path in (folder, *folder.parents) if path.exists())
     free = shutil.disk_usage(nearest_existing).free
     with contextlib.suppress(OSError):
-        own = (*folder.glob("checkpoints/*/*"), *folder.glob("final/*"))
+        own = (*folder.glob("checkpoints/*/*"), *folder.glob("final/*"), *folder.glob("best/*"))
         free += sum(path.stat().st_size for path in own)
     if sizes.disk > free:
         sizes.problems.append(

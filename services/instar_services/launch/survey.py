@@ -12,15 +12,8 @@ import msgspec
 import torch
 
 from instar.models.experts import expert_blocks
-from instar.models.loading import (
-    attention_windows,
-    blank_model,
-    check_length,
-    layers_of,
-    load_config,
-    sees_images,
-    shares_images,
-)
+from instar.models.loading import attention_windows, blank_model, layers_of, shares_images
+from instar.models.settings import check_length, load_config, sees_images
 from instar.policy.lora import Lora, adapter_tensors, add_adapters
 from instar_protocol.errors import InstarError
 from instar_services.config import Config

@@ -10,6 +10,7 @@ from instar.data.user_files import load_function
 from instar.weights import ranks
 from instar_services.config import Config
 from instar_services.config.sources import evaluation_prompts, training_prompts
+from instar_services.trainer.best import BestModel
 from instar_services.trainer.setup import make_optimizer
 from instar_services.trainer.update import Learner
 
@@ -27,14 +28,25 @@ def train(run: instar.Run, config: Config) -> None:
     policy = learner.policy
 
     resumed = run.resume(
-        policy, learner.optimizer, checkpoint_every=settings.checkpoint_every, keep=settings.keep_checkpoints
+        policy,
+        learner.optimizer,
+        *learner.stateful,
+        checkpoint_every=settings.checkpoint_every,
+        keep=settings.keep_checkpoints,
     )
+    best = BestModel(run, config, bool(resumed)) if config.eval.keep_best else None
+
+    def evaluate_after(step: int) -> None:
+        reward = evaluate(run, config)
+        if best and reward is not None:
+            best.offer(policy, step, reward)
+
     if config.sft.data and not resumed:
         warm_start(run, policy, config)
     if config.needs_engines:
         run.publish(policy)
     if not resumed and settings.steps:
-        evaluate(run, config)
+        evaluate_after(0)
 
     batches = run.batches(
         prompts,
@@ -51,13 +63,13 @@ def train(run: instar.Run, config: Config) -> None:
     for batch in batches:
         finished_steps = batch.step - 1
         if config.eval.every and finished_steps and finished_steps % config.eval.every == 0:
-            evaluate(run, config)
+            evaluate_after(finished_steps)
         if learner.learn(batch):
             run.publish(policy)
         else:
             log.warning("step %d is skipped: its gradient is not finite", batch.step)
 
-    evaluate(run, config)
+    evaluate_after(run.step)
     policy.save(run.dir / "final", replace=True)
 
 
@@ -86,16 +98,17 @@ def warm_start(run: instar.Run, policy: instar.Policy, config: Config) -> None:
         run.log(sft_step=batch.step, sft_loss=policy.total(total))
 
 
-def evaluate(run: instar.Run, config: Config) -> None:
-    """Scores the published weights on the held-out prompts, if the config has any."""
-    if config.evaluates:
-        run.evaluate(
-            evaluation_prompts(config),
-            samples=config.eval.samples_per_prompt,
-            sampling=config.rollout.sampling(config.eval.temperature),
-            max_length=config.rollout.max_length,
-            teacher=config.train.distills,
-        )
+def evaluate(run: instar.Run, config: Config) -> float | None:
+    """Returns the published weights' reward on the held-out prompts, or None if the config has none."""
+    if not config.evaluates:
+        return None
+    return run.evaluate(
+        evaluation_prompts(config),
+        samples=config.eval.samples_per_prompt,
+        sampling=config.rollout.sampling(config.eval.temperature),
+        max_length=config.rollout.max_length,
+        teacher=config.train.distills,
+    )
 
 
 def _load_filter(name: str) -> Callable[[instar.Group], bool] | None:

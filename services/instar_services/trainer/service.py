@@ -42,14 +42,6 @@ def serve(placement: Placement, config: Config, job: str = "train") -> None:
         mark_finished(run.dir, run.step, out_of_prompts=run.step < config.train.steps)
 
 
-def convert_checkpoint(config: Config, checkpoint: Path, folder: Path) -> None:
-    """Writes a run's sharded checkpoint as a Hugging Face model, in this one process and on the CPU."""
-    config.model.device = "cpu"
-    policy = load_policy(config)
-    policy.load_checkpoint(checkpoint)
-    policy.save(folder)
-
-
 def _prepare_process(config: Config) -> None:
     """Seeds torch, joins the other ranks, and applies the limit on GPU memory."""
     signal.signal(signal.SIGTERM, _exit_on_signal)

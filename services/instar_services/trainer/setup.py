@@ -27,6 +27,8 @@ def load_policy(config: Config, frozen: bool = False) -> instar.Policy:
     )
     if train.steps and not train.loop:  # now, and not after a warm start and the first evaluation
         policy.check_length(config.rollout.max_length)
+    if train.load_balance_coef:
+        policy.check_load_balance()
     if train.freeze_router:
         policy.freeze_router()
     if train.freeze_vision:
@@ -42,4 +44,4 @@ def make_optimizer(policy: instar.Policy, config: Config, lr: float) -> torch.op
     if value_head is not None:
         groups.append({"params": [value_head], "peak_lr": train.value_lr})
     adamw = instar.OffloadedAdamW if train.offload_optimizer else torch.optim.AdamW
-    return adamw(groups, lr, weight_decay=train.weight_decay, fused=True)
+    return adamw(groups, lr, betas=train.adam_betas, eps=train.adam_eps, weight_decay=train.weight_decay, fused=True)

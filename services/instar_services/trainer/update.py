@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,11 +13,11 @@ import instar
 from instar import algorithms
 from instar.data.user_files import load_function
 from instar_services.config import Config
-from instar_services.config.schema import TrainConfig
 from instar_services.trainer.advantages import Advantages, TrainingRun, estimate_advantages, load_estimator
 from instar_services.trainer.setup import load_policy, make_optimizer
 
 _MAX_SKIPPED_STEPS = 5  # in a row
+_NO_CLIP = {"low": math.inf, "high": math.inf}
 
 
 class PolicyLoss(Protocol):
@@ -44,9 +45,14 @@ class Learner:
         self._run = run
         self._train = config.train
         self._estimator = load_estimator(config.train.estimator)
-        self._policy_loss = _load_policy_loss(config.train)
+        clip = {"low": config.train.clip_low, "high": config.train.clip_high, "dual": config.train.dual_clip}
+        self._policy_loss = _load_policy_loss(config.train.loss, clip)
+        is_users = ":" in config.train.loss
+        self._unclipped_loss = None if is_users else _load_policy_loss(config.train.loss, _NO_CLIP)
         self._mean = getattr(algorithms, config.train.aggregation)
         self._skipped_steps = 0
+        self._kl_scale = 1.0  # by which `train.kl_target` has changed `train.kl_coef` so far
+        self.stateful = [self] if config.train.kl_target else []  # for `run.resume`
         self.policy = load_policy(config)
         self.optimizer = make_optimizer(self.policy, config, config.train.lr)
         # Under LoRA, the policy without its adapters is the reference.
@@ -56,13 +62,20 @@ class Learner:
     def learn(self, batch: instar.Batch) -> bool:
         """Makes the batch's updates and logs them. Returns whether any of them had a finite gradient."""
         train = self._train
-        coefficients = {"loss": 1, "kl": train.kl_coef, "entropy": -train.entropy_coef, "value_loss": train.value_coef}
+        coefficients = {
+            "loss": 1,
+            "kl": self._kl_scale * train.kl_coef,
+            "entropy": -train.entropy_coef,
+            "value_loss": train.value_coef,
+            "load_balance": train.load_balance_coef,
+            "clipped_fraction": 0,  # only reported
+        }
         lr = self._set_learning_rate(batch.step)
         if train.mask_cut_replies:
             batch.mask_cut_replies()
         targets = self._targets(batch)
 
-        mean_terms = defaultdict[str, float](float)
+        mean_terms = defaultdict[str, float](float, {"clipped_fraction": 0.0} if self._unclipped_loss else {})
         grad_norms = []
         for _ in range(train.epochs):
             for minibatch in range(train.minibatches):
@@ -75,13 +88,28 @@ class Learner:
                         mean_terms[name] += term.item() / train.epochs
                 grad_norms.append(self.policy.step(self.optimizer, train.max_grad_norm))
 
-        return self._report(lr, mean_terms, grad_norms)
+        totals = {name: self.policy.total(value) for name, value in mean_terms.items()}
+        if train.kl_target:
+            self._run.log(kl_coef=coefficients["kl"])
+            if math.isfinite(kl := totals.get("kl", math.nan)):
+                self._kl_scale *= algorithms.kl_factor(kl, train.kl_target, len(batch.episodes), train.kl_horizon)
+        return self._report(lr, totals, grad_norms)
+
+    def state_dict(self) -> dict[str, float]:
+        """Returns what a checkpoint needs besides the policy and the optimizer."""
+        return {"kl_scale": self._kl_scale}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        """Takes up a checkpoint's `state_dict`."""
+        self._kl_scale = state["kl_scale"]
 
     def _loss_terms(self, micro_batch: instar.MicroBatch, targets: Targets) -> dict[str, torch.Tensor]:
         """Returns the micro-batch's share of each term of the loss, as scalars under their metrics' names."""
         train = self._train
         tokens = micro_batch.token_index
-        scores = self.policy.forward(micro_batch, entropy=bool(train.entropy_coef))
+        scores = self.policy.forward(
+            micro_batch, entropy=bool(train.entropy_coef), load_balance=bool(train.load_balance_coef)
+        )
         old_logprobs = scores.logprobs.detach() if targets.old_logprobs is None else targets.old_logprobs[tokens]
 
         correction = algorithms.off_policy_correction(
@@ -109,7 +137,14 @@ class Learner:
             terms["entropy"] = scores.entropy * (weights > 0)
         if scores.values is not None and targets.advantages.returns is not None:
             terms["value_loss"] = (scores.values - targets.advantages.returns[tokens]) ** 2 / 2
-        return {name: self._mean(term, micro_batch) for name, term in terms.items()}
+        if scores.load_balance is not None:
+            terms["load_balance"] = scores.load_balance
+        means = {name: self._mean(term, micro_batch) for name, term in terms.items()}
+
+        if self._unclipped_loss:
+            unclipped = self._unclipped_loss(scores.logprobs, old_logprobs, advantages, micro_batch.sequence_ids)
+            means["clipped_fraction"] = algorithms.token_mean((losses != unclipped).float(), micro_batch)
+        return means
 
     def _targets(self, batch: instar.Batch) -> Targets:
         """Scores the batch before its first update, with no more forward passes than the settings need."""
@@ -121,7 +156,7 @@ class Learner:
 
         # An episode with no advantage is not forwarded, unless another term or a user's loss can give it a gradient.
         keep = advantages.nonzero_episodes
-        if train.kl_coef or train.entropy_coef or ":" in train.loss:
+        if train.kl_coef or train.entropy_coef or train.load_balance_coef or ":" in train.loss:
             keep = torch.ones_like(keep)
         if old is None and train.epochs * train.minibatches > 1:
             old = score(keep)
@@ -140,10 +175,9 @@ class Learner:
             group["lr"] = factor * group["peak_lr"]
         return factor * train.lr
 
-    def _report(self, lr: float, mean_terms: dict[str, float], grad_norms: list[float]) -> bool:
+    def _report(self, lr: float, totals: dict[str, float], grad_norms: list[float]) -> bool:
         """Logs the step, and returns whether it made any update. Too many steps without one end the run."""
         skipped = sum(not math.isfinite(norm) for norm in grad_norms)
-        totals = {name: self.policy.total(value) for name, value in mean_terms.items()}
         self._run.log(**totals, lr=lr, grad_norm=sum(grad_norms) / len(grad_norms), skipped=skipped)
         updated = skipped < len(grad_norms)
         self._skipped_steps = 0 if updated else self._skipped_steps + 1
@@ -152,13 +186,12 @@ class Learner:
         return updated
 
 
-def _load_policy_loss(train: TrainConfig) -> PolicyLoss:
-    """Returns the function that `train.loss` names, with the clip settings that the config gives."""
-    settings = {"low": train.clip_low, "high": train.clip_high, "dual": train.dual_clip}
-    given = {name: value for name, value in settings.items() if value is not None}
-    is_users = ":" in train.loss
-    loss = load_function(train.loss) if is_users else getattr(algorithms, train.loss)
-    if is_users or train.loss == "gspo":
+def _load_policy_loss(name: str, clip: Mapping[str, float | None]) -> PolicyLoss:
+    """Returns the function that `train.loss` names, with those of the clip's settings that are not None."""
+    given = {setting: value for setting, value in clip.items() if value is not None}
+    is_users = ":" in name
+    loss = load_function(name) if is_users else getattr(algorithms, name)
+    if is_users or name == "gspo":
         return functools.partial(loss, **given)
 
     def token_by_token(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from instar import Batch, Episode, Group, Prompt, Turn
-from instar.sampling.cuts import pack_support
+from instar.sampling.supports import pack_support
 from instar_protocol.messages import Sampling, ShapedReply
 from instar_services.config import load_config
 from instar_services.trainer.loop import train

@@ -1,35 +1,24 @@
-"""Chooses the groups that fit into a report, and puts each into the form that report.js reads."""
+"""Puts a group into the form that episodes.js reads."""
 
 import base64
 import contextlib
 import io
 import json
 import re
-import zlib
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from instar.records.decoding import Decoder, prompt_line, to_text
-from instar.records.subscription import Record, subscribe
+from instar.records.subscription import Record
 from instar.tokens.images import open_image
 from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, Turn
 
-View = dict[str, Any]  # JSON for report.js
-
-_MAX_PAGE_BYTES = 10_000_000
-_GROUPS_BYTES = _MAX_PAGE_BYTES * 0.6  # compressed, which leaves room for base64 and the curves
-# A browser handles so many briskly.
-_MAX_GROUPS = 2000
-_MAX_TOKENS = 3_000_000
-_MAX_GROUP_SHARE = 0.25  # of the page
+View = dict[str, Any]  # JSON for the page
 
 _MAX_FAILURES = 64  # of one group
 _PROMPT_CHARACTERS = 500
-_VALUE_CHARACTERS = 1000  # of a label, an episode's info or an error
+_VALUE_CHARACTERS = 1000  # of a label or an episode's info
+_ERROR_CHARACTERS = 8000
 _ARGUMENTS_CHARACTERS = 300
 _THUMBNAIL_SIZE = (384, 384)
 
@@ -37,63 +26,8 @@ _XML_TOOL_CALL = re.compile(r"<function=([\w.-]+)>")
 _JSON_TOOL_CALL_START = re.compile(r'\{\s*"(name|arguments)"\s*:')
 
 
-@dataclass(frozen=True)
-class GroupSample:
-    """An even sample of a run's groups."""
-
-    groups: list[View]
-    total: int  # how many groups the run has
-
-
-@dataclass(frozen=True)
-class _FittedGroup:
-    view: View
-    share: float  # of the page
-
-
-def sample_groups(folder: Path) -> GroupSample:
-    """Returns every group of the run, or every second, or every fourth: whichever fits the page."""
-    decoder = None  # a run with no groups may have no tokenizer yet
-    kept = []
-    used_share = 0.0
-    stride = 1
-    total = 0
-    for record in subscribe(folder, follow=False):
-        if total % stride == 0:
-            if decoder is None:
-                decoder = Decoder(folder)
-            group = _fit(_group_view(record, decoder))
-            kept.append(group)
-            used_share += group.share
-            while used_share > 1:
-                kept = kept[::2]
-                stride *= 2
-                used_share = sum(each.share for each in kept)
-        total += 1
-    return GroupSample([group.view for group in kept], total)
-
-
-def _fit(group: View) -> _FittedGroup:
-    """Halves a group's episodes until it fits its share of the page. Its images go with the last episode."""
-    share = _page_share(group)
-    while share >= _MAX_GROUP_SHARE and (group["episodes"] or group["images"]):
-        group["episodes"] = group["episodes"][: len(group["episodes"]) // 2]
-        if not group["episodes"]:
-            group["images"] = []
-        share = _page_share(group)
-    return _FittedGroup(group, min(share, _MAX_GROUP_SHARE))
-
-
-def _page_share(group: View) -> float:
-    """Returns the group's share of whichever of the page's limits it uses most."""
-    tokens = 0
-    for episode in group["episodes"]:
-        tokens += sum(len(segment["pieces"]) for segment in episode["segments"])
-    size = len(zlib.compress(msgspec.json.encode(group), level=1))
-    return max(size / _GROUPS_BYTES, tokens / _MAX_TOKENS, 1 / _MAX_GROUPS)
-
-
-def _group_view(record: Record, decoder: Decoder) -> View:
+def group_view(record: Record, decoder: Decoder) -> View:
+    """Returns a group with its tokens as text, its images as thumbnails, and its failures."""
     group = record.group
     image_numbers: dict[bytes, int] = {}  # episodes add their images, so that the page has each only once
     episodes = [_episode_view(episode, decoder, image_numbers) for episode in group.episodes]
@@ -109,7 +43,7 @@ def _group_view(record: Record, decoder: Decoder) -> View:
         "mixed": any(len({episode.reward for episode in own.episodes}) > 1 for own in group.by_player()),
         "episodes": episodes,
         "failed": [
-            {"reason": failure.reason, "error": failure.error[-_VALUE_CHARACTERS:]}
+            {"id": failure.episode_id, "reason": failure.reason, "error": failure.error[-_ERROR_CHARACTERS:]}
             for failure in group.failed[:_MAX_FAILURES]
         ],
         "images": [_thumbnail_url(data) for data in image_numbers],
@@ -119,6 +53,7 @@ def _group_view(record: Record, decoder: Decoder) -> View:
 def _episode_view(episode: Episode, decoder: Decoder, image_numbers: dict[bytes, int]) -> View:
     details = episode.info | episode.reward_parts
     return {
+        "id": episode.episode_id,
         "player": episode.player,
         "reward": episode.reward,
         "stop": episode.stop_reason,

@@ -1,0 +1,217 @@
+"""Says in words what is wrong with a run. It reads only the run's metrics, so a live run and its report agree.
+
+Each check looks at the latest steps, and returns a sentence with the figure and the remedy, or else "".
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from instar.records.metrics_file import Line
+
+MAX_FAILED_SHARE = 0.2
+_FEWEST_FAILURES = 4
+_FEW_STEPS = 3
+_SOME_STEPS = 5
+_MANY_STEPS = 20
+# A run may start with long replies and learn to be brief. So a lower share must last longer.
+_MAX_CUT_SHARES = {_FEW_STEPS: 0.95, _MANY_STEPS: 0.5}
+_COLLAPSED_ENTROPY = 0.1  # in nats a token, and as a share of the first steps' entropy
+_MAX_WAITING_SHARE = 0.8
+_FEWEST_WAITING_SECONDS = 10.0
+_FALL_IN_ERRORS = 3  # standard errors. The best of many evaluations is partly luck, so two would be too few.
+_RISE_IN_ERRORS = 2
+
+_REMEDY_FOR_FAILURE = {
+    "agent_error": "Read the traceback in the report. If a reply causes it, catch the error and give a low reward",
+    "bad_reward": "Give a finite number as the reward",
+    "engine_error": "Read the engines' logs",
+    "limit": 'Raise the limit, or set agent.limit_reward to "lowest"',
+    "no_reward": "Let some function in agent.rewards score each episode",
+    "prompt_too_long": "Raise rollout.max_length",
+    "timeout": "Raise agent.timeout",
+    "worker_lost": "Raise agent.memory_gb, or read in the agent pool's log what ended its worker",
+}
+
+
+@dataclass(frozen=True)
+class RunFinding:
+    """One thing that is wrong with a run, and the step at which that showed."""
+
+    step: int
+    title: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"step {self.step}: {self.title}. {self.text}"
+
+
+class Findings:
+    """Follows a run's lines of metrics, and makes each kind of finding at most once.
+
+    Attributes:
+        found: The findings so far, in order.
+    """
+
+    def __init__(self, earlier: Iterable[Line] = ()) -> None:
+        self.found: list[RunFinding] = []
+        self._first_steps: list[Line] = []
+        self._latest_steps: deque[Line] = deque(maxlen=_MANY_STEPS)
+        self._best_evaluation: Line | None = None
+        self._steps_after_best: list[Line] = []  # the first few, whose batches came from about the best weights
+        for line in earlier:
+            self.add(line)
+
+    def add(self, line: Line) -> list[RunFinding]:
+        """Takes the next line, and returns the findings that are new."""
+        line = {name: value for name, value in line.items() if value is not None and math.isfinite(value)}
+        texts = {}
+        if "reward" in line:
+            texts = self._check_step(line)
+        elif "eval_reward_stderr" in line and "eval_reward" in line:
+            texts = {"reward rises while held-out reward falls": self._check_evaluation(line)}
+        known = {finding.title for finding in self.found}
+        new = [RunFinding(line["step"], title, text) for title, text in texts.items() if text and title not in known]
+        self.found += new
+        return new
+
+    def _check_step(self, line: Line) -> dict[str, str]:
+        self._latest_steps.append(line)
+        if len(self._first_steps) < _FEW_STEPS:
+            self._first_steps.append(line)
+        if len(self._steps_after_best) < _SOME_STEPS:
+            self._steps_after_best.append(line)
+        steps = list(self._latest_steps)
+        return {
+            "many episodes fail": _many_failures(steps[-_SOME_STEPS:]),
+            "no group has a signal": _no_signal(steps),
+            "most replies are cut": _cut_replies(steps),
+            "entropy has collapsed": _collapsed_entropy(self._first_steps, steps),
+            "the trainer mostly waits": _waiting(steps, "wait_seconds", "It waited for episodes", _why_trainer_waits),
+            "the engines mostly wait": _waiting(steps, "idle_seconds", "They had no task", _why_engines_wait),
+        }
+
+    def _check_evaluation(self, line: Line) -> str:
+        best = self._best_evaluation
+        if best is None or line["eval_reward"] >= best["eval_reward"]:
+            self._best_evaluation = line
+            self._steps_after_best = []
+            return ""
+        count = min(_SOME_STEPS, (line["step"] - best["step"]) // 2)
+        return _overfitting(best, line, self._steps_after_best[:count], list(self._latest_steps)[-count:])
+
+
+def _values(steps: Sequence[Line], name: str, count: int) -> list[float]:
+    """Returns a metric of each of the last `count` steps, or nothing unless there are so many and all have it."""
+    values = [line[name] for line in steps[-count:] if name in line]
+    return values if len(values) == count else []
+
+
+def _total(steps: Sequence[Line], name: str) -> float:
+    return sum(line.get(name, 0) for line in steps)
+
+
+def _many_failures(steps: list[Line]) -> str:
+    failed = _total(steps, "failed_episodes")
+    total = failed + _total(steps, "episodes") + _total(steps, "filtered_episodes")
+    if failed < max(_FEWEST_FAILURES, MAX_FAILED_SHARE * total):
+        return ""
+    text = (
+        f"Of the last {total:.0f} episodes, {failed:.0f} failed. The reward and the gradient come from the others "
+        "alone, so both are biased if failing depends on the reply."
+    )
+    reasons = Counter({reason: _total(steps, f"failures/{reason}") for reason in _REMEDY_FOR_FAILURE})
+    [(commonest, count)] = reasons.most_common(1)
+    if count:
+        text += f" The commonest reason is {commonest}, {count} times. {_REMEDY_FOR_FAILURE[commonest]}."
+    return text
+
+
+def _no_signal(steps: list[Line]) -> str:
+    shares = _values(steps, "uniform_groups", _FEW_STEPS)
+    latest = steps[-_FEW_STEPS:]
+    # A teacher, a value head or rewards by turn can teach from equal rewards, and then there is a loss.
+    has_other_signal = any(line.get("loss") or line.get("reverse_kl") for line in latest)
+    if not shares or min(shares) < 1 or has_other_signal:
+        return ""
+    reward = _total(latest, "reward") / len(latest)
+    return (
+        f"For {_FEW_STEPS} steps all samples of each prompt got the same reward, {reward:.3g} on average, "
+        "so comparing them teaches nothing. Check the reward and the labels with `instar try --reply`. "
+        "If they are right, the prompts are too hard or too easy: change data.train, raise "
+        "rollout.samples_per_prompt, or warm-start with sft.data."
+    )
+
+
+def _cut_replies(steps: list[Line]) -> str:
+    for count, limit in _MAX_CUT_SHARES.items():
+        shares = _values(steps, "cut_replies", count)
+        if shares and fmean(shares) > limit:
+            return (
+                f"In the last {count} steps, {fmean(shares):.0%} of the replies ended at their token limit. A reply "
+                f"had {_total(steps[-count:], 'reply_tokens') / count:.0f} tokens on average. Raise "
+                "rollout.max_new_tokens and perhaps rollout.max_length, or reward brevity with agent.overlong_buffer."
+            )
+    return ""
+
+
+def _collapsed_entropy(first_steps: list[Line], steps: list[Line]) -> str:
+    at_first = _values(first_steps, "entropy", _FEW_STEPS)
+    now = _values(steps, "entropy", _FEW_STEPS)
+    if not at_first or not now or fmean(now) >= _COLLAPSED_ENTROPY * min(1, fmean(at_first)):
+        return ""
+    return (
+        f"It fell from {fmean(at_first):.3g} to {fmean(now):.2g} nats a token, so the policy hardly explores any more. "
+        "Unless the task is solved, lower train.lr, or set train.entropy_coef or train.kl_coef."
+    )
+
+
+def _waiting(steps: list[Line], metric: str, what: str, advise: Callable[[list[Line]], str]) -> str:
+    """An evaluation's time counts in a step's seconds, and so can only hide a wait."""
+    steps = [line for line in steps if line["step"] > 1]  # nothing can be sampled ahead of the first
+    waited = _total(steps, metric)
+    seconds = _total(steps, "seconds")
+    if len(steps) < _SOME_STEPS or waited < max(_FEWEST_WAITING_SECONDS, _MAX_WAITING_SHARE * seconds) or not seconds:
+        return ""
+    return f"{what} in {waited / seconds:.0%} of the last {len(steps)} steps' time. {advise(steps)}"
+
+
+def _why_trainer_waits(steps: list[Line]) -> str:
+    agent = _total(steps, "episode_agent_seconds")
+    model = _total(steps, "episode_queue_seconds") + _total(steps, "episode_sampling_seconds")
+    if agent > model:
+        return (
+            f"An episode spends {agent / (agent + model):.0%} of its time in the agent's own code. Raise rollout.ahead "
+            "so that more episodes run at once, and agent.workers if that code needs the CPU."
+        )
+    return "Raise engine.replicas, or rollout.ahead so that the engines have more to do at once."
+
+
+def _why_engines_wait(steps: list[Line]) -> str:
+    if _total(steps, "push_seconds") > _total(steps, "train_seconds"):
+        return "Most of a step is the push of the weights. Raise rollout.groups_per_step, to push less often."
+    return "Most of a step is the update. Raise train.ranks, or lower engine.replicas."
+
+
+def _overfitting(best: Line, latest: Line, steps_then: list[Line], steps_now: list[Line]) -> str:
+    """Compares an evaluation with the best before it, and the training reward at the two times."""
+    fall = best["eval_reward"] - latest["eval_reward"]
+    if not steps_then or fall <= _FALL_IN_ERRORS * math.hypot(best["eval_reward_stderr"], latest["eval_reward_stderr"]):
+        return ""
+    then, error_then = _mean_reward(steps_then)
+    now, error_now = _mean_reward(steps_now)
+    if now - then <= _RISE_IN_ERRORS * math.hypot(error_then, error_now):
+        return ""
+    return (
+        f"Since step {best['step']}, the training reward rose from {then:.3g} to {now:.3g}, and held-out reward fell "
+        f"from {best['eval_reward']:.3g} to {latest['eval_reward']:.3g}. The policy overfits its prompts or exploits "
+        "its reward: read its latest episodes. Add to data.train, set train.kl_coef, and set eval.keep_best."
+    )
+
+
+def _mean_reward(steps: list[Line]) -> tuple[float, float]:
+    """Returns the steps' mean reward, and its standard error."""
+    errors = [line.get("reward_std", 0) / math.sqrt(line.get("episodes", 1)) for line in steps]
+    return _total(steps, "reward") / len(steps), math.hypot(*errors) / len(steps)

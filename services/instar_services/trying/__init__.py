@@ -1,0 +1,1 @@
+"""`instar try`: one episode in the foreground, in this process."""

@@ -40,6 +40,13 @@ def trained(request, tmp_path_factory):
             "batch": sampled_batch(moe(seed=1)),
             "activation_checkpointing": True,
         },
+        "load balance": {
+            "model": str(root / "moe"),
+            "batch": THREE,
+            "max_tokens": 1,
+            "balance": True,
+            "activation_checkpointing": True,
+        },
         "one image": {
             "model": saved(vision, root / "vision", processor),
             "batch": batch_of(WITH_IMAGE, text(5, 6, 7), text(8, 9)),
@@ -58,6 +65,7 @@ def trained(request, tmp_path_factory):
     "name",
     [
         "three micro-batches",
+        "load balance",
         "one micro-batch",
         "even",
         "restored",

@@ -2,14 +2,15 @@
 
 import json
 
+import duckdb
 import pyarrow.parquet
 import pytest
 
 from instar import Prompt, read_prompts
 from instar.records.export import export
 from instar.sampling.supports import pack_support
-from instar_protocol.messages import Sampling, ShapedReply
-from recordings import group, record
+from instar_protocol.messages import FailedEpisode, Sampling, ShapedReply
+from recordings import group, record, step
 from tiny import picture
 
 
@@ -68,3 +69,16 @@ def test_a_shaped_reply_has_its_settings_and_supports(tmp_path, suffix):
     settings = json.loads(reply["sampling"]) if suffix == "parquet" else reply["sampling"]
     assert (of_plain, reply["start"], reply["end"], reply["supports"]) == ([], 1, 3, supports)
     assert (settings["top_p"], settings["logit_bias"]) == (0.5, {"7": 1.5})
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
+def test_failed_episodes_get_a_row_only_on_request(tmp_path, name):
+    failing = group("a")
+    failing.failed = [FailedEpisode("a-2", "timeout", "too slow")]
+    folder, out = record(tmp_path / "run", failing, step(1, "a")), tmp_path / name
+    assert export(folder, out) == 2 and export(folder, out, text=True, failed=True) == 3
+    query = f"select episode_id, reward, step, trained_step, len(token_ids) > 0, failure, error, prompt from '{out}'"
+    assert duckdb.sql(query).fetchall()[1:] == [
+        ("a-1", 1, 1, 1, True, None, None, "what is"),
+        ("a-2", None, 1, None, False, "timeout", "too slow", "what is"),
+    ]

@@ -67,8 +67,8 @@ def test_each_distinct_error_is_shown_once_and_a_source_that_trains_nothing_is_n
     assert not said("'good' trains nothing") and not said("'good' has trained nothing")
 
 
-def test_a_source_that_the_filter_always_drops_is_named(said):
-    alerts = Alerts()
+def test_a_source_that_the_filter_always_drops_is_named(said, tmp_path):
+    alerts = Alerts(tmp_path)
     for _ in range(200):
         alerts.note_selection(Group("t", "train", BAD[0], episodes=[episode("e", 0.0)]), is_taken=False)
     assert said("the source 'bad' trains nothing: the filter") == 1
@@ -86,7 +86,10 @@ def test_a_reward_of_the_survivors_comes_with_the_count_and_a_warning(run_with, 
     with run_with(MostlyRaises) as run:
         list(run.batches(GOOD, groups=1, samples=8, sampling=SHORT["sampling"], ahead=0, steps=2))
         run.evaluate(GOOD, samples=8)
-    assert said("step 1: 6 of 8 episodes failed") == said("eval at step 2: 6 of 8") == 1 and said("biased") == 2
+    assert (
+        said("step 1: many episodes fail. Of the last 8 episodes, 6 failed") == said("eval at step 2: 6 of 8") == 1
+        and said("biased") == 2
+    )
 
     screen = StringIO()
     for line in metrics_of(cluster):
@@ -108,22 +111,22 @@ def group_at_limit(rule, *errors):
 
 
 @pytest.mark.parametrize("rule", ["lowest", "drop"])
-def test_each_distinct_error_at_a_limit_is_shown_once(said, rule):
-    alerts = Alerts()
+def test_each_distinct_error_at_a_limit_is_shown_once(said, rule, tmp_path):
+    alerts = Alerts(tmp_path)
     for _ in range(2):
         alerts.note_group(group_at_limit(rule, "ValueError: cut at 1", "ValueError: cut at 2", "KeyError: 'a bug'"))
     assert said("ValueError") == said("KeyError") == 1 and said("an episode") == 2
 
 
-def test_dropping_most_episodes_at_a_limit_warns_of_the_bias(said):
-    Alerts().warn_of_biased_step(1, [group_at_limit("lowest", *"abc")])
+def test_dropping_most_episodes_at_a_limit_warns_of_the_bias(said, tmp_path):
+    Alerts(tmp_path).warn_of_biased_evaluation(1, [group_at_limit("lowest", *"abc")])
     assert not said("biased")
-    Alerts().warn_of_biased_step(1, [group_at_limit("drop", *"abc")])
+    Alerts(tmp_path).warn_of_biased_evaluation(1, [group_at_limit("drop", *"abc")])
     assert said("3 of 4 episodes failed, 3 of them at a limit") == said("biased") == 1
 
 
-def test_errors_that_never_repeat_cannot_flood_the_log_or_steer_a_terminal(caplog):
-    alerts = Alerts()
+def test_errors_that_never_repeat_cannot_flood_the_log_or_steer_a_terminal(caplog, tmp_path):
+    alerts = Alerts(tmp_path)
     for word in itertools.product("abcdefgh", repeat=3):
         failure = FailedEpisode("e", "agent_error", f"{json.dumps(word, separators=',:')} \x1b[2J")
         alerts.note_group(Group("t", "train", GOOD[0], [], [failure]))

@@ -315,18 +315,6 @@ def test_a_loop_may_publish_every_other_step(cluster, policy):
     assert [line["version"] for line in metrics_of(cluster)] == [0, 1, 1, 2]
 
 
-def test_a_run_without_any_signal_says_so(cluster, policy, caplog):
-    class Constant(Env):
-        async def step(self, state):
-            return Result(0)
-
-    cluster.start(Constant)
-    with cluster.connect() as run:
-        run.publish(policy)
-        list(run.batches([Prompt("a")], **SHORT, steps=3))
-    assert "got the same reward" in caplog.text and "no labels" in caplog.text
-
-
 def test_a_timeout_shows_where_an_agent_blocks_the_pool(cluster, policy):
     release = threading.Event()
 

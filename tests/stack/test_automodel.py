@@ -33,11 +33,12 @@ def cases(tmp_path_factory):
         for _, segment in batch.segments():
             segment.experts = None if family == "llama" else segment.experts
         routed[family] = {"model": saved(build(), root / family), "batch": batch, "max_tokens": 70}
+    routed["qwen3_moe"]["balance"] = True
     return routed
 
 
 def assert_trained_alike(result, folder, case, scratch):
-    plain = train(scratch, case["model"], case["batch"])
+    plain = train(scratch, case["model"], case["batch"], balance=case.get("balance", False))
     assert result["norm"] == pytest.approx(plain["norm"], rel=1e-3)
     torch.testing.assert_close(weights_in(folder), weights_in(scratch), atol=2e-4, rtol=1e-4)
 
@@ -62,6 +63,14 @@ def test_a_run_from_an_adapter_trains_as_with_transformers(cases, family, tmp_pa
     with automodel_anywhere():
         result = train(tmp_path / "a", **case, loader="automodel")
     assert_trained_alike(result, tmp_path / "a", case, tmp_path / "b")
+
+
+def test_a_native_classs_checkpoint_becomes_a_model_without_automodel(cases, on_two_ranks, tmp_path):
+    _, folder = on_two_ranks
+    policy = Policy.load(cases["qwen3_moe"]["model"], device="cpu", loader="transformers")
+    policy.load_checkpoint(folder / "expert parallel" / "checkpoint")
+    policy.save(tmp_path / "final")
+    torch.testing.assert_close(weights_in(tmp_path), weights_in(folder / "expert parallel"), atol=0, rtol=0)
 
 
 def test_the_native_qwen3_moe_replays_experts_and_pushes_under_checkpoint_names(cases):

@@ -42,7 +42,7 @@ def wait_until(condition, timeout=60):
     return result
 
 
-def metric(actor, name, **labels):
+def metric(actor, name, /, **labels):
     """Returns the value of one of the actor's Prometheus metrics, or 0 if it has none yet."""
     return actor.registry.get_sample_value(f"instar_{name}", labels) or 0
 

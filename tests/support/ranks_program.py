@@ -14,7 +14,7 @@ from instar.algorithms import policy_loss, token_mean
 from instar.weights import ranks, shards
 
 
-def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, **settings):
+def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, balance=False, **settings):
     """Trains one step, saves the weights and a checkpoint in `folder`, and returns what the ranks saw.
 
     It uses SGD with a rate of 1, so that the saved weights show the gradient. The momentum is state to restore.
@@ -28,11 +28,13 @@ def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, **
         policy.load_checkpoint(restore, optimizer)
     sizes = []
     for micro_batch in policy.pack(batch, max_tokens=max_tokens):
-        scores = policy.forward(micro_batch, entropy=policy.value_head is not None)
+        scores = policy.forward(micro_batch, entropy=policy.value_head is not None, load_balance=balance)
         logprobs = scores.logprobs
         loss = policy_loss(logprobs, micro_batch, batch.rewards - 1.5, torch.ones_like(logprobs))
         if scores.values is not None:
             loss = loss + token_mean((scores.values - 1) ** 2 + scores.entropy, micro_batch)
+        if balance:
+            loss = loss + 10 * token_mean(scores.load_balance, micro_batch)
         loss.backward()
         sizes.append(micro_batch.layout.input_ids.numel() if len(logprobs) else 0)
     norm = policy.step(optimizer)

@@ -23,7 +23,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="By defaul
     print(printable(f"Wrote {', '.join(names)} in {folder.resolve()}. Next:"))
     if folder.resolve() != Path.cwd():
         print(printable(f"  cd {shlex.quote(str(folder))}"))
-    print('  instar try task.toml --reply "It is 42."\n  instar run task.toml\n  instar report runs/task')
+    print('  instar try task.toml --reply "It is 44."\n  instar run task.toml\n  instar report runs/task')
 
 
 def try_episode(

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import io
 import itertools
 import json
 import re
@@ -11,7 +12,7 @@ import shutil
 import signal
 import sys
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,7 @@ SMALL = [
     "rollout.samples_per_prompt=2",
     "rollout.max_new_tokens=6",
 ]
-READING_COMMANDS = ("report", "tail", "export", "replay")
+READING_COMMANDS = ("report", "tail", "export", "replay", "try", "regrade")
 
 # The first two have tests of their own below, and tests/records runs the protocol's script against a bus.
 TESTED_APART = (README, TUTORIAL, DOCS / "protocol.md")
@@ -52,6 +53,7 @@ class Reader:
     def __init__(self, folder, nats_server, model_folder):
         self.folder = folder
         self.metrics = []  # the lines of the latest run
+        self.printed = defaultdict(list)  # by the reading command's name
         self._nats_server = nats_server
         self._model_folder = model_folder
         self._starts = Counter()  # by the run's folder
@@ -66,6 +68,7 @@ class Reader:
                     code = code.replace(name, self._model_folder)
                 if block.file_name:
                     Path(block.file_name).write_text(code)
+                    sys.modules.pop(Path(block.file_name).stem, None)  # a reader's next command would import it anew
                 elif block.language == "python":
                     exec(compile(code, page.name, "exec"), {})
                 elif block.language == "sh":
@@ -82,9 +85,11 @@ class Reader:
                 parameters = parse(words)
                 self._train(Path(parameters["config"]), list(parameters["overrides"] or ()))
             case ["instar", name, *arguments] if name in READING_COMMANDS:
-                with pytest.MonkeyPatch.context() as patch:
+                with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as screen:
+                    patch.setattr(sys, "stderr", sys.stderr)  # which some commands wrap
                     patch.setattr(signal, "signal", lambda *_: None)  # tail would let a closed pipe end pytest
-                    CLI.main([name, *arguments], standalone_mode=False)
+                    assert not CLI.main([name, *arguments], standalone_mode=False)
+                self.printed[name].append(screen.getvalue())
 
     def _train(self, path, overrides):
         """Trains one step more than the run's folder has, with the config's own agent, data and loop."""
@@ -163,9 +168,15 @@ def test_the_tutorial_warm_starts_trains_and_evaluates(tutorial):
         assert any(key in line for line in tutorial.metrics)
 
 
+def test_the_tutorials_bug_shows_in_a_try_and_is_gone_after_the_mend(tutorial):
+    before, after = tutorial.printed["try"]
+    assert "tool calls 1" in before and "\nreward 0, " in before and "\nreward 1, " in after
+    assert tutorial.printed["regrade"]
+
+
 def test_the_reference_has_every_metric_of_the_tutorials_run(tutorial):
     documented = set(re.findall(r"`(\w+)`", (DOCS / "run-files.md").read_text()))
-    assert not {key for line in tutorial.metrics for key in line} - documented
+    assert not {key.removeprefix("eval_") for line in tutorial.metrics for key in line if key not in documented} - documented
 
 
 async def test_the_tutorials_agent_answers_a_tool_call_and_rewards_the_right_number(tutorial):

@@ -16,13 +16,17 @@ _FEWEST_FAILURES = 4
 _FEW_STEPS = 3
 _SOME_STEPS = 5
 _MANY_STEPS = 20
+_MOST_STEPS = 50
+_FLAT_STEPS = 10  # in a run that has had a signal. Small batches lack one by chance.
 # A run may start with long replies and learn to be brief. So a lower share must last longer.
 _MAX_CUT_SHARES = {_FEW_STEPS: 0.95, _MANY_STEPS: 0.5}
-_COLLAPSED_ENTROPY = 0.1  # in nats a token, and as a share of the first steps' entropy
+# In nats a token. Entropy also falls in a sound run, so low entropy needs another sign.
+_LOW_ENTROPY = 0.1
+_NO_ENTROPY = 0.005
+_ENTROPY_FALL = 10  # times
 _MAX_WAITING_SHARE = 0.8
 _FEWEST_WAITING_SECONDS = 10.0
-_FALL_IN_ERRORS = 3  # standard errors. The best of many evaluations is partly luck, so two would be too few.
-_RISE_IN_ERRORS = 2
+_CLEAR_CHANGE = 2  # standard errors
 
 _REMEDY_FOR_FAILURE = {
     "agent_error": "Read the traceback in the report. If a reply causes it, catch the error and give a low reward",
@@ -58,7 +62,8 @@ class Findings:
     def __init__(self, earlier: Iterable[Line] = ()) -> None:
         self.found: list[RunFinding] = []
         self._first_steps: list[Line] = []
-        self._latest_steps: deque[Line] = deque(maxlen=_MANY_STEPS)
+        self._latest_steps: deque[Line] = deque(maxlen=_MOST_STEPS)
+        self._evaluations = 0
         self._best_evaluation: Line | None = None
         self._steps_after_best: list[Line] = []  # the first few, whose batches came from about the best weights
         for line in earlier:
@@ -94,12 +99,17 @@ class Findings:
         }
 
     def _check_evaluation(self, line: Line) -> str:
+        self._evaluations += 1
         best = self._best_evaluation
         if best is None or line["eval_reward"] >= best["eval_reward"]:
             self._best_evaluation = line
             self._steps_after_best = []
             return ""
         count = min(_SOME_STEPS, (line["step"] - best["step"]) // 2)
+        luck = math.sqrt(math.log(self._evaluations - 1))  # the best of many is partly luck, in standard errors
+        error = math.hypot(best["eval_reward_stderr"], line["eval_reward_stderr"])
+        if count < 1 or best["eval_reward"] - line["eval_reward"] <= (_CLEAR_CHANGE + luck) * error:
+            return ""
         return _overfitting(best, line, self._steps_after_best[:count], list(self._latest_steps)[-count:])
 
 
@@ -130,15 +140,16 @@ def _many_failures(steps: list[Line]) -> str:
 
 
 def _no_signal(steps: list[Line]) -> str:
-    shares = _values(steps, "uniform_groups", _FEW_STEPS)
-    latest = steps[-_FEW_STEPS:]
+    count = _FEW_STEPS if len(steps) <= _FEW_STEPS else _FLAT_STEPS
+    shares = _values(steps, "uniform_groups", count)
+    latest = steps[-count:]
     # A teacher, a value head or rewards by turn can teach from equal rewards, and then there is a loss.
     has_other_signal = any(line.get("loss") or line.get("reverse_kl") for line in latest)
     if not shares or min(shares) < 1 or has_other_signal:
         return ""
     reward = _total(latest, "reward") / len(latest)
     return (
-        f"For {_FEW_STEPS} steps all samples of each prompt got the same reward, {reward:.3g} on average, "
+        f"For {count} steps all samples of each prompt got the same reward, {reward:.3g} on average, "
         "so comparing them teaches nothing. Check the reward and the labels with `instar try --reply`. "
         "If they are right, the prompts are too hard or too easy: change data.train, raise "
         "rollout.samples_per_prompt, or warm-start with sft.data."
@@ -160,7 +171,13 @@ def _cut_replies(steps: list[Line]) -> str:
 def _collapsed_entropy(first_steps: list[Line], steps: list[Line]) -> str:
     at_first = _values(first_steps, "entropy", _FEW_STEPS)
     now = _values(steps, "entropy", _FEW_STEPS)
-    if not at_first or not now or fmean(now) >= _COLLAPSED_ENTROPY * min(1, fmean(at_first)):
+    low = min(_LOW_ENTROPY, fmean(at_first) / _ENTROPY_FALL) if at_first else 0
+    if not now or fmean(now) >= low:
+        return ""
+    is_gone = fmean(_values(steps, "entropy", _SOME_STEPS) or [math.inf]) < _NO_ENTROPY
+    has_lasted = fmean(_values(steps, "entropy", _MOST_STEPS) or [math.inf]) < low
+    has_gained = _total(steps[-_FEW_STEPS:], "reward") > _total(first_steps, "reward")
+    if has_gained and not is_gone and not has_lasted:
         return ""
     return (
         f"It fell from {fmean(at_first):.3g} to {fmean(now):.2g} nats a token, so the policy hardly explores any more. "
@@ -170,7 +187,7 @@ def _collapsed_entropy(first_steps: list[Line], steps: list[Line]) -> str:
 
 def _waiting(steps: list[Line], metric: str, what: str, advise: Callable[[list[Line]], str]) -> str:
     """An evaluation's time counts in a step's seconds, and so can only hide a wait."""
-    steps = [line for line in steps if line["step"] > 1]  # nothing can be sampled ahead of the first
+    steps = [line for line in steps[-_MANY_STEPS:] if line["step"] > 1]  # nothing can be sampled ahead of the first
     waited = _total(steps, metric)
     seconds = _total(steps, "seconds")
     if len(steps) < _SOME_STEPS or waited < max(_FEWEST_WAITING_SECONDS, _MAX_WAITING_SHARE * seconds) or not seconds:
@@ -196,13 +213,12 @@ def _why_engines_wait(steps: list[Line]) -> str:
 
 
 def _overfitting(best: Line, latest: Line, steps_then: list[Line], steps_now: list[Line]) -> str:
-    """Compares an evaluation with the best before it, and the training reward at the two times."""
-    fall = best["eval_reward"] - latest["eval_reward"]
-    if not steps_then or fall <= _FALL_IN_ERRORS * math.hypot(best["eval_reward_stderr"], latest["eval_reward_stderr"]):
+    """Given that held-out reward has fallen from the best evaluation to the latest, checks the training reward."""
+    if not steps_then:
         return ""
     then, error_then = _mean_reward(steps_then)
     now, error_now = _mean_reward(steps_now)
-    if now - then <= _RISE_IN_ERRORS * math.hypot(error_then, error_now):
+    if now - then <= _CLEAR_CHANGE * math.hypot(error_then, error_now):
         return ""
     return (
         f"Since step {best['step']}, the training reward rose from {then:.3g} to {now:.3g}, and held-out reward fell "

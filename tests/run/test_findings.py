@@ -128,3 +128,10 @@ def test_equal_rewards_are_no_fault_where_something_else_teaches(other_signal):
     lines = [{"step": step, "reward": 0.0, "uniform_groups": 1.0, "entropy": None} for step in range(1, 5)]
     assert len(Findings(lines).found) == 1
     assert not Findings(line | other_signal for line in lines).found
+
+
+@pytest.mark.parametrize(("reward", "steps", "found"), [(0.6, 40, 0), (0.6, 60, 1), (0.1, 10, 1)])
+def test_low_entropy_is_a_fault_if_it_lasts_or_has_gained_nothing(reward, steps, found):
+    lines = [{"step": step, "reward": 0.1, "entropy": 1.3} for step in (1, 2, 3)]
+    lines += [{"step": step, "reward": reward, "entropy": 0.04} for step in range(4, steps)]
+    assert len(Findings(lines).found) == found

@@ -44,8 +44,10 @@ def test_adams_settings_reach_the_optimizer(configure):
 @pytest.mark.parametrize("loss", ["ppo_clip", "gspo", "cispo"])
 def test_the_clipped_share_counts_the_tokens_whose_loss_the_clip_changed(configure, loss):
     tight = f"train.loss={loss} train.clip_low=1e-4 train.clip_high=1e-4 train.lr=1e-3"
-    # The middle episode has no advantage, and in the first of two epochs every ratio is 1.
-    for overrides, expected in {"train.epochs=1": 0, "train.epochs=2": 6 / 9 / 2}.items():
+    # In the first epoch every ratio is 1. In the second, six of nine tokens have an advantage. Two of those are the
+    # same token with opposite signs, and PPO clips only the one that has moved its own way.
+    clipped = 5 if loss == "ppo_clip" else 6
+    for overrides, expected in {"train.epochs=1": 0, "train.epochs=2": clipped / 9 / 2}.items():
         Learner(logged := Logged(), configure(f"{tight} {overrides}")).learn(on_policy_batch(tiny_model()))
         assert logged["clipped_fraction"] == pytest.approx(expected)
 

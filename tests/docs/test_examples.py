@@ -176,10 +176,8 @@ def test_the_tutorials_bug_shows_in_a_try_and_is_gone_after_the_mend(tutorial):
 
 def test_the_reference_has_every_metric_of_the_tutorials_run(tutorial):
     documented = set(re.findall(r"`(\w+)`", (DOCS / "run-files.md").read_text()))
-    assert (
-        not {key.removeprefix("eval_") for line in tutorial.metrics for key in line if key not in documented}
-        - documented
-    )
+    undocumented = {key for line in tutorial.metrics for key in line} - documented
+    assert not {key.removeprefix("eval_") for key in undocumented} - documented
 
 
 async def test_the_tutorials_agent_answers_a_tool_call_and_rewards_the_right_number(tutorial):

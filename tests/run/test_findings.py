@@ -113,14 +113,14 @@ def test_a_side_that_mostly_waits(train, monkeypatch, slow):
 def test_noise_on_held_out_prompts_is_no_fall():
     noise = random.Random(0)
     alarms = 0
-    for _ in range(20):
+    for _ in range(200):
         lines = []
         for step in range(1, 201):
             lines.append({"step": step, "reward": step / 200, "reward_std": 0.1, "episodes": 64})
             if step % 10 == 0:
                 lines.append({"step": step, "eval_reward": noise.gauss(0.5, 0.05), "eval_reward_stderr": 0.05})
         alarms += len(Findings(lines).found)
-    assert alarms <= 2
+    assert alarms <= 200 * 0.08
 
 
 @pytest.mark.parametrize("other_signal", [{"loss": 0.3}, {"reverse_kl": 0.1}])

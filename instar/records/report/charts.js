@@ -10,7 +10,7 @@ const MAIN_CHARTS = [
   ["Sampled tokens in an episode", /^episode_tokens$/],
   ["Share of replies cut", /^(eval_)?cut_replies$/],
   ["Entropy, in nats", /^(eval_)?entropy$/],
-  ["Share of groups with equal rewards", /^(eval_)?uniform_groups$/],
+  ["Groups with equal rewards", /^(eval_)?uniform_groups$/],
   ["A step's time, in seconds", /^(wait|push|train|idle)_seconds$/],
   ["An episode's time, in seconds", /^episode_\w+_seconds$/],
 ];
@@ -126,6 +126,7 @@ function saysSomething(name, metricsOfRuns) {
 function chartsOf(layout, runs, source) {
   const metricsOfRuns = runs.map((run) => run.curves.get(source) ?? {});
   const names = [...new Set(metricsOfRuns.flatMap(Object.keys))].filter((name) => saysSomething(name, metricsOfRuns));
+  names.sort((a, b) => a.startsWith("eval_") - b.startsWith("eval_")); // so that training has the first colour
   const curve = (metrics, name, label, colour) => {
     const errors = name === "eval_reward" ? metrics.eval_reward_stderr : undefined;
     return { label, colour, points: metrics[name], errors };

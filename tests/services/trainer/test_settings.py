@@ -75,7 +75,7 @@ def test_the_kl_coefficient_adapts_and_a_resume_goes_on_with_it(cluster, configu
     cluster.train(configure(f"{settings} train.steps=3"))
     lines = cluster.train(configure(f"{settings} train.steps=5"))
     assert [line["kl_coef"] for line in lines] == pytest.approx([0.1, 0.09, 0.099, 0.1089, 0.11979])
-    with pytest.raises(InstarError, match="it ran with train.kl_target"):
+    with pytest.raises(InstarError, match=r"it ran with train\.kl_target"):
         check_resume(configure(), configure(settings), 5)
 
 

@@ -114,6 +114,10 @@ async def outcome_of(work: Awaitable[list[Side]], rollout: Rollout) -> Outcome:
         return await work
     except EpisodeError as error:
         return FailedEpisode(rollout.episode_id, error.reason, str(error))
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        return FailedEpisode(rollout.episode_id, "agent_error", "the agent was cancelled")  # by its own code
     except (Exception, SystemExit) as error:
         return FailedEpisode(rollout.episode_id, "agent_error", users_traceback(error))
 

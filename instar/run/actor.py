@@ -195,7 +195,7 @@ class TrainerActor(Actor):
         """Tells a pool which of its tasks are void: an earlier trainer's or loop's, or those that have a group."""
         if not isinstance(request, HeldTasks):
             return await super().answer(request)
-        return VoidTasks(self._outstanding.note_held(request.task_ids))
+        return self._outstanding.note_held(request)
 
     async def drain(self) -> None:
         """Has the pools cancel the tasks in flight, since nobody will read their groups. Their journals stay."""

@@ -82,7 +82,8 @@ class BatchStream:
                 self._checkpoints.save()
                 return
 
-            check_token_identity(selection.taken)
+            with self._publisher.checking_samples():
+                check_token_identity(selection.taken)
             batch = self._open_step(selection, rollout, max_lag)
             yield batch
 

@@ -47,7 +47,12 @@ class Lineage(msgspec.Struct):
             elif equal > self.spans[-1][1]:
                 self.spans[-1] = (self.spans[-1][0], equal)
         self.spans = self.spans[-_MAX_ENTRIES:]
-        run_files.replace_file(folder / run_files.LINEAGE, msgspec.json.encode(self))
+        self._save(folder)
+
+    def abandon_journals(self, folder: Path) -> None:
+        """Gives the run's later tasks other journals, so that none takes up what has been sampled so far."""
+        self.run_id = Lineage().run_id
+        self._save(folder)
 
     def replayable(self, max_lag: int, on_policy: bool) -> list[tuple[int, int]]:
         """Returns the spans of versions whose replies a new task may take from a journal.
@@ -59,3 +64,6 @@ class Lineage(msgspec.Struct):
         _, version = self.spans[-1]
         spans = [(equal, equal) for equal in self.equal_versions] if on_policy else self.spans
         return [(first, last) for first, last in spans if version - last <= max_lag]
+
+    def _save(self, folder: Path) -> None:
+        run_files.replace_file(folder / run_files.LINEAGE, msgspec.json.encode(self))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from instar_protocol.actor import Actor
 from instar_protocol.connection import OUTAGE_ERRORS
-from instar_protocol.messages import Task
+from instar_protocol.messages import HeldTasks, Task, VoidTasks
 
 log = logging.getLogger("instar.run")
 
@@ -23,6 +23,8 @@ class _SentTask:
     number: int | None = None  # in the work queue; None until the bus has stored it
     sendings: int = 0
     missed_checks: int = 0  # in a row, at which neither the queue nor a pool had it
+    player: str | None = None  # the one pool that may play it, since two would repeat each other's side effects
+    silent_checks: int = 0  # since that pool last said that it holds the task
 
 
 class OutstandingTasks:
@@ -67,12 +69,21 @@ class OutstandingTasks:
         self._idle_seconds = 0.0
         return seconds
 
-    def note_held(self, task_ids: list[str]) -> list[str]:
-        """Notes that a pool holds these tasks, and returns those of them that are not outstanding."""
-        for task_id in task_ids:
-            if sent := self._sent.get(task_id):
-                sent.missed_checks = 0
-        return [task_id for task_id in task_ids if task_id not in self._sent]
+    def note_held(self, held: HeldTasks) -> VoidTasks:
+        """Notes that a pool holds these tasks, and tells it which of them not to play."""
+        answer = VoidTasks([], elsewhere=[])
+        for task_id in held.task_ids:
+            sent = self._sent.get(task_id)
+            if sent is None:
+                answer.task_ids.append(task_id)
+                continue
+            sent.missed_checks = 0
+            if sent.player in (None, held.pool) or sent.silent_checks >= _LOST_AFTER_CHECKS:
+                sent.player = held.pool
+                sent.silent_checks = 0
+            else:
+                answer.elsewhere.append(task_id)
+        return answer
 
     async def resend_lost(self) -> None:
         """Runs for ever. A task is lost if the queue does not have it, no pool holds it, and no group is unread."""
@@ -100,6 +111,7 @@ class OutstandingTasks:
         queued = await self._bus.queued_tasks()
         for sent in stored:
             sent.missed_checks = 0 if sent.number in queued else sent.missed_checks + 1
+            sent.silent_checks += 1
         missing = [sent for sent in stored if sent.missed_checks >= _LOST_AFTER_CHECKS]
         if not missing or not await self._bus.has_read_all("trajectories", self._reader):
             return []

@@ -1,5 +1,6 @@
 """`run.publish`: pushes the trainer's weights to the engines as a new version, and checks that they arrived."""
 
+import contextlib
 import logging
 import math
 import time
@@ -122,6 +123,15 @@ class Publisher:
         if not self.started:
             raise InstarError("engines have no weights yet: call run.publish(policy) first")
 
+    @contextlib.contextmanager
+    def checking_samples(self) -> Iterator[None]:
+        """Surrounds a check of what engines have sampled. If it fails, no resume takes their tokens from a journal."""
+        try:
+            yield
+        except InstarError:
+            self.lineage.abandon_journals(self._settings.folder)
+            raise
+
     @property
     def tolerance(self) -> float:
         """The largest mean log-prob gap that a check allows."""
@@ -179,7 +189,8 @@ class Publisher:
         if any(engine.keeps_kv for engine in self._engines().values()):
             return  # such an engine samples from keys and values that older weights computed
         statistics = self._coordinator.on_all_ranks(step_statistics)
-        consistency.check_fresh_tokens(step.batch, statistics.fresh_gaps, self.tolerance)
+        with self.checking_samples():
+            consistency.check_fresh_tokens(step.batch, statistics.fresh_gaps, self.tolerance)
 
     def _decide_routing_replay(self) -> bool:
         asked = self._settings.routing_replay  # None leaves the choice to us
@@ -273,7 +284,8 @@ class Publisher:
         answered = [group.task_id for group in probe.groups]
         if not answered:
             return
-        self.gap = consistency.check_engines(self._coordinator, probe, self.tolerance, is_first_check)
+        with self.checking_samples():
+            self.gap = consistency.check_engines(self._coordinator, probe, self.tolerance, is_first_check)
 
         if self._needs_reference_check:
             gap = self.check_reference(answered[0])

@@ -189,9 +189,11 @@ class HeldTasks(Message):
 
     Attributes:
         task_ids: Tasks that the pool has taken from the queue.
+        pool: The pool's id.
     """
 
     task_ids: list[Name]
+    pool: Name = ""
 
 
 class VoidTasks(Message):
@@ -199,9 +201,11 @@ class VoidTasks(Message):
 
     Attributes:
         task_ids: Tasks for whose groups the trainer does not wait.
+        elsewhere: Tasks that another pool plays, as after an outage of the bus. The asker keeps them, and waits.
     """
 
     task_ids: list[Name]
+    elsewhere: list[Name] = []
 
 
 class ShapedReply(Struct):

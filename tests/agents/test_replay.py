@@ -154,7 +154,7 @@ async def replayed(function, /, *args, **kwargs):
     try:
         return await once(Journal(entries, store=store), function, *args, **kwargs)
     finally:
-        assert len(entries) == 1
+        assert len([entry for entry in entries if entry.key]) == 1
 
 
 @pytest.mark.parametrize("value", [None, True, 2**63, -0.0, "é", b"\xff", (1, [2, (3,)]), {1: {"a": ()}}])

@@ -1,6 +1,7 @@
 """What a run keeps of its episodes when a pool or the trainer goes, and what it must not keep."""
 
 import asyncio
+import contextlib
 import dataclasses
 import random
 import secrets
@@ -12,18 +13,19 @@ import pytest
 import torch
 
 import instar
-from cluster import in_thread, metric, wait_until
+from cluster import Letters, in_thread, metric, wait_until
 from instar import Policy, Prompt
 from instar.agents import ChatAgent, Env, Result
 from instar.run import actor
 from instar.run.lineage import Lineage
 from instar_protocol import bus
 from instar_protocol.journals import JournalStore, JournalSweeper
+from instar_protocol.messages import Tokens
 from instar_services.agent_pool import journals
 from instar_services.agent_pool.service import AgentPool
 from instar_services.config import AgentConfig
 from journaled import say
-from loops import SHORT, metrics_of
+from loops import SHORT, learn, metrics_of
 from tiny import tiny_model, tiny_tokenizer
 
 PAIRS = SHORT | {"groups": 1, "samples": 2}
@@ -382,3 +384,79 @@ def test_the_stock_scheme_forks_failed_episodes_late_and_forks_no_fork(cluster):
         groups = [batch.groups[0] for batch in instar.batches_with_forks(run, prompts, **PAIRS, ahead=0)]
     assert [group.prompt.label for group in groups] == ["failed", "failed", "solved", "solved", "solved"]
     assert {len(episode.turns) for episode in groups[1].episodes} in ({1}, {2})
+
+
+@pytest.mark.parametrize("fault", ["differ in log-prob", "other token ids"])
+def test_tokens_that_failed_a_check_do_not_come_back_from_a_journal(cluster, fault):
+    cluster.start(Letters)
+    router = cluster.actors["router"]  # the checks of a push do not pass it
+    send = router.send
+
+    async def send_damaged(receiver, message):
+        if isinstance(message, Tokens) and fault == "differ in log-prob":
+            message.logprobs = [logprob - 0.3 for logprob in message.logprobs]
+        elif isinstance(message, Tokens):
+            message.checksum = 1
+        await send(receiver, message)
+
+    def train():
+        policy = new_policy()
+        optimizer = torch.optim.SGD(policy.parameters(), lr=0)
+        with cluster.connect() as run:
+            run.resume(policy, optimizer)
+            run.publish(policy)
+            for batch in run.batches(PROMPTS, **SHORT, steps=1):
+                learn(policy, batch, optimizer)
+                run.publish(policy)
+
+    router.send = send_damaged
+    with pytest.raises(instar.InstarError, match=fault):
+        train()
+    router.send = send
+    train()
+    assert metrics_of(cluster)[0]["logprob_gap"] < 1e-4
+
+
+def test_a_first_call_that_was_under_way_has_the_same_session_id_after_a_resume(cluster):
+    keys, may_end = [], threading.Event()
+
+    def charge(key):
+        keys.append(key)
+        may_end.wait(60)
+
+    class Charges(ChatAgent):
+        async def run(self, ctx):
+            await ctx.once(charge, ctx.session_id)
+            await say(ctx, "a")
+            return Result(1)
+
+    def crash_in_the_call():
+        if len(keys) == 2:
+            raise Crash
+
+    cluster.start(Charges)
+    for while_waiting in (crash_in_the_call, may_end.set):
+        with contextlib.suppress(Crash), cluster.connect() as run:
+            run._checkpoints.stop_if_asked = while_waiting
+            run.publish(new_policy())
+            next(run.batches(PROMPTS, **PAIRS, ahead=0))
+    assert sorted(Counter(keys).values()) == [2, 2]
+
+
+def test_a_task_that_reaches_a_second_pool_is_played_by_the_first_alone(cluster, monkeypatch):
+    monkeypatch.setattr(bus, "ACK_WAIT", 1)
+    cluster.start(env := three_turns(), concurrency=2)
+    cluster.actors["pool"]._keep_task = lambda _: asyncio.sleep(0)  # as in an outage, its renewals do not arrive
+
+    def add_a_pool():
+        env.waiting.wait(60)
+        second = cluster.add("second", AgentPool, in_thread(lambda: cluster.kit), AgentConfig("-"))
+        wait_until(lambda: second._held)
+        time.sleep(2.5)
+        env.gate.set()
+
+    threading.Thread(target=add_a_pool, daemon=True).start()
+    with cluster.connect() as run:
+        run.publish(new_policy())
+        next(run.batches(iter(PROMPTS[1:2]), **PAIRS))
+    assert env.resets["slow"] == 2

@@ -54,6 +54,7 @@ class Journal:
         self._shared = {id(entry): entry for entry in shared}
         self._shared_replies = {id(entry.reply) for entry in shared if entry.reply}
         self._store = store
+        self._is_session_stored = bool(earlier)
         self._attempt = secrets.randbits(63)
         self._lock = threading.Lock()
 
@@ -128,6 +129,8 @@ class Journal:
                 if is_equal and entry.occurrence == occurrence(*entry.inputs.items()) and await self._applies(entry):
                     break
             else:
+                if kind == "once":
+                    await self._store_session()
                 entry = JournalEntry(kind, key, attempt=self._attempt, value=await run(), after=after)
                 entry.inputs = inputs.comparable(self._products) if inputs else {}
                 entry.occurrence = occurrence(*entry.inputs.items())
@@ -148,6 +151,12 @@ class Journal:
     def has_passed_fork(self) -> bool:
         """Returns whether the agent has asked for each reply before its fork, if it has a fork."""
         return self._shared_replies <= {id(entry.reply) for entry in self.delivered}
+
+    async def _store_session(self) -> None:
+        """Any stored entry keeps the session's id. A side effect may be named after that, so one must come first."""
+        if self._store and not self._is_session_stored and not self.own_entries():
+            await self._store(JournalEntry("once", key=b""))
+        self._is_session_stored = True
 
     def _next_occurrence(self, key: bytes) -> int:
         """Numbers equal calls in the order of asking. In the order of answering, the shortest reply would be first."""

@@ -178,14 +178,14 @@ class AgentPool(Actor):
         revocable = [held for held in tasks if held.task.revocable]
         if not revocable:
             return True
-        question = HeldTasks([held.task.task_id for held in revocable])
+        question = HeldTasks([held.task.task_id for held in revocable], self.id)
         for trainer in self.roster.up("trainer"):
             with contextlib.suppress(ConnectionError, InstarError):
                 void = await self.ask(trainer, question, VoidTasks, _ANSWER_SECONDS)
                 self._cancel(void.task_ids)
-                void_ids = set(void.task_ids)
+                not_ours = {*void.task_ids, *void.elsewhere}
                 for held in revocable:
-                    if held.task.task_id not in void_ids:
+                    if held.task.task_id not in not_ours:
                         held.confirmed.set()
                 return True
         return False
@@ -203,7 +203,7 @@ class AgentPool(Actor):
         if task.revocable:
             # An earlier loop's task may have the same journal. It must stop writing before that is read.
             await self._confirm([other for other in self._held.values() if other.task.journal == task.journal])
-            await held.confirmed.wait()  # with no trainer, until the next one answers
+            await held.confirmed.wait()  # until a trainer answers, and no other pool plays the task
         journal = await self._load_journal(task)
         outcomes = await asyncio.gather(*(self._run_episode(task, index, journal) for index in range(task.samples)))
 

@@ -1,5 +1,6 @@
 """Loads users' Python files, and shows their errors without our own frames."""
 
+import concurrent.futures.thread
 import importlib.machinery
 import importlib.util
 import pkgutil
@@ -68,7 +69,7 @@ def users_traceback(error: BaseException) -> str:
         return str(error)
     report = traceback.TracebackException.from_exception(error)
     our_folders = [f"{sys.modules[name].__path__[0]}/" for name in _OUR_PACKAGES if name in sys.modules]
-    hidden = (*our_folders, "<frozen importlib")
+    hidden = (*our_folders, "<frozen importlib", concurrent.futures.thread.__file__)
     users_frames = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
     if users_frames or isinstance(error, SyntaxError):  # a syntax error names its place without a frame
         report.stack = traceback.StackSummary.from_list(users_frames)

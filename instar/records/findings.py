@@ -17,7 +17,7 @@ _FEW_STEPS = 3
 _SOME_STEPS = 5
 _MANY_STEPS = 20
 _MOST_STEPS = 50
-_FLAT_STEPS = 10  # in a run that has had a signal. Small batches lack one by chance.
+_LEAST_UNIFORM_SHARES = {10: 1.0, _MANY_STEPS: 0.97}  # by steps, after the start. A few can lack a signal by chance.
 # A run may start with long replies and learn to be brief. So a lower share must last longer.
 _MAX_CUT_SHARES = {_FEW_STEPS: 0.95, _MANY_STEPS: 0.5}
 # In nats a token. Entropy also falls in a sound run, so low entropy needs another sign.
@@ -30,7 +30,7 @@ _CLEAR_CHANGE = 2  # standard errors
 
 _REMEDY_FOR_FAILURE = {
     "agent_error": "Read the traceback in the report. If a reply causes it, catch the error and give a low reward",
-    "bad_reward": "Give a finite number as the reward",
+    "bad_reward": "A reward function raised, or a reward is no finite number: read the error in the report",
     "engine_error": "Read the engines' logs",
     "limit": 'Raise the limit, or set agent.limit_reward to "lowest"',
     "no_reward": "Let some function in agent.rewards score each episode",
@@ -140,20 +140,22 @@ def _many_failures(steps: list[Line]) -> str:
 
 
 def _no_signal(steps: list[Line]) -> str:
-    count = _FEW_STEPS if len(steps) <= _FEW_STEPS else _FLAT_STEPS
-    shares = _values(steps, "uniform_groups", count)
-    latest = steps[-count:]
-    # A teacher, a value head or rewards by turn can teach from equal rewards, and then there is a loss.
-    has_other_signal = any(line.get("loss") or line.get("reverse_kl") for line in latest)
-    if not shares or min(shares) < 1 or has_other_signal:
-        return ""
-    reward = _total(latest, "reward") / len(latest)
-    return (
-        f"For {count} steps all samples of each prompt got the same reward, {reward:.3g} on average, "
-        "so comparing them teaches nothing. Check the reward and the labels with `instar try --reply`. "
-        "If they are right, the prompts are too hard or too easy: change data.train, raise "
-        "rollout.samples_per_prompt, or warm-start with sft.data."
-    )
+    is_start = len(steps) <= _FEW_STEPS
+    for count, least in ({_FEW_STEPS: 1.0} if is_start else _LEAST_UNIFORM_SHARES).items():
+        shares = _values(steps, "uniform_groups", count)
+        latest = steps[-count:]
+        # A teacher, a value head or rewards by turn can teach from equal rewards, and then there is a loss.
+        uniform = [line for line in latest if line.get("uniform_groups") == 1]
+        has_other_signal = any(line.get("loss") or line.get("reverse_kl") for line in uniform)
+        if shares and fmean(shares) >= least and not has_other_signal:
+            return (
+                f"For {count} steps all samples of a prompt got the same reward in {fmean(shares):.0%} of the groups, "
+                f"so comparing them teaches nothing. The mean reward is {_total(latest, 'reward') / count:.3g}. "
+                "If that surprises you, check the reward and the labels with `instar try --reply`. If the prompts "
+                "are too easy, change data.train. If too hard, raise rollout.samples_per_prompt, or "
+                "warm-start with sft.data."
+            )
+    return ""
 
 
 def _cut_replies(steps: list[Line]) -> str:

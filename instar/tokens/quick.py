@@ -1,4 +1,4 @@
-"""Loads a chat format in about a third of the time, for commands that load no weights."""
+"""Loads a chat format in about a third of the time, for a command that loads no weights."""
 
 import importlib
 import logging

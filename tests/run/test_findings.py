@@ -54,7 +54,7 @@ def test_a_reward_that_is_always_the_same_is_named_once_also_across_a_resume(tra
 
     train(Constant, 3)
     [(title, text)] = train(Constant, 7).items()
-    assert title == "no group has a signal" and "0.5 on average" in text and "instar try" in text
+    assert title == "no group has a signal" and "mean reward is 0.5" in text and "instar try" in text
 
 
 def test_too_low_a_token_limit(train):
@@ -135,3 +135,11 @@ def test_low_entropy_is_a_fault_if_it_lasts_or_has_gained_nothing(reward, steps,
     lines = [{"step": step, "reward": 0.1, "entropy": 1.3} for step in (1, 2, 3)]
     lines += [{"step": step, "reward": reward, "entropy": 0.04} for step in range(4, steps)]
     assert len(Findings(lines).found) == found
+
+
+def test_a_rare_success_does_not_hide_that_hardly_any_group_has_a_signal():
+    lines = [{"step": step, "reward": 0.0, "uniform_groups": 1.0} for step in range(1, 30)]
+    for line in lines[::5]:
+        line |= {"uniform_groups": 0.95, "loss": 0.01}
+    [finding] = Findings(lines).found
+    assert finding.step == 20 and "in 99% of the groups" in finding.text

@@ -23,7 +23,7 @@ const MORE_CHARTS = [
   ["A held-out episode's time, in seconds", /^eval_episode_\w+_seconds$/],
   ["Lag, in versions", /^(max_)?lag$/],
   ["Log-prob gap", /^(logprob|consistency)_gap$/],
-  ["Share gated or clipped", /^(gated|clipped)_fraction$/],
+  ["Share left out of the update", /^(gated|clipped)_fraction$/],
   ["Gradient norm", /^grad_norm$/],
   ["KL", /^(kl|(eval_)?reverse_kl)$/],
   ["KL coefficient", /^kl_coef$/],
@@ -122,6 +122,14 @@ function saysSomething(name, metricsOfRuns) {
   });
 }
 
+/** Returns the title of a chart that has just one of the metrics which a single run shows under `title`. */
+function comparisonTitle(title, name) {
+  const isHeldOut = name.startsWith("eval_") && !/held-out/i.test(title);
+  const own = name.replace(/^eval_/, "");
+  const needsLabel = /\/|_seconds$|_gap$|_fraction$|^(tool|max|pass|score|unfiltered|reverse)/.test(own);
+  return title + (needsLabel ? `: ${labelOf(own)}` : "") + (isHeldOut ? ", held out" : "");
+}
+
 /** One run has a curve for each metric in a chart. Several have a chart for each metric, and a curve for each run. */
 function chartsOf(layout, runs, source) {
   const metricsOfRuns = runs.map((run) => run.curves.get(source) ?? {});
@@ -138,8 +146,7 @@ function chartsOf(layout, runs, source) {
     if (runs.length > 1) {
       for (const name of matching) {
         const curves = runs.map((run, index) => curve(metricsOfRuns[index], name, run.name, run.colour));
-        const ownTitle = name === matching[0] && !name.includes("/") && !/_seconds$|_gap$/.test(name);
-        charts.push(chart(ownTitle ? title : `${title}: ${labelOf(name)}`, curves.filter((each) => each.points)));
+        charts.push(chart(comparisonTitle(title, name), curves.filter((each) => each.points)));
       }
       continue;
     }

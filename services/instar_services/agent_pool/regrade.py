@@ -13,7 +13,6 @@ from instar.agents.journal.replay import Journal
 from instar.agents.journal.stored import entries_of
 from instar.agents.runner import Rollout, outcome_of
 from instar.agents.transcript import Outcome, Side
-from instar.tokens.quick import load_without_torch
 from instar_protocol.messages import Episode, FailedEpisode, Generate, JournalEntry, Tokens
 from instar_services.agent_pool.loading import Kit, load_kit
 from instar_services.agent_pool.offline import (
@@ -68,7 +67,7 @@ class Regraded:
 def regrade(folder: Path, config: Config, rerun: bool = False) -> list[Regraded]:
     """Returns a row for each recorded episode. With `rerun`, only the recorded replies are used."""
     records = instar.subscribe(folder, follow=False)
-    kit = load_kit(config, load_without_torch)
+    kit = load_kit(config)
     require_same_tokenizer(kit, config, folder)
     return run_agents(_regrade_all(records, kit, config, rerun), kit)
 

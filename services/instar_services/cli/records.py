@@ -16,6 +16,9 @@ _SIZE_WITHOUT_TERMINAL = (160, 24)  # columns and lines
 
 def export(
     folder: RunFolder,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="With --model: model.name, if that has moved.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="The .parquet or .jsonl file to write trajectories to.")] = None,
     text: Annotated[bool, typer.Option("--text", help="With --out: add the decoded text.")] = False,
     failed: Annotated[bool, typer.Option("--failed", help="With --out: add a row for each failed episode.")] = False,
@@ -32,8 +35,8 @@ def export(
         raise InstarError("give --out FILE for the trajectories, or --model FOLDER for a model")
     if not out and (text or failed):
         raise InstarError("--text and --failed go with --out")
-    if not model and (step is not None or dtype):
-        raise InstarError("--step and --dtype go with --model")
+    if not model and (step is not None or dtype or overrides):
+        raise InstarError("--step, --dtype and overrides go with --model")
     if out:
         from instar.records.export import export as export_rows
 
@@ -41,7 +44,8 @@ def export(
     if model:
         from instar_services.trainer.converting import export_model
 
-        print(f"Wrote {export_model(folder, model, step, dtype or 'float32')} as a model to {model}")
+        checkpoint = export_model(folder, model, step, dtype or "float32", overrides or ())
+        print(f"Wrote {checkpoint} as a model to {model}")
 
 
 def tail(

@@ -1,5 +1,6 @@
 """The commands that come before a run: write a project, and try one of its episodes."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ from instar_services.config import load_config
 from instar_services.launch import exit_codes
 from instar_services.launch.demo import write_starter
 
+_MAX_ROW = 10**7  # each earlier row is read, and a generator may have no end
+
 
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="By default this folder.")] = Path()) -> None:
     """Write a small project that runs: a config, reward functions and prompts."""
@@ -29,7 +32,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="By defaul
 def try_episode(
     config: ConfigFile,
     overrides: Overrides = None,
-    row: Annotated[int | None, typer.Option(min=0, help="The prompt's row, from 0. By default the first.")] = None,
+    row: Annotated[int | None, typer.Option(min=0, max=_MAX_ROW, help="The prompt's row, from 0.")] = None,
     source: Annotated[str | None, typer.Option(help="Take the row from the source of this name.")] = None,
     held_out: Annotated[bool, typer.Option("--eval", help="Take the row from the held-out prompts.")] = False,
     reply: Annotated[
@@ -43,6 +46,7 @@ def try_episode(
     ] = False,
 ) -> None:
     """Play one episode in this process, where print and breakpoint() work, and show its tokens and rewards."""
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # they would show as escapes. It is read at the import.
     from instar_services.trying.episodes import play, trial_of_record, trial_of_row
     from instar_services.trying.transcript import Transcript
 

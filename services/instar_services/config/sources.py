@@ -44,7 +44,9 @@ def prompts_in_order(config: Config, purpose: Purpose, source_name: str | None =
     if source_name is not None:
         names = [source.name for source in sources if source.name]
         if source_name not in names:
-            raise instar.InstarError(f"data.{purpose} has no source {source_name!r}, only {names}")
+            raise instar.InstarError(
+                f"data.{purpose} has no source {source_name!r}; it names {', '.join(names) or 'none'}"
+            )
         sources = [source for source in sources if source.name == source_name]
     if sources:
         return itertools.chain.from_iterable(read_source(source, env=env) for source in sources)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
-from rich.table import Table
+from rich.table import Column, Table
 
 from instar.records.terminal import printable
 from instar_services.launch import summaries
@@ -63,8 +63,8 @@ class Display:
         self._is_live = self._console.is_terminal and not self._console.is_dumb_terminal and not plain
         self._progress = Progress(
             SpinnerColumn(),
-            BarColumn(bar_width=12),
-            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=12, table_column=Column(min_width=6)),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=False)),
             console=self._console,
             refresh_per_second=2,
             disable=not self._is_live,
@@ -82,7 +82,7 @@ class Display:
 
     def say(self, text: str, style: str | None = None) -> None:
         """Prints text that stays, above the live line. `style` is one of Rich's, such as "bold"."""
-        self._console.print(printable(text), style=style)
+        self._console.print(printable(text), style=style, soft_wrap=not self._is_live)  # live, it wraps at words
 
     def warn(self, text: str) -> None:
         """Prints a warning of the launcher's own."""

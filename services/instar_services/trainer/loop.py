@@ -34,19 +34,19 @@ def train(run: instar.Run, config: Config) -> None:
         checkpoint_every=settings.checkpoint_every,
         keep=settings.keep_checkpoints,
     )
-    best = BestModel(run, config, bool(resumed)) if config.eval.keep_best else None
+    best = BestModel(run, config) if config.eval.keep_best else None
 
-    def evaluate_after(step: int) -> None:
-        reward = evaluate(run, config)
-        if best and reward is not None:
-            best.offer(policy, step, reward)
+    def evaluate_and_keep() -> None:
+        evaluate(run, config)
+        if best:
+            best.offer(policy)
 
     if config.sft.data and not resumed:
         warm_start(run, policy, config)
     if config.needs_engines:
         run.publish(policy)
     if not resumed and settings.steps:
-        evaluate_after(0)
+        evaluate_and_keep()
 
     batches = run.batches(
         prompts,
@@ -63,13 +63,13 @@ def train(run: instar.Run, config: Config) -> None:
     for batch in batches:
         finished_steps = batch.step - 1
         if config.eval.every and finished_steps and finished_steps % config.eval.every == 0:
-            evaluate_after(finished_steps)
+            evaluate_and_keep()
         if learner.learn(batch):
             run.publish(policy)
         else:
             log.warning("step %d is skipped: its gradient is not finite", batch.step)
 
-    evaluate_after(run.step)
+    evaluate_and_keep()
     policy.save(run.dir / "final", replace=True)
 
 
@@ -98,17 +98,16 @@ def warm_start(run: instar.Run, policy: instar.Policy, config: Config) -> None:
         run.log(sft_step=batch.step, sft_loss=policy.total(total))
 
 
-def evaluate(run: instar.Run, config: Config) -> float | None:
-    """Returns the published weights' reward on the held-out prompts, or None if the config has none."""
-    if not config.evaluates:
-        return None
-    return run.evaluate(
-        evaluation_prompts(config),
-        samples=config.eval.samples_per_prompt,
-        sampling=config.rollout.sampling(config.eval.temperature),
-        max_length=config.rollout.max_length,
-        teacher=config.train.distills,
-    )
+def evaluate(run: instar.Run, config: Config) -> None:
+    """Scores the published weights on the held-out prompts, if the config has any."""
+    if config.evaluates:
+        run.evaluate(
+            evaluation_prompts(config),
+            samples=config.eval.samples_per_prompt,
+            sampling=config.rollout.sampling(config.eval.temperature),
+            max_length=config.rollout.max_length,
+            teacher=config.train.distills,
+        )
 
 
 def _load_filter(name: str) -> Callable[[instar.Group], bool] | None:

@@ -75,8 +75,11 @@ class Transcript:
             self._say("\nthe last call to the model", "bold")
             self._quote(context, _CONTEXT)
             self._quote(reply, _TRAINED)
-        self._say(f"\nfailed with {failure.reason}, so it would not train", "bold red")
+        self._say(f"\nfailed with {failure.reason}", "bold red")
         self._say(failure.error)
+        if "requires the PyTorch library" in failure.error:
+            self._say("\nTo start quickly, this command hid torch from Transformers. A run does not.", "bold")
+            self._say("Add `import torch` at the top of your file, and try again.", "bold")
 
     def _quote(self, token_ids: list[int], mark: str) -> None:
         """A newline shows as ⏎, since it is a token too, and a new mark also starts a new line."""

@@ -100,7 +100,7 @@ def test_a_failure_shows_the_last_reply_and_only_the_users_frames(configure):
     configure(ENV)
     done = instar("try", "task.toml", "agent.path=task.py", "--reply", "raise")
     assert done.returncode == 1 and "▶ raise" in done.stdout and "KeyError: 'mine'" in done.stdout
-    assert 'task.py", line 15, in step' in done.stdout and "agents/env.py" not in done.stdout
+    assert 'task.py", line 15, in step' in done.stdout and done.stdout.count('File "') == 1
 
 
 def test_a_script_ends_as_an_engine_would_and_may_run_out(configure):

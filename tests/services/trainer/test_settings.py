@@ -1,6 +1,7 @@
 """A recipe's settings, the best model, and a model from a checkpoint."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from instar import InstarError
 from instar.algorithms import kl_factor
+from instar.run import evaluate
 from instar_services.config import check_resume
 from instar_services.launch.run_folder import claim
-from instar_services.trainer import loop
 from instar_services.trainer.converting import export_model
 from instar_services.trainer.update import Learner
 from mixtures import moe
@@ -79,9 +80,14 @@ def test_the_kl_coefficient_adapts_and_a_resume_goes_on_with_it(cluster, configu
         check_resume(configure(), configure(settings), 5)
 
 
-def test_the_best_model_stays_through_worse_ones_and_a_resume(cluster, configure, monkeypatch, tmp_path, caplog):
-    rewards = iter([0.1, 0.5, 0.5, 0.2, 0.3, 0.4, 0.0, -1.0])
-    monkeypatch.setattr(loop, "evaluate", lambda *_: next(rewards))
+def test_the_best_model_stays_through_worse_ones_and_restarts(cluster, configure, monkeypatch, tmp_path, caplog):
+    rewards = iter([0.1, 0.5, 0.5, 0.9, 0.3, 0.4, 0.1, 0.2, 0.0, -1.0])
+
+    def scripted_metrics(_):
+        reward = next(rewards)
+        return {"eval_reward": reward, "eval_episodes": 1, "eval_failed_episodes": 3 if reward == 0.9 else 0}
+
+    monkeypatch.setattr(evaluate, "eval_metrics", scripted_metrics)
     settings = (
         f"run.dir={cluster.folder} eval.every=1 eval.keep_best=true train.checkpoint_every=1 train.keep_checkpoints=9"
     )
@@ -96,7 +102,11 @@ def test_the_best_model_stays_through_worse_ones_and_a_resume(cluster, configure
     export_model(cluster.folder, tmp_path / "first", 1, "float32")
     torch.testing.assert_close(weights(cluster.folder / "best"), weights(tmp_path / "first"), atol=0, rtol=0)
 
-    assert train("train.steps=5 eval.temperature=0") == (4, 0.0) and "the evaluation has changed" in caplog.text
+    for name in ("checkpoints", "final"):  # as after a crash before the first checkpoint
+        shutil.rmtree(cluster.folder / name)
+    assert train("train.steps=1") == (1, 0.5)
+
+    assert train("train.steps=2 eval.temperature=0") == (1, 0.0) and "the evaluation has changed" in caplog.text
     [earlier] = cluster.folder.glob("best-*-step-1")
     torch.testing.assert_close(weights(earlier), weights(tmp_path / "first"))
 
@@ -122,3 +132,15 @@ def test_a_checkpoint_becomes_the_model_of_its_step(cluster, configure, tmp_path
         export_model(cluster.folder, tmp_path / "other", 7, "float32")
     with pytest.raises(InstarError, match="already exists"):
         export_model(cluster.folder, tmp_path / "last", 1, "float32")
+
+
+def test_adapters_are_merged_only_into_the_model_that_they_were_trained_on(cluster, configure, tmp_path):
+    base = saved(tiny_model(), tmp_path / "base")
+    with claim(config := configure(f"run.dir={cluster.folder} model.name={base} lora.rank=2 data.eval= train.steps=1")):
+        cluster.train(config)
+    copy = shutil.copytree(base, tmp_path / "copy")
+    saved(tiny_model(seed=1), base)
+    with pytest.raises(InstarError, match="not the model on which the run trained"):
+        export_model(cluster.folder, tmp_path / "out", None, "float32")
+    export_model(cluster.folder, tmp_path / "out", None, "float32", [f"model.name={copy}"])
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(cluster.folder / "final"), atol=0, rtol=0)

@@ -19,7 +19,7 @@ _MANY_STEPS = 20
 _MOST_STEPS = 50
 _LEAST_UNIFORM_SHARES = {10: 1.0, _MANY_STEPS: 0.97}  # by steps, after the start. A few can lack a signal by chance.
 # A run may start with long replies and learn to be brief. So a lower share must last longer.
-_MAX_CUT_SHARES = {_FEW_STEPS: 0.95, _MANY_STEPS: 0.5}
+_MAX_CUT_SHARES = {_FEW_STEPS: 0.95, 10: 0.75, _MANY_STEPS: 0.5}
 # In nats a token. Entropy also falls in a sound run, so low entropy needs another sign.
 _LOW_ENTROPY = 0.1
 _NO_ENTROPY = 0.005

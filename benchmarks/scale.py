@@ -24,6 +24,7 @@ from instar.agents import Env, Result, StepEnvRunner
 from instar.records.run_files import replace_file
 from instar_protocol.access import BusAddress, Credentials
 from instar_protocol.actor import GARBAGE_THRESHOLD, Placement
+from instar_services.config import EngineConfig
 from instar_services.engine.service import EngineService
 from instar_services.launch.nats_server import find_server, start_server
 from instar_services.launch.processes import Children
@@ -48,7 +49,7 @@ class Cluster:
     """What to simulate. By default an engine makes 1,600 tokens a second, and a mean reply has about 800."""
 
     engines: int
-    ahead: int = 3
+    ahead: int | str = 3
     slots: int = 32  # requests that an engine decodes at once
     token_seconds: float = 0.02
     median: int = 512  # tokens in a reply
@@ -75,7 +76,9 @@ async def serve_engines(cluster: Cluster, url: str, busy_file: Path) -> None:
             tokenizer, reply, cluster.token_seconds, cluster.slots, cluster.push_seconds, cluster.swap_seconds
         )
         engines.append(engine)
-        services.append(EngineService(Placement(address, f"engine-{number}"), lambda engine=engine: engine))
+        placement = Placement(address, f"engine-{number}")
+        settings = EngineConfig(max_batch=cluster.slots)
+        services.append(EngineService(placement, lambda engine=engine: engine, settings=settings))
 
     running = asyncio.gather(*(service.run() for service in services))
     while True:
@@ -174,9 +177,10 @@ def report(cluster: Cluster, rates: dict[str, float], steps: list[dict[str, floa
     """Prints a line about throughput and lag, and a line about what each process used."""
     lag = statistics.fmean(step["lag"] for step in steps)
     stale = statistics.fmean(step["stale_tokens"] / step["sampled_tokens"] for step in steps)
+    ahead = statistics.fmean(step["ahead"] for step in steps)
     usage = ", ".join(f"{name} {rates[f'{name} cores']:.2f} cores {memory[name]:.0f} MiB" for name in memory)
     print(
-        f"{cluster.engines} engines of {cluster.slots} slots, ahead={cluster.ahead}: {rates['tokens']:,.0f} tokens a "
+        f"{cluster.engines} engines of {cluster.slots} slots, ahead={ahead:.2g}: {rates['tokens']:,.0f} tokens a "
         f"second, {rates['occupancy']:.1%} occupied, {len(steps)} steps of {rates['step']:.1f} s, "
         f"lag {lag:.1f}, {stale:.1%} of tokens older than {MAX_LAG} versions\n  {usage}",
         flush=True,
@@ -210,6 +214,17 @@ def overlap_and_scaling() -> None:
     print(f"64 engines give {rates[64]['tokens'] / rates[1]['tokens'] / 64:.1%} of 64 times one engine's tokens")
 
 
+def auto_ahead() -> None:
+    """Measures what ahead="auto" settles on: as it is, with twice the slots, and behind a slow trainer."""
+    auto = replace(QUICK, ahead="auto", warm_up=40)
+    for cluster in (
+        auto,
+        replace(auto, slots=32, train_seconds=0.25, push_seconds=0.1),
+        replace(auto, train_seconds=8),
+    ):
+        measure(cluster)
+
+
 def load() -> None:
     """Measures the services' load at a GPU's pace, which is 50 tokens a second for each request."""
     measure(LOAD)
@@ -225,7 +240,7 @@ def journals() -> None:
 
 def main() -> None:
     """Runs the benchmarks, or with the hidden --serve, their engines."""
-    benchmarks = {"scaling": overlap_and_scaling, "load": load, "journals": journals}
+    benchmarks = {"scaling": overlap_and_scaling, "auto": auto_ahead, "load": load, "journals": journals}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=benchmarks)
     parser.add_argument("--serve", type=json.loads, help=argparse.SUPPRESS)

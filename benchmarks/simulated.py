@@ -110,13 +110,14 @@ def simulated_steps(
     groups: int,
     samples: int,
     max_tokens: int,
-    ahead: int,
+    ahead: int | str,
     train_seconds: float,
 ) -> Iterator[dict[str, float]]:
     """Yields each step's metrics. It has the real trainer's tasks, checks and messages, but no model and no shards."""
     # These need torch, which the processes of the engines and the agent pool should not import.
     from instar.batch import Batch
     from instar.run.actor import TrainerActor
+    from instar.run.ahead import AutoAhead
     from instar.run.alerts import Alerts
     from instar.run.checks.consistency import probe_requests
     from instar.run.lineage import Lineage
@@ -133,8 +134,12 @@ def simulated_steps(
         publisher = SimpleNamespace(version=0, replays_routing=False, catch_up=_do_nothing, lineage=Lineage())
         tasks = Tasks(actor, publisher, Alerts(folder), seed=0, timeout=300)
         tasks.train_on([f"Write essay number {number}." for number in range(10_000)])
+        auto = AutoAhead(MAX_LAG)
         while True:
-            selection = tasks.take(groups, (1 + ahead) * groups, rollout, while_waiting=_do_nothing)
+            started = time.monotonic()
+            batches_ahead = auto.batches if ahead == "auto" else ahead
+            selection = tasks.take(groups, round((1 + batches_ahead) * groups), rollout, while_waiting=_do_nothing)
+            wait_seconds = time.monotonic() - started
             assert not selection.dropped, selection.dropped[0].failed[0].error
             check_token_identity(selection.taken)
             batch = Batch(publisher.version + 1, publisher.version, selection.taken, MAX_LAG)
@@ -149,6 +154,10 @@ def simulated_steps(
             requests = probe_requests([1, 2], publisher.version, Sampling(2), experts=False)
             actor.call(actor.probe(outcome.loaded, requests))
 
+            metrics |= {"seconds": time.monotonic() - started, "wait_seconds": wait_seconds, "ahead": batches_ahead}
+            metrics |= actor.call(actor.take_load())
+            if batch.step > 1:
+                auto.note_step(metrics)
             trained = [group.task_id for group in batch.groups]
             event = StepEvent(batch.step, publisher.version, trained, {}, metrics)
             actor.call(actor.record_step(event, f"step-{batch.step}"))

@@ -4,7 +4,7 @@ config: |
   model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
   agent.path = "/opt/instar/examples/addition/agent.py"
   data.train = "/opt/instar/examples/addition/train.jsonl"
-  rollout = { groups_per_step = 64, max_new_tokens = 16 }
+  rollout = { groups_per_step = 64, max_new_tokens = 16, ahead = "auto" }
   engine = { backend = "vllm", replicas = 8 }
   train = { steps = 40, lr = 1e-5, ranks = 8 }
 plan:

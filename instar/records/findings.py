@@ -205,7 +205,7 @@ def _why_trainer_waits(steps: list[Line]) -> str:
             f"An episode spends {agent / (agent + model):.0%} of its time in the agent's own code. Raise rollout.ahead "
             "so that more episodes run at once, and agent.workers if that code needs the CPU."
         )
-    return "Raise engine.replicas, or rollout.ahead so that the engines have more to do at once."
+    return 'Raise engine.replicas, or set rollout.ahead to "auto" so that the engines have more to do at once.'
 
 
 def _why_engines_wait(steps: list[Line]) -> str:

@@ -5,10 +5,12 @@ import contextlib
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Coroutine, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from threading import Thread
 from typing import IO, Any, TypeVar
 
@@ -38,6 +40,7 @@ from instar_protocol.messages import (
     VersionReady,
     VoidTasks,
 )
+from instar_protocol.roster import HEARTBEAT_SECONDS
 
 log = logging.getLogger("instar.run")
 T = TypeVar("T")
@@ -46,6 +49,7 @@ _READER = "trainer"  # the name of our consumer of trajectories
 _PATIENCE_SECONDS = 15.0  # with services that have not come up
 _TRIM_SECONDS = 5.0  # between trims of the trajectories stream and of the journals
 _JOURNAL_GRACE_SECONDS = 60.0  # for which a closed journal may wait to be removed together with older ones
+_MAX_OCCUPANCIES = 100_000
 _SHUTDOWN_SECONDS = 10.0
 _HURRIED_SECONDS = 2.0  # that a call still gets once the run is stopping
 _PLAN_RETRY_SECONDS = 0.05
@@ -91,6 +95,7 @@ class TrainerActor(Actor):
         self._outstanding = OutstandingTasks(self, _READER)  # those that have no group yet
         # Only groups of outstanding tasks enter these queues, and the loop bounds their number.
         self._finished: dict[Purpose, asyncio.Queue[Group]] = {"train": asyncio.Queue(), "eval": asyncio.Queue()}
+        self._occupancies: deque[float] = deque(maxlen=_MAX_OCCUPANCIES)  # the engines' mean in each second
         self._broadcaster: Heartbeat  # the one that planned the latest push
         self._last_push: PolicyEvent | None = None
         self._push_announced = asyncio.Condition()
@@ -184,6 +189,7 @@ class TrainerActor(Actor):
         self.spawn(self._read_groups())
         self.spawn(self._outstanding.resend_lost())
         self.spawn(self._keep_trimming())
+        self.spawn(self._watch_occupancy())
         self.spawn(self._warn_of_missing_services())
         self._event_loop.set_result(asyncio.get_running_loop())
 
@@ -286,9 +292,20 @@ class TrainerActor(Actor):
         run_files.append_metrics(self._folder, line)
         _show_line(self._last_eval, line)
 
-    async def take_idle_seconds(self) -> float:
-        """Returns for how long the pools and the engines have had no task since the last call."""
-        return self._outstanding.take_idle_seconds()
+    async def take_load(self) -> dict[str, float]:
+        """Returns the metrics of how much the pools and the engines have had to do since the last call."""
+        load = {"idle_seconds": self._outstanding.take_idle_seconds()}
+        if self._occupancies:
+            load["engine_occupancy"] = fmean(self._occupancies)
+            self._occupancies.clear()
+        return load
+
+    async def _watch_occupancy(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            engines = (await self.engines()).values()
+            if reported := [engine.occupancy for engine in engines if engine.occupancy is not None]:
+                self._occupancies.append(fmean(reported))
 
     async def record_sizes(self) -> dict[str, int]:
         """Returns the size of each record file. It runs on the actor's thread so that no group is half written."""

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from instar.batch import Batch
 from instar.records import run_files
 from instar.run.actor import TrainerActor
+from instar.run.ahead import AutoAhead
 from instar.run.alerts import Alerts, describe_failures
 from instar.run.commands import Coordinator
 from instar.run.metrics import batch_metrics, training_metrics
@@ -43,6 +44,8 @@ class BatchStream:
         self._loops_started = 0  # calls of `generate`, of which only the latest may go on
         self._step_started = 0.0  # a step's time begins with the wait for its batch
         self._last_batch_version: int | None = None
+        self._auto_ahead: AutoAhead | None = None
+        self._first_step = 0  # of the latest loop
 
     def generate(
         self,
@@ -50,7 +53,7 @@ class BatchStream:
         rollout: RolloutSettings,
         *,
         groups: int,
-        ahead: int,
+        ahead: int | Literal["auto"],
         last_step: int | None,
         max_lag: int,
     ) -> Iterator[Batch]:
@@ -64,20 +67,22 @@ class BatchStream:
         self._tasks.train_on(prompts)
         self._loops_started += 1
         this_loop = self._loops_started
-        steps_before = steps.finished
+        self._first_step = steps.finished + 1
+        self._auto_ahead = AutoAhead(max_lag) if ahead == "auto" else None
         self._step_started = time.monotonic()
-        self._actor.call(self._actor.take_idle_seconds())  # those before the first step belong to none
+        self._actor.call(self._actor.take_load())  # what came before the first step belongs to none
 
         while last_step is None or steps.finished < last_step:
             self._tasks.require_saved_prompts()
             steps.begin_writing()
-            batches_in_flight = 1 + ahead
+            batches_in_flight = 1 + (self._auto_ahead.batches if self._auto_ahead else float(ahead))
             if last_step is not None:  # near the end, ask for no more than the remaining steps can use
                 batches_in_flight = min(batches_in_flight, last_step - steps.finished)
-            selection = self._tasks.take(groups, groups * batches_in_flight, rollout, self._checkpoints.stop_if_asked)
+            pool_size = round(groups * batches_in_flight)
+            selection = self._tasks.take(groups, pool_size, rollout, self._checkpoints.stop_if_asked)
 
             if not selection.taken:  # the prompts have run out
-                if selection.dropped and steps.finished == steps_before:
+                if selection.dropped and steps.finished < self._first_step:
                     raise InstarError(_why_nothing_trains(selection.dropped))
                 self._checkpoints.save()
                 return
@@ -106,7 +111,11 @@ class BatchStream:
         metrics |= step.batch_metrics
         metrics |= training_metrics(statistics, step.batch_metrics["sampled_tokens"], seconds, self._publisher.gap)
         metrics["train_seconds"] = max(0, seconds - step.logged["wait_seconds"] - step.logged["push_seconds"])
-        metrics["idle_seconds"] = min(seconds, self._actor.call(self._actor.take_idle_seconds()))
+        metrics |= self._actor.call(self._actor.take_load())
+        if self._auto_ahead:
+            metrics["ahead"] = self._auto_ahead.batches
+            if batch.step > self._first_step:  # before which nothing could be sampled
+                self._auto_ahead.note_step(metrics | step.logged)
         refuse_own_metrics(step.logged.keys(), RESERVED_METRICS)
         self._alerts.warn_of_lost_signal(batch, metrics["gated_fraction"])
         self._alerts.warn_of_findings(metrics | step.logged)

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace, TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 
@@ -134,7 +134,7 @@ class Run:
         *,
         groups: int,
         samples: int | Callable[[Prompt], int],
-        ahead: int = 1,
+        ahead: int | Literal["auto"] = 1,
         steps: int | None = None,
         sampling: SamplingParams | None = None,
         max_length: int = 4096,
@@ -151,7 +151,8 @@ class Run:
                 list goes on where this call stopped. Any other iterable, such as a `Mix`, is taken once, in order.
             groups: Prompts in each batch.
             samples: Episodes for each prompt, or a function from the prompt to that number.
-            ahead: How many batches the engines work ahead of the loop. With 0, every token is on-policy.
+            ahead: How many batches the engines work ahead of the loop. With 0, every token is on-policy. "auto"
+                keeps the engines full, at the least lag that does so.
             steps: The batches end when the run has had this many steps in all, also counting earlier calls.
             sampling: How replies are sampled.
             max_length: The most tokens in an episode's context.
@@ -161,8 +162,9 @@ class Run:
         """
         checked = (sampling or SamplingParams()).checked()
         rollout = RolloutSettings(samples, checked, max_length, keep, None, curriculum, max_lag, on_policy=ahead == 0)
-        if groups < 1 or not 0 <= ahead <= max_lag or rollout.sampling.temperature == 0:
-            raise InstarError("training needs groups and temperature above 0, and 0 <= ahead <= max_lag")
+        at_first = 1 if ahead == "auto" else ahead
+        if groups < 1 or isinstance(at_first, str) or not 0 <= at_first <= max_lag or rollout.sampling.temperature == 0:
+            raise InstarError("training needs groups and temperature above 0, and 0 <= ahead <= max_lag or 'auto'")
         if checked.top_k == 1 or checked.top_p == 0 or checked.min_p == 1:
             raise InstarError("with top_k=1, top_p=0 or min_p=1 no token has an alternative, so nothing would train")
         stream = self._batches.generate(prompts, rollout, groups=groups, ahead=ahead, last_step=steps, max_lag=max_lag)

@@ -734,6 +734,7 @@ class EngineState(Struct):
         base: The version to which it could apply a delta, if any.
         max_length: The most tokens in a request's context and reply together. None from an older Instar.
         takes_images: Whether requests may have images.
+        occupancy: The share of the requests that it can advance at once which it had, over the last second.
     """
 
     version: int | None
@@ -745,6 +746,7 @@ class EngineState(Struct):
     base: int | None = None
     max_length: int | None = None
     takes_images: bool = False
+    occupancy: float | None = None
 
 
 class Heartbeat(Message):

@@ -21,7 +21,8 @@ const MORE_CHARTS = [
   ["Failed episodes", /^(eval_)?(failed_episodes$|failures\/)/],
   ["info", /^(eval_)?info\/(?<own>.*)/s],
   ["A held-out episode's time, in seconds", /^eval_episode_\w+_seconds$/],
-  ["Lag, in versions", /^(max_)?lag$/],
+  ["Lag, in versions", /^((max_)?lag|ahead)$/],
+  ["Engines' occupancy", /^engine_occupancy$/],
   ["Log-prob gap", /^(logprob|consistency)_gap$/],
   ["Share left out of the update", /^(gated|clipped)_fraction$/],
   ["Gradient norm", /^grad_norm$/],
@@ -126,7 +127,7 @@ function saysSomething(name, metricsOfRuns) {
 function comparisonTitle(title, name) {
   const isHeldOut = name.startsWith("eval_") && !/held-out/i.test(title);
   const own = name.replace(/^eval_/, "");
-  const needsLabel = /\/|_seconds$|_gap$|_fraction$|^(tool|max|pass|score|unfiltered|reverse)/.test(own);
+  const needsLabel = /\/|_seconds$|_gap$|_fraction$|^(tool|max|ahead|pass|score|unfiltered|reverse)/.test(own);
   return title + (needsLabel ? `: ${labelOf(own)}` : "") + (isHeldOut ? ", held out" : "");
 }
 

@@ -247,7 +247,7 @@ def _check_sources(data: DataConfig) -> None:
 def _check_limits(config: Config) -> None:
     rollout = config.rollout
     max_lag = config.train.max_lag
-    if max_lag < rollout.ahead:
+    if max_lag < (1 if rollout.ahead == "auto" else rollout.ahead):
         raise InstarError(f"train.max_lag={max_lag} would mask most tokens of rollout.ahead={rollout.ahead}")
     if rollout.max_length > config.engine.cache_tokens and config.engine.backend != "vllm":
         raise InstarError(f"rollout.max_length does not fit engine.cache_tokens={config.engine.cache_tokens}")

@@ -201,7 +201,8 @@ class RolloutConfig(Struct):
     regex: str | None = None  # each answer matches this pattern
     choices: list[str] | None = None  # each answer is one of these
     stop: list[str] = []  # strings that end a reply
-    ahead: Count = 1  # batches that the engines sample ahead of the trainer; 0 is synchronous and on-policy
+    # Batches that the engines sample ahead of the trainer. 0 is synchronous and on-policy; "auto" keeps them full.
+    ahead: Count | Literal["auto"] = 1
     filter: str = "none"  # "varied_scores" replaces groups whose scores are all equal; or "file.py:function"
 
     def sampling(self, temperature: float | None = None) -> SamplingParams:

@@ -28,6 +28,7 @@ from instar_protocol.messages import (
 )
 from instar_services.config import Config, EngineConfig
 from instar_services.engine.loading import load_engine
+from instar_services.engine.occupancy import Occupancy
 
 _PROGRESS_CHECK_SECONDS = 1
 _HUNG_PUSH_MARGIN_SECONDS = 5  # beyond the time that the offer allows for a load
@@ -53,6 +54,9 @@ class EngineService(Actor):
         self._delta_base: int | None = None  # the version to which a delta could be applied
         self._push_lock = asyncio.Lock()
         self._fits_the_run = False  # whether the tensors of any offer have matched the model
+        batch_size = self._settings.vllm.get("max_num_seqs") or self._settings.max_batch
+        self._occupancy = Occupancy(slots=batch_size * self._settings.data_parallel)
+        self._latest_occupancy = 0.0
         self._engine: Engine
         self._responder: Responder
         self._pause_seconds = self.histogram("pause_seconds", "Time without sampling, for each push")
@@ -79,14 +83,15 @@ class EngineService(Actor):
         """Yields the backend's chunks. The last gets a checksum of all ids, by which the trainer checks its own."""
         running_checksum = checksum(request.token_ids)
         last_chunk_at = None
-        async with contextlib.aclosing(self._engine.generate(request)) as chunks:
-            async for chunk in chunks:
-                running_checksum = checksum(chunk.token_ids, running_checksum)
-                chunk.checksum = running_checksum if chunk.finish else None
-                now = time.monotonic()
-                chunk.seconds = now - (last_chunk_at or now)
-                last_chunk_at = now
-                yield chunk
+        with self._occupancy.request():
+            async with contextlib.aclosing(self._engine.generate(request)) as chunks:
+                async for chunk in chunks:
+                    running_checksum = checksum(chunk.token_ids, running_checksum)
+                    chunk.checksum = running_checksum if chunk.finish else None
+                    now = time.monotonic()
+                    chunk.seconds = now - (last_chunk_at or now)
+                    last_chunk_at = now
+                    yield chunk
 
     async def _watch_progress(self) -> None:
         """Ends the service when the model stalls, so that requests go on elsewhere. A hung GPU stops no heartbeat."""
@@ -94,6 +99,7 @@ class EngineService(Actor):
         stalled_seconds = 0
         while stalled_seconds < self._settings.stall_timeout:
             await asyncio.sleep(_PROGRESS_CHECK_SECONDS)
+            self._latest_occupancy = round(self._occupancy.take_mean(), 3)
             should_progress = self._responder.busy and self._engine.version is not None
             if should_progress and self._engine.stats.computed_tokens == computed_tokens:
                 stalled_seconds += _PROGRESS_CHECK_SECONDS
@@ -185,6 +191,7 @@ class EngineService(Actor):
             base=self._delta_base,
             max_length=engine.max_length,
             takes_images=engine.takes_images,
+            occupancy=self._latest_occupancy,
         )
 
     def collect(self) -> Iterator[Metric]:

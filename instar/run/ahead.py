@@ -1,0 +1,46 @@
+"""`ahead="auto"`: chooses how far the engines work ahead, so that they are full at the least lag."""
+
+from collections.abc import Mapping
+from statistics import fmean
+
+_TARGET_OCCUPANCY = 0.975  # below 1, since full engines do not show how many requests are to spare
+_GAIN = 0.6  # the share of the shortfall that one change makes up. It shows a step late, so more would overshoot.
+_MAX_RISE = 0.3
+_EASING = 0.04  # the fall where more tasks are of no use
+_STALE_FALL = 0.1
+_MAX_STALE_SHARE = 0.01  # of the sampled tokens. A few very long replies go stale whatever `ahead` is.
+_LEAST_WAITING_SHARE = 0.02  # of the trainer's time. With less, more groups would only wait for it.
+_LEAST_SECONDS = 3.0  # of steps between two changes. Engines report once a second.
+
+
+class AutoAhead:
+    """Follows the steps' metrics, and changes `batches`: how far to work ahead, which need not be a whole number."""
+
+    def __init__(self, max_lag: int) -> None:
+        self.batches = 1.0
+        self._max_lag = max_lag
+        self._steps: list[Mapping[str, float]] = []  # since the last change
+
+    def note_step(self, metrics: Mapping[str, float]) -> None:
+        """Takes a finished step's line of metrics."""
+        self._steps.append(metrics)
+        if self._total("seconds") < _LEAST_SECONDS:
+            return
+        in_flight = (1 + self.batches) * (1 + self._change())
+        self.batches = max(0.0, min(self._max_lag, in_flight - 1))
+        self._steps = []
+
+    def _change(self) -> float:
+        """Returns by what share the tasks in flight should grow."""
+        occupancies = [step["engine_occupancy"] for step in self._steps if "engine_occupancy" in step]
+        if self._total("stale_tokens") > _MAX_STALE_SHARE * self._total("sampled_tokens"):
+            return -_STALE_FALL
+        if self._total("wait_seconds") < _LEAST_WAITING_SHARE * self._total("seconds"):
+            return -_EASING
+        if not occupancies:
+            return 0.0
+        occupancy = fmean(occupancies)
+        return min(_MAX_RISE, _GAIN * (_TARGET_OCCUPANCY / occupancy - 1)) if occupancy else _MAX_RISE
+
+    def _total(self, name: str) -> float:
+        return sum(step[name] for step in self._steps)

@@ -1,0 +1,65 @@
+"""How far the engines work ahead under "auto"."""
+
+import time
+
+import pytest
+
+from cluster import Letters
+from instar import InstarError, Policy
+from instar.run import ahead
+from instar.run.ahead import AutoAhead
+from instar_services.engine import occupancy
+from loops import PROMPTS, SHORT, metrics_of
+from tiny import tiny_model, tiny_tokenizer
+
+
+def settled(step_at, max_lag=8):
+    """Returns the value after many steps. `step_at` gives the figures that a value leads to, one step late."""
+    auto, earlier = AutoAhead(max_lag), 1.0
+    for _ in range(100):
+        step = {"seconds": 10, "wait_seconds": 5, "sampled_tokens": 100, "stale_tokens": 0} | step_at(earlier)
+        earlier = auto.batches
+        auto.note_step(step)
+    return auto.batches
+
+
+@pytest.mark.parametrize("needed", [1.2, 3, 6])
+def test_it_settles_just_where_the_engines_are_full(needed):
+    found = settled(lambda batches: {"engine_occupancy": min(1, (1 + batches) / needed)})
+    assert 0.95 * needed < 1 + found < 1.03 * needed
+
+
+def test_it_does_not_pass_max_lag_or_let_tokens_go_stale():
+    assert settled(lambda _: {"engine_occupancy": 0.1}, max_lag=3) == 3
+    assert 1 < settled(lambda batches: {"engine_occupancy": 0.9, "stale_tokens": 9 * (batches > 2)}) < 2.8
+
+
+def test_it_does_not_add_lag_behind_a_trainer_that_never_waits():
+    assert settled(lambda batches: {"engine_occupancy": 0.3, "wait_seconds": 1 * (batches < 1)}) < 2.5
+
+
+def test_occupancy_is_a_mean_over_time_in_which_waiting_requests_add_nothing(monkeypatch):
+    clock = iter([0, 1, 2, 3, 4, 4, 4, 8])
+    monkeypatch.setattr(occupancy, "time", type("Clock", (), {"monotonic": staticmethod(lambda: next(clock))}))
+    meter = occupancy.Occupancy(slots=2)
+    with meter.request(), meter.request(), meter.request():
+        pass
+    assert meter.take_mean() == (0.5 + 1 + 1) / 8
+
+
+def test_a_run_with_empty_engines_works_further_ahead(cluster, monkeypatch):
+    monkeypatch.setattr(ahead, "_LEAST_SECONDS", 0)
+
+    class Slow(Letters):
+        def step(self, state):
+            time.sleep(1.2)
+            return super().step(state)
+
+    cluster.start(Slow)
+    with cluster.connect() as run:
+        run.publish(Policy.wrap(tiny_model(), tiny_tokenizer()))
+        with pytest.raises(InstarError, match="ahead"):
+            next(run.batches(PROMPTS, **SHORT, ahead="auto", max_lag=0))
+        list(run.batches(PROMPTS, **SHORT, ahead="auto", steps=7))
+    lines = metrics_of(cluster)
+    assert lines[0]["ahead"] == 1 < max(line["ahead"] for line in lines) and lines[0]["engine_occupancy"] < 0.5

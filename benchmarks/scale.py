@@ -217,11 +217,7 @@ def overlap_and_scaling() -> None:
 def auto_ahead() -> None:
     """Measures what ahead="auto" settles on: as it is, with twice the slots, and behind a slow trainer."""
     auto = replace(QUICK, ahead="auto", warm_up=40)
-    for cluster in (
-        auto,
-        replace(auto, slots=32, train_seconds=0.25, push_seconds=0.1),
-        replace(auto, train_seconds=8),
-    ):
+    for cluster in (auto, replace(auto, slots=16), replace(auto, train_seconds=8)):
         measure(cluster)
 
 

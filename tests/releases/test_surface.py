@@ -34,8 +34,8 @@ def takes_the_same_calls(old, new):
 
 def takes_the_same_words(old, new):
     """A command may gain optional arguments, and its last may come to take several."""
-    if isinstance(old, dict):  # a flag
-        return old == new
+    if isinstance(old, dict):  # a flag, which may become optional
+        return new in (old, old | {"required": False})
     widened = {(kind, wider) for kind in ("one", "one?", "...", "...?") for wider in (kind, kind + "?", "...?")}
     widened.add(("one", "..."))
     return (
@@ -84,6 +84,8 @@ def test_each_released_name_command_flag_and_config_key_still_works(release):
         ("names", None, ["self"], False),
         ("commands", ["one"], ["...", "one?"], True),
         ("commands", ["one"], ["one", "one"], False),
+        ("commands", {"required": True}, {"required": False}, True),
+        ("commands", {"required": False}, {"required": True}, False),
         ("commands", ["one", "...?"], ["one", "one?"], False),
         ("config", {"enum": ["a"], "default": "a"}, {"enum": ["a", "b"], "default": "a"}, True),
         ("config", {"enum": ["a", "b"], "default": "a"}, {"enum": ["a"], "default": "a"}, False),

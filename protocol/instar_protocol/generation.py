@@ -17,7 +17,8 @@ has a `Dispatcher` that reaches engines directly.) A fault is handled by the nea
     No server is up                   The client waits for one, for up to SERVER_WAIT_SECONDS.
 
 A retry goes on from the tokens already received. A draw depends only on the seed and the position, so a retry does
-not change the reply. `Dispatcher.stream` is the retry loop, and `_LoadBalancer.choose` is the routing rule.
+not change the reply. An engine that gets a request again first sends what it had sampled for it, and which was lost
+on the way. `Dispatcher.stream` is the retry loop, and `_LoadBalancer.choose` is the routing rule.
 """
 
 import asyncio
@@ -101,7 +102,7 @@ class Dispatcher:
         progress = _Progress()
         while True:
             servers = await self._wait_for_servers(request, only)
-            server = self._balancer.choose(servers, request.affinity, avoid=progress.failed_servers)
+            server = self._balancer.choose(servers, request, avoid=progress.failed_servers)
             remainder = progress.remainder(request, reply_to=self._actor.id)
             try:
                 async with contextlib.aclosing(self._attempt(server, remainder)) as chunks:
@@ -188,11 +189,13 @@ class _LoadBalancer:
         self.load: Counter[str] = Counter()  # open attempts, by server id
         self._last_server: OrderedDict[str, str] = OrderedDict()  # by affinity key, least recently used first
 
-    def choose(self, servers: list[Heartbeat], affinity: str, avoid: list[str]) -> Heartbeat:
+    def choose(self, servers: list[Heartbeat], request: Generate, avoid: list[str]) -> Heartbeat:
         """Returns the server that last had this affinity key, for its prefix cache, or else the least loaded.
 
         A key leaves a server that is far busier than another. Servers in `avoid` are used only if there is no other.
+        A retry goes back to its engine, which a new router knows only from the request.
         """
+        affinity = request.affinity
         candidates = {server.id: server for server in servers if server.id not in avoid}
         if not candidates:
             candidates = {server.id: server for server in servers}
@@ -200,7 +203,9 @@ class _LoadBalancer:
         load_limit = _OVERLOAD_FACTOR * self.load[least_loaded] + _OVERLOAD_SLACK
 
         chosen = self._last_server.pop(affinity, None)
-        if chosen not in candidates or self.load[chosen] > load_limit:
+        if request.engine in candidates:
+            chosen = request.engine
+        elif chosen not in candidates or self.load[chosen] > load_limit:
             chosen = least_loaded
         if affinity:
             self._last_server[affinity] = chosen
@@ -215,11 +220,13 @@ class _Progress:
 
     token_ids: list[int] = field(default_factory=list)
     expert_rows: int = 0
+    engine: str = ""  # that has sampled the last chunk
     failed_servers: list[str] = field(default_factory=list)  # an id for each failed attempt
     errors: int = 0  # how many of those attempts the server answered with an error
 
     def add_chunk(self, chunk: Tokens) -> None:
         self.token_ids += chunk.token_ids
+        self.engine = chunk.engine
         if chunk.experts is not None:
             self.expert_rows += len(chunk.experts)
         self.failed_servers = []
@@ -236,14 +243,9 @@ class _Progress:
 
     def remainder(self, request: Generate, reply_to: str) -> Generate:
         """Returns a request for the rest of the reply. Its new id keeps an earlier attempt's late chunks out."""
-        return msgspec.structs.replace(
-            request,
-            request_id=uuid.uuid4().hex,
-            reply_to=reply_to,
-            token_ids=np.concatenate([request.token_ids, np.array(self.token_ids, np.int32)]),
-            sampled=request.sampled + len(self.token_ids),
-            experts_from=None if request.experts_from is None else request.experts_from + self.expert_rows,
-        )
+        rest = request.after(self.token_ids, self.expert_rows)
+        engine = self.engine or request.engine
+        return msgspec.structs.replace(rest, request_id=uuid.uuid4().hex, reply_to=reply_to, engine=engine)
 
 
 @dataclass

@@ -463,6 +463,7 @@ class Generate(Message):
         forced: The reply's tokens, if they are given and only their log-probs are wanted.
         streams: Whether an agent reads along, so that tokens should come back often.
         forced_supports: The support of each forced token, if `sampling` cuts. They take the place of the cut.
+        engine: For a retry, the engine that has sampled the reply so far, and may have more of it.
     """
 
     request_id: str
@@ -480,9 +481,19 @@ class Generate(Message):
     forced: list[int] = []
     streams: bool = False
     forced_supports: list[bytes] = []
+    engine: Name = ""
 
     def __post_init__(self) -> None:
         _check_vector("token_ids", self.token_ids, "int32")
+
+    def after(self, token_ids: list[int], expert_rows: int) -> "Generate":
+        """Returns the request for the rest of the reply, once these tokens and so many inputs' experts have come."""
+        return structs.replace(
+            self,
+            token_ids=np.concatenate([self.token_ids, np.array(token_ids, np.int32)]),
+            sampled=self.sampled + len(token_ids),
+            experts_from=None if self.experts_from is None else self.experts_from + expert_rows,
+        )
 
 
 class Tokens(Message):
@@ -502,6 +513,7 @@ class Tokens(Message):
         supports: If the settings cut: for each token, the ids that it could have been, as little-endian int32.
         top_logprobs: If the request asks for them: for each token, the likeliest ids and their log-probs, best first.
         seconds: For how long the engine sampled these tokens, not counting the wait for its first.
+        engine: That engine's id.
     """
 
     request_id: str
@@ -516,6 +528,7 @@ class Tokens(Message):
     supports: list[bytes] = []
     top_logprobs: list[list[tuple[Int32, float]]] = []
     seconds: float = 0.0
+    engine: Name = ""
 
     def __post_init__(self) -> None:
         _check_experts(self.experts)
@@ -530,6 +543,7 @@ class Tokens(Message):
         self.supports += later.supports
         self.top_logprobs += later.top_logprobs
         self.seconds += later.seconds
+        self.engine = later.engine
         self.finish = later.finish
         self.checksum = later.checksum
         if self.experts is None:

@@ -94,3 +94,13 @@ async def test_a_group_stays_on_its_server_until_that_is_far_busier_than_another
     for task in waiting:
         task.cancel()
     await asyncio.wait(waiting)
+
+
+async def test_a_retry_names_its_engine_and_a_new_router_sends_it_there():
+    pool = Client(lambda asked: [token(asked, 7, engine="b", finish="length" if asked.sampled else None), error(asked)])
+    await pool.dispatcher.generate(request(affinity="group"))
+    _, retry = pool.sent[1]
+
+    router = Client(lambda asked: [token(asked, 8, finish="length")])
+    await router.dispatcher.generate(retry)
+    assert router.servers_asked() == "b"

@@ -40,7 +40,7 @@ def compact(delivered: list[JournalEntry]) -> list[JournalEntry]:
     for entry in delivered:
         result_bytes += len(entry.value)
         if entry.reply:
-            reply = replace(entry.reply, request_id="", experts=None, supports=[], seconds=0.0)
+            reply = replace(entry.reply, request_id="", experts=None, supports=[], seconds=0.0, engine="")
             entries.append(JournalEntry(entry.kind, entry.key, entry.occurrence, reply=reply))
         elif result_bytes <= MAX_STORED_RESULT_BYTES:
             entries.append(replace(entry, attempt=0))

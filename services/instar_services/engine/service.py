@@ -29,6 +29,7 @@ from instar_protocol.messages import (
 from instar_services.config import Config, EngineConfig
 from instar_services.engine.loading import load_engine
 from instar_services.engine.occupancy import Occupancy
+from instar_services.engine.recent import RecentReplies
 
 _PROGRESS_CHECK_SECONDS = 1
 _HUNG_PUSH_MARGIN_SECONDS = 5  # beyond the time that the offer allows for a load
@@ -57,6 +58,7 @@ class EngineService(Actor):
         batch_size = self._settings.vllm.get("max_num_seqs") or self._settings.max_batch
         self._occupancy = Occupancy(slots=batch_size * self._settings.data_parallel)
         self._latest_occupancy = 0.0
+        self._recent = RecentReplies(lambda request: self._engine.generate(request))
         self._engine: Engine
         self._responder: Responder
         self._pause_seconds = self.histogram("pause_seconds", "Time without sampling, for each push")
@@ -84,10 +86,11 @@ class EngineService(Actor):
         running_checksum = checksum(request.token_ids)
         last_chunk_at = None
         with self._occupancy.request():
-            async with contextlib.aclosing(self._engine.generate(request)) as chunks:
+            async with contextlib.aclosing(self._recent.generate(request)) as chunks:
                 async for chunk in chunks:
                     running_checksum = checksum(chunk.token_ids, running_checksum)
                     chunk.checksum = running_checksum if chunk.finish else None
+                    chunk.engine = self.id
                     now = time.monotonic()
                     chunk.seconds = now - (last_chunk_at or now)
                     last_chunk_at = now

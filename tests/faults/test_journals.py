@@ -45,6 +45,13 @@ def wait_for_the_middle_of_a_step(run, rng):
     time.sleep(rng.uniform(0, 0.1))
 
 
+def wait_for_a_side_effect(run):
+    """Returns when one has just begun."""
+    with (run.project / "ledger").open() as lines:
+        lines.read()
+        wait_until(lambda: "working" in lines.read())
+
+
 def test_no_finished_turn_is_repeated_and_the_same_tokens_train(tmp_path, model_folder):
     rng = random.Random(0)
     run = LiveRun(make_project(tmp_path / "harmed", model_folder), *SETTINGS)
@@ -53,6 +60,8 @@ def test_no_finished_turn_is_repeated_and_the_same_tokens_train(tmp_path, model_
             run.advance(1)
             victims = run.processes(name)
             wait_for_the_middle_of_a_step(run, rng)
+            if name == "worker":
+                wait_for_a_side_effect(run)
             for victim in victims:
                 victim.kill()
 

@@ -12,7 +12,8 @@ import instar
 from instar.records import run_files
 from instar.records.export import export
 from instar.records.folder_log import FolderLog
-from instar.records.report import _curves, write_report
+from instar.records.report import write_report
+from instar.records.report.curves import curves_by_source
 from instar_protocol.codec import encode
 from instar_protocol.messages import FORMAT
 from instar_services.launch.tail import tail
@@ -250,7 +251,9 @@ def test_every_whole_entry_of_a_damaged_metrics_file_is_read(tmp_path, caplog):
 
     lines = [line(1), line(2)[:-4] + line(3), bytes(50) + line(4), b"\xff[1]", line(5) + line(6), b"{}", line(7)[:-2]]
     (record(tmp_path) / run_files.METRICS).write_bytes(b"\n".join(lines))
-    assert _curves(tmp_path) == {"reward": [(number, number / 10) for number in (1, 3, 4, 5, 6)]}
+    assert dict(curves_by_source(list(run_files.read_metrics(tmp_path))))[""] == {
+        "reward": [(number, number / 10) for number in (1, 3, 4, 5, 6)]
+    }
     (warning,) = caplog.messages
     assert "metrics.jsonl is damaged in line 2 and 4 more" in warning
     assert run_files.trained_steps(tmp_path) == 6

@@ -7,7 +7,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 from instar.records.metrics_file import Line
 
@@ -190,11 +190,13 @@ def _collapsed_entropy(first_steps: list[Line], steps: list[Line]) -> str:
 def _waiting(steps: list[Line], metric: str, what: str, advise: Callable[[list[Line]], str]) -> str:
     """An evaluation's time counts in a step's seconds, and so can only hide a wait."""
     steps = [line for line in steps[-_MANY_STEPS:] if line["step"] > 1]  # nothing can be sampled ahead of the first
-    waited = _total(steps, metric)
-    seconds = _total(steps, "seconds")
-    if len(steps) < _SOME_STEPS or waited < max(_FEWEST_WAITING_SECONDS, _MAX_WAITING_SHARE * seconds) or not seconds:
+    shares = [line.get(metric, 0) / line["seconds"] for line in steps if line.get("seconds")]
+    if len(shares) < _SOME_STEPS or _total(steps, metric) < _FEWEST_WAITING_SECONDS:
         return ""
-    return f"{what} in {waited / seconds:.0%} of the last {len(steps)} steps' time. {advise(steps)}"
+    share = min(1, median(shares))  # a mean would blame the settings for one outage
+    if share < _MAX_WAITING_SHARE:
+        return ""
+    return f"{what} in {share:.0%} of a typical step's time, over the last {len(steps)} steps. {advise(steps)}"
 
 
 def _why_trainer_waits(steps: list[Line]) -> str:

@@ -45,5 +45,6 @@ def test_the_disk_is_named_first_and_soon(tmp_path, model_folder):
 
 def test_a_disk_that_is_full_for_a_moment_ends_no_run(tmp_path, model_folder):
     _, said = fill_disk(tmp_path, model_folder, "sleep 3; rm disk/filler hold; wait $! && cp -r disk/run run")
-    assert any("has room again" in line for line in said) and audit(tmp_path) == 6
-    assert (tmp_path / "run/logs/bus.log").read_text().count(NEW_LIFE) == 2
+    recoveries = sum("has room again" in line for line in said)  # the bus may free a little, and fill it again
+    assert recoveries and audit(tmp_path) == 6
+    assert (tmp_path / "run/logs/bus.log").read_text().count(NEW_LIFE) == 1 + recoveries

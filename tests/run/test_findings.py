@@ -143,3 +143,9 @@ def test_a_rare_success_does_not_hide_that_hardly_any_group_has_a_signal():
         line |= {"uniform_groups": 0.95, "loss": 0.01}
     [finding] = Findings(lines).found
     assert finding.step == 20 and "in 99% of the groups" in finding.text
+
+
+def test_one_outage_is_no_sign_of_too_few_engines():
+    lines = [{"step": step, "reward": 0.5, "seconds": 1, "wait_seconds": 0.1} for step in range(1, 10)]
+    lines[4] |= {"seconds": 100, "wait_seconds": 99}
+    assert not Findings(lines).found

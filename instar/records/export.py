@@ -22,6 +22,12 @@ Row = dict[str, Any]
 _ROW_GROUP_TOKENS = 500_000  # the size of a Parquet row group, which is built in memory
 _ROW_OVERHEAD_TOKENS = 100  # a row's small columns take about the memory of so many tokens,
 _CHARACTERS_PER_TOKEN = 16  # and so many characters of the user's columns take that of one token
+_PLAIN_COLUMNS = (
+    *("task_id", "episode_id", "player", "segment", "purpose", "source"),
+    *("prompt", "label", "prompt_type", "label_type", "row"),
+    *("reward", "score", "reward_parts", "info", "stop_reason", "step", "trained_step", "dropped"),
+)
+_LIST_COLUMNS = ("turns", "token_ids", "loss_mask", "logprobs", "versions", "temperatures", "shaped")
 _USERS_COLUMNS = ("prompt", "label", "row", "info", "reward_parts")  # whose types or keys are the user's
 _IMAGE_COLUMNS = ("images", "image")  # of a data row
 # JSON may have these in a string, but Python's splitlines, for one, would end a line at them.
@@ -67,8 +73,11 @@ def _run_rows(folder: Path, decoder: Decoder | None, failed: bool) -> Iterator[R
 
 
 def _group_columns(record: Record) -> Row:
+    """Returns a row in which only the group's own columns are filled."""
     group = record.group
     return {
+        **dict.fromkeys(_PLAIN_COLUMNS),
+        **{name: [] for name in _LIST_COLUMNS},
         "task_id": group.task_id,
         "purpose": group.purpose,
         "source": group.prompt.source,
@@ -84,15 +93,11 @@ def _group_columns(record: Record) -> Row:
 
 def _failure_rows(record: Record, has_text: bool) -> Iterator[Row]:
     """A failed episode has no reward and no tokens, and no step has trained on it."""
-    nulls = dict.fromkeys(("segment", "reward", "score", "reward_parts", "info", "stop_reason", "trained_step"))
-    lists = ("turns", "token_ids", "loss_mask", "logprobs", "versions", "temperatures", "shaped")
     for failure in record.group.failed:
         yield {
             **_group_columns(record),
             "episode_id": failure.episode_id,
             "player": failure.episode_id.partition("/")[2],
-            **nulls,
-            **{name: [] for name in lists},
             **({"text": None, "replies": []} if has_text else {}),
             "failure": failure.reason,
             "error": failure.error,

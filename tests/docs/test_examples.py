@@ -85,6 +85,8 @@ class Reader:
                 parameters = parse(words)
                 self._train(Path(parameters["config"]), list(parameters["overrides"] or ()))
             case ["instar", name, *arguments] if name in READING_COMMANDS:
+                if name == "try":  # the tiny tokenizer takes a token for nearly each letter
+                    arguments.append("rollout.max_new_tokens=200")
                 with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as screen:
                     patch.setattr(sys, "stderr", sys.stderr)  # which some commands wrap
                     patch.setattr(signal, "signal", lambda *_: None)  # tail would let a closed pipe end pytest

@@ -186,6 +186,8 @@ def test_a_record_with_shared_prefixes_is_found_after_damage_and_may_itself_be_t
     whole = framed(rewritten)
     assert b"\xa6shared\xc3" in whole
     for missing in [*range(2, len(whole), 29), *range(len(whole) - 30, len(whole))]:
+        if missing == len(framed(steps(1)[0])):  # with no note of a cut, that is just like a record with damage inside
+            continue
         write(tmp_path, bytes(100) + whole + whole[:-missing] + framed(*steps(1)))
         assert read(tmp_path) == ["shared", "a1", "b1", 1], missing
 
@@ -251,9 +253,8 @@ def test_every_whole_entry_of_a_damaged_metrics_file_is_read(tmp_path, caplog):
 
     lines = [line(1), line(2)[:-4] + line(3), bytes(50) + line(4), b"\xff[1]", line(5) + line(6), b"{}", line(7)[:-2]]
     (record(tmp_path) / run_files.METRICS).write_bytes(b"\n".join(lines))
-    assert dict(curves_by_source(list(run_files.read_metrics(tmp_path))))[""] == {
-        "reward": [(number, number / 10) for number in (1, 3, 4, 5, 6)]
-    }
+    [(_, curves)] = curves_by_source(list(run_files.read_metrics(tmp_path)))
+    assert curves["reward"] == [(number, number / 10) for number in (1, 3, 4, 5, 6)]
     (warning,) = caplog.messages
     assert "metrics.jsonl is damaged in line 2 and 4 more" in warning
     assert run_files.trained_steps(tmp_path) == 6

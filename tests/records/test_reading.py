@@ -151,7 +151,7 @@ def test_pandas_and_duckdb_read_both_exports_with_the_documented_columns(tmp_pat
     documented = re.findall(r"\w+", " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)))
     readers = {"rows.parquet": pd.read_parquet, "rows.jsonl": lambda path: pd.read_json(path, lines=True, dtype=False)}
     for name, read in readers.items():
-        assert export(folder, tmp_path / name, text=True) == 4
+        assert export(folder, tmp_path / name, text=True, failed=True) == 4
         frame = read(tmp_path / name)
         assert list(frame.columns) == documented and frame.label[0] == "007"
         assert [*map(list, frame.replies)] == [["wrong"], ["right"], ["b\u2028", "é"], ["e"]]

@@ -108,7 +108,7 @@ def _report_load_error(config: Config, pipe: Connection) -> None:
     escape_output()
     try:
         _load_runners(config)
-        _stock_runner(config, ChatFormat.load)
+        _stock_runner(config)
         _load_rewards(config)
         _check_constraint(config)
         pipe.send(None)
@@ -137,7 +137,7 @@ def _load_runners(config: Config) -> dict[str, Runner]:
     return runners
 
 
-def _stock_runner(config: Config, load_chat: LoadChat) -> Runner:
+def _stock_runner(config: Config, load_chat: LoadChat = ChatFormat.load) -> Runner:
     """Returns the runner for a config with no `agent.path`."""
     if config.agent.env:
         return _library_runner(config.agent.env, config)

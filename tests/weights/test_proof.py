@@ -13,7 +13,7 @@ from cluster import Letters, wait_until
 from instar import InstarError, Policy, SamplingParams
 from instar.engines.builtin import engine as builtin
 from instar.engines.builtin.engine import BuiltinEngine
-from instar.models import loading
+from instar.models import settings as model_settings
 from instar.policy.plain import PlainModel
 from instar.weights import shards, transfer
 from instar.weights.group import PushGroup
@@ -215,7 +215,7 @@ def test_a_copy_that_cannot_be_allocated_after_all_only_turns_staging_off():
 
 def test_engine_and_trainer_that_agree_on_another_function_are_caught(cluster, monkeypatch):
     """LongRoPE without its own guard: both score a short prompt with the frequencies of the long one beside it."""
-    for module in (loading, builtin):
+    for module in (model_settings, builtin):
         monkeypatch.setattr(module, "longest_sequence", lambda _: None)
     cluster.add("broadcaster", Broadcaster)
     cluster.add_engine(model=phi_3())

@@ -143,7 +143,7 @@ class Learner:
 
         if self._unclipped_loss:
             unclipped = self._unclipped_loss(scores.logprobs, old_logprobs, advantages, micro_batch.sequence_ids)
-            means["clipped_fraction"] = algorithms.token_mean((losses != unclipped).float(), micro_batch)
+            means["clipped_fraction"] = (losses != unclipped).sum() / micro_batch.batch_tokens
         return means
 
     def _targets(self, batch: instar.Batch) -> Targets:

@@ -146,7 +146,8 @@ def _subtract_counts(logits: torch.Tensor, draws: dict[int, Draw]) -> None:
     """The presence and frequency penalties, as OpenAI has them. They count the reply alone."""
     penalties = _Entries()
     for row, draw in draws.items():
-        presence, frequency = draw.sampling.presence_penalty, draw.sampling.frequency_penalty
+        presence = draw.sampling.presence_penalty
+        frequency = draw.sampling.frequency_penalty
         if presence or frequency:
             token_ids, counts = np.unique(draw.token_ids[draw.reply_start :], return_counts=True)
             penalties.add(row, token_ids, presence + frequency * counts)

@@ -69,7 +69,8 @@ class _Tagged:
         return " ".join(parts)
 
     def _argument(self, key: str, schema: Any) -> str:
-        lark, syntax = self._lark, self._syntax
+        lark = self._lark
+        syntax = self._syntax
         texts = []
         others = []
         for branch in branches(schema, self._root):
@@ -134,7 +135,8 @@ class _BareKeys:
 
     def _items(self, schema: Schema) -> str:
         _require_known(schema)
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        least = schema.get("minItems", 0)
+        most = schema.get("maxItems")
         if most == 0:
             return ""
         item = self.value(schema.get("items", True))
@@ -163,7 +165,9 @@ def _string(lark: Lark, schema: Schema, banned: list[str]) -> str:
     if "const" in schema:
         return lark.without(*banned, text=quoted(schema["const"]))
     _require_known(schema)
-    least, most, regex = schema.get("minLength", 0), schema.get("maxLength"), schema.get("pattern", "")
+    least = schema.get("minLength", 0)
+    most = schema.get("maxLength")
+    regex = schema.get("pattern", "")
 
     # llguidance gives up on counting characters while it watches for tags, so a counted string starts no tag at all.
     if least > 1 or most is not None or ("{" in regex and "<" not in regex):

@@ -124,7 +124,8 @@ class _ReplyGrammar:
         return Parser(self._chat, self._prompt, None).parse("\nx").text() == "x"
 
     def _reasoning(self) -> str:
-        lark, syntax = self._lark, self._syntax
+        lark = self._lark
+        syntax = self._syntax
         opening = ""
         if not self._is_reasoning:
             line_break = quoted("") if self._prompt.endswith("\n") else r"/\n?/"

@@ -112,7 +112,8 @@ class OfferedTools:
 
     def output_item(self, call: dict[str, Any]) -> dict[str, Any]:
         """Returns the output item for one of a reply's calls. The model may have made its name up."""
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        arguments = call["function"]["arguments"]
         namespace, tool = self._tools.get(name, (None, _Function(name)))
         item = {"call_id": call["id"], "name": tool.name, "status": "completed"}
         if namespace:

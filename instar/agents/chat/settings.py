@@ -66,7 +66,8 @@ def sampling_for(call: Call, rollout: Rollout, is_task: bool) -> Sampling:
         defaults = SamplingParams(defaults.max_tokens, defaults.temperature, stop=defaults.stop)
     sampling = call.sampling.over(defaults).checked()
     if sampling.logit_bias:
-        token, size = max(sampling.logit_bias), len(rollout.chat.tokenizer)
+        token = max(sampling.logit_bias)
+        size = len(rollout.chat.tokenizer)
         if token >= size:
             raise ApiError(f"logit_bias: there is no token {token}, since this model has {size} tokens", "logit_bias")
     return msgspec.structs.replace(sampling, top_logprobs=reported_logprobs(call, sampling))

@@ -48,7 +48,8 @@ class ReplyReader:
         chunk = Tokens(self._request.request_id, offset=self.sampled)
         flat: Any = completion.logprobs
         for index, token in enumerate(completion.token_ids):
-            start, end = flat.start_indices[index], flat.end_indices[index]
+            start = flat.start_indices[index]
+            end = flat.end_indices[index]
             # The sampled token comes first. It comes again among the likeliest, unless vLLM has joined two outputs.
             candidates = dict(zip(flat.token_ids[start:end], flat.logprobs[start:end], strict=True))
             if not math.isfinite(candidates[token]):

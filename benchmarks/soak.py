@@ -1,17 +1,19 @@
-"""Harms runs on a tiny model at random, and then audits them: python benchmarks/soak.py [MINUTES] [--runs N]
+"""Harms runs on a tiny model at random, and then audits them: python benchmarks/soak.py [MINUTES] [--faults N]
 
-Each kind of fault comes equally often, and at least once in each run. A run mostly waits for its timeouts, so several
-side by side get through more faults. Only a single run gives true recovery times.
+Each kind of fault comes equally often. A run mostly waits for its timeouts, so several side by side (--runs) get
+through more faults. Only a single run gives true recovery times.
 """
 
 import argparse
 import collections
+import itertools
 import random
 import shutil
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,25 +52,31 @@ def usage(run: LiveRun) -> Usage:
     return {name: (p.memory_info().rss / 2**20, p.num_fds()) for name, p in sorted(processes.items())}
 
 
-def soak(project: Path, seed: int, minutes: float) -> Soaked:
+def rounds_left(minutes: float, faults: int) -> Callable[[], bool]:
+    """A function that says whether a run should deal every kind of fault once more. All runs share it."""
+    deadline = time.monotonic() + 60 * minutes
+    dealt = itertools.count(step=len(FAULTS))
+    return lambda: next(dealt) < faults if faults else time.monotonic() < deadline
+
+
+def soak(project: Path, seed: int, goes_on: Callable[[], bool]) -> Soaked:
     """Raises AssertionError if the run fails, or fails an audit. Its folder is then kept."""
     rng = random.Random(seed)
     run = LiveRun(project, "bus.retention_gb=0.002", "train.stall_timeout=20")
     recoveries = []
     try:
         run.advance(10)
-        usages, started, deck = [usage(run)], time.monotonic(), []
-        while deck or time.monotonic() < started + 60 * minutes:
-            deck = deck or rng.sample(FAULTS, len(FAULTS))
-            fault = deck.pop()
-            ledger.note_fault(project, "/".join(fault))
-            recoveries.append((fault, run.harm(*fault)))
-            print(f"{project.name}, fault {len(recoveries)}:", *fault, f"{recoveries[-1][1]:.1f} s", flush=True)
-            time.sleep(rng.uniform(0, 3))
+        usages = [usage(run)]
+        while goes_on():
+            for fault in rng.sample(FAULTS, len(FAULTS)):
+                ledger.note_fault(project, "/".join(fault))
+                recoveries.append((fault, run.harm(*fault)))
+                print(f"{project.name}, fault {len(recoveries)}:", *fault, f"{recoveries[-1][1]:.1f} s", flush=True)
+                time.sleep(rng.uniform(0, 3))
         run.advance(10)
         usages.append(usage(run))
         calm_step = len(run.steps())
-        time.sleep(min(CALM_SECONDS, 10 * minutes))
+        time.sleep(min(CALM_SECONDS, 3 * len(recoveries)))
         usages.append(usage(run))
         calm_steps = len(run.steps()) - calm_step
         run.finish()
@@ -105,16 +113,18 @@ def report(runs: list[Soaked]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("minutes", type=float, nargs="?", default=25, help="of faults")
+    parser.add_argument("--faults", type=int, default=0, help="go on until this many are dealt, however long it takes")
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0, help="of the first run")
     arguments = parser.parse_args()
+    goes_on = rounds_left(arguments.minutes, arguments.faults)
     with ThreadPoolExecutor(arguments.runs) as threads:
         soaks = []
         for seed in range(arguments.seed, arguments.seed + arguments.runs):
             project = Path(tempfile.mkdtemp(prefix=f"instar-soak-{seed}-"))
             write_project(project, saved(tiny_model(), project / "model"))
             ledger.add_to(project)
-            soaks.append(threads.submit(soak, project, seed, arguments.minutes))
+            soaks.append(threads.submit(soak, project, seed, goes_on))
             soaks[-1].add_done_callback(lambda done: done.exception() and print(repr(done.exception()), flush=True))
     passed = [each.result() for each in soaks if not each.exception()]
     if passed:

@@ -1,4 +1,4 @@
-"""Low-rank adapters, through peft. Engines never see them: a push carries the merged weights."""
+"""Low-rank adapters, through peft. An engine merges them into its weights as it loads a push."""
 
 import contextlib
 import math

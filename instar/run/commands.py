@@ -45,9 +45,13 @@ class RankState:
             raise InstarError("a run trains one policy, and it has had another")
         self.policy = policy
 
-    def gather_bucket(self, pieces: list[Piece]) -> torch.Tensor:
+    def gather_bucket(self, pieces: list[Piece], merge: bool = True) -> torch.Tensor:
         """Returns these pieces of the policy's weights as one bucket, whole on rank 0. Every rank must call."""
-        return self.policy.backbone.weights.gather(pieces)
+        return self.policy.backbone.weights.gather(pieces, merge)
+
+    def gather_adapters(self, pieces: list[Piece]) -> torch.Tensor:
+        """Returns these pieces of the policy's adapters as one bucket. Every rank must call."""
+        return self.policy.backbone.weights.gather_adapters(pieces)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from instar.run.settings import RunSettings
 from instar.run.steps import Steps, step_statistics
 from instar.tokens.chat import vocabulary_digest
 from instar.weights import ranks
+from instar.weights.adapters import adapter_buckets
 from instar.weights.group import PushBroken
 from instar.weights.memory import is_out_of_memory
 from instar.weights.proof import WrongWeights
@@ -29,7 +30,7 @@ from instar.weights.shards import plan_buckets
 from instar.weights.table import local_shard
 from instar.weights.transfer import PROVED
 from instar_protocol.errors import InstarError, OutOfMemory, describe
-from instar_protocol.messages import EngineState, Generate, PushPlan, Sampling
+from instar_protocol.messages import EngineState, Generate, PushPlan, Sampling, VersionReady
 from instar_protocol.seeds import derive_seed
 
 log = logging.getLogger("instar.run")
@@ -68,6 +69,7 @@ class Publisher:
         self._sender: Sender | None = None
         self._failed_pushes = 0
         self._published_fingerprint: list[list[float]] = []
+        self._frozen_checksums: list[list[int]] = []  # at the last offer, if it had adapters
         self._checked: set[str] = set()  # engines that have passed a probe at any version
         self._unproved: set[str] = set()  # engines whose last push has no receipt, or no answer to its probe
         self._needs_reference_check = settings.reference_check
@@ -223,10 +225,7 @@ class Publisher:
         policy = self._policy
         if self._sender is None:
             self._sender = Sender(actor.placement.host, policy.device)
-        tensors = policy.backbone.weights.specs(policy.dtype)
-        offer = self._sender.offer(self.version, tensors, self._settings.push_timeout)
-
-        plan = actor.call_unless_hurried(actor.plan_push(offer))
+        plan = actor.call_unless_hurried(actor.plan_push(self._offer(self._sender)))
         if plan is None or not plan.first_ranks:  # the run is stopping, or no engine needs this version
             return
         self._unproved.update(plan.first_ranks)
@@ -241,11 +240,22 @@ class Publisher:
         if check_logprobs and proved:
             self._check_logprobs(proved)
 
+    def _offer(self, sender: Sender) -> VersionReady:
+        weights = self._policy.backbone.weights
+        adapters = weights.adapter_specs() if self._settings.delta_pushes else []
+        # A loop can write even to frozen weights, and then the engines' copies of them are out of date.
+        frozen_checksums = self._coordinator.on_all_ranks(_shard_checksums) if adapters else []
+        if frozen_checksums != self._frozen_checksums:
+            sender.forget()
+        self._frozen_checksums = frozen_checksums
+        return sender.offer(self.version, weights.specs(self._policy.dtype), self._settings.push_timeout, adapters)
+
     def _send(self, sender: Sender, plan: PushPlan) -> None:
-        # A delta needs a copy of the last push on both sides. An engine with weights but no such base has no room for
-        # one. In float32 nearly every value changes at each step, so a delta would save nothing.
+        # A delta needs a copy of the last push. An engine with weights but no such base has no room for one.
+        # In float32 nearly every value that trains changes at each step.
         all_keep_a_base = all(engine.base is not None or engine.version is None for engine in self._engines().values())
-        keep_base = self._settings.delta_pushes and self._policy.dtype == torch.bfloat16 and all_keep_a_base
+        changes_little = self._policy.dtype == torch.bfloat16 or bool(plan.offer.adapters)
+        keep_base = self._settings.delta_pushes and changes_little and all_keep_a_base
         try:
             sender.send(plan, self._buckets(plan), keep_base)
         except PushBroken:  # the outcome tells which engine was the cause
@@ -260,8 +270,13 @@ class Publisher:
 
     def _buckets(self, plan: PushPlan) -> Iterator[torch.Tensor]:
         """Gathers the weights from all ranks, one bucket of bytes at a time."""
-        for pieces in plan_buckets(plan.offer.tensors):
-            yield self._coordinator.on_all_ranks(RankState.gather_bucket, pieces)
+        offer = plan.offer
+        for pieces in adapter_buckets(offer):
+            yield self._coordinator.on_all_ranks(RankState.gather_adapters, pieces)
+        if offer.adapters and plan.delta:
+            return
+        for pieces in plan_buckets(offer.tensors):
+            yield self._coordinator.on_all_ranks(RankState.gather_bucket, pieces, merge=not offer.adapters)
 
     def _report_failures(self, outcome: PushOutcome) -> None:
         """Warns of the engines that a push failed on. Too many pushes that reach no engine end the run."""
@@ -316,6 +331,11 @@ def _proved_engines(plan: PushPlan, receipts: dict[int, str], outcome: PushOutco
         if claims_version and has_all_receipts:
             proved.append(engine_id)
     return proved
+
+
+def _shard_checksums(local: RankState) -> list[list[int]]:
+    """Returns the checksums of the weights without any adapters: [ranks][tensors]. Every rank must call."""
+    return ranks.gather(local.policy.backbone.weights.shard_checksums())
 
 
 def _shard_sums(local: RankState) -> list[list[float]]:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Generator, Iterator
 
 import torch
 
+from instar.weights.adapters import adapter_buckets, merged, push_layout
 from instar.weights.deltas import apply_changes
 from instar.weights.group import PushBroken, PushGroup, as_broken_push
 from instar.weights.proof import WrongWeights, checksum
-from instar.weights.shards import Piece, bucket_bytes, plan_buckets
+from instar.weights.shards import Piece, Pieces, bucket_bytes
 from instar.weights.transfer import PROVED, PushRank, checksums_key, receipt_key
 from instar_protocol.messages import PushPlan, Staging
-
-Pieces = Iterator[tuple[Piece, torch.Tensor]]  # each piece of a push with its values, which have the piece's shape
 
 _side_stream = functools.cache(torch.cuda.Stream)  # each new stream would strand the blocks that it allocates
 
@@ -36,20 +35,26 @@ class Receiver(PushRank):
         with self._joined(plan, rank) as group, _beside_the_model(group.device):
             if plan.delta and base != plan.offer.base:
                 raise PushBroken(f"a delta needs version {plan.offer.base}, and this rank holds {base}")
-            receive = _receive_delta if plan.delta else _receive_whole
-            checksums = [receive(group, bucket) for bucket in self._copy]
+            if plan.delta and plan.offer.adapters:
+                sent = len(adapter_buckets(plan.offer))
+                checksums = [_receive_whole(group, bucket) for bucket in self._copy[:sent]]
+                checksums += [checksum(bucket).to(group.device) for bucket in self._copy[sent:]]
+            else:
+                receive = _receive_delta if plan.delta else _receive_whole
+                checksums = [receive(group, bucket) for bucket in self._copy]
             self._check_against_trainer(plan, checksums)
         self._copy_version = plan.offer.version
         return True
 
     def load(self, plan: PushPlan, rank: int, write: Callable[[Pieces], None]) -> None:
-        """Hands the push to `write`, and leaves a receipt with the trainer.
+        """Hands the push to `write`, with any adapters merged, and leaves a receipt with the trainer.
 
         `write` must put each piece into the model, read the model back, and raise WrongWeights if it differs. A piece's
         values lie on this rank's device, and are valid only until the next piece.
         """
         try:
-            with contextlib.closing(self._pieces(plan, rank)) as pieces:
+            with contextlib.closing(self._pieces(plan, rank)) as arriving:
+                pieces = merged(arriving, plan.offer)
                 write(pieces)
                 if unread := next(pieces, None):
                     piece, _ = unread
@@ -61,7 +66,7 @@ class Receiver(PushRank):
 
     def _pieces(self, plan: PushPlan, rank: int) -> Generator[tuple[Piece, torch.Tensor], None, None]:
         """Yields the push from the copy if it is staged, and else as it arrives."""
-        layout = plan_buckets(plan.offer.tensors)
+        layout = push_layout(plan.offer)
         if self._copy_version == plan.offer.version:
             for pieces, staged in zip(layout, self._copy, strict=True):
                 yield from _unpack(staged.to(self._device), pieces)
@@ -83,7 +88,7 @@ class Receiver(PushRank):
         """Raises PushBroken unless each bucket has the checksum that the trainer put in the store."""
         with as_broken_push():
             stated = json.loads(self._connection.get(checksums_key(plan)))
-        layout = plan_buckets(plan.offer.tensors)
+        layout = push_layout(plan.offer)
         received = torch.stack(checksums).tolist()
         for pieces, ours, trainers in zip(layout, received, stated, strict=True):
             if ours != trainers:

@@ -30,6 +30,9 @@ class Piece:
         return bucket[self.start : self.end].view(dtype).view(self.shape)
 
 
+Pieces = Iterator[tuple[Piece, torch.Tensor]]  # each piece of a push with its values, which have the piece's shape
+
+
 def bucket_bytes(pieces: list[Piece]) -> int:
     """Returns the size of the bucket that has these pieces."""
     end = pieces[-1].end

@@ -13,10 +13,12 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from instar.weights import ranks
+from instar.weights.adapters import factor_names
 from instar.weights.cuts import Cut, find_cuts
 from instar.weights.naming import CheckpointForm, ToCheckpoint
+from instar.weights.proof import checksum
 from instar.weights.shards import Piece, bucket_bytes
-from instar_protocol.messages import TensorSpec
+from instar_protocol.messages import AdapterSpec, TensorSpec
 
 
 class Shard(NamedTuple):
@@ -59,6 +61,25 @@ class WeightTable:
             specs.append(TensorSpec(name, str(travels_as).removeprefix("torch."), list(cut.shape)))
         return specs
 
+    def adapter_specs(self) -> list[AdapterSpec]:
+        """Lists the LoRA adapters for an engine to merge, or none if a push must carry them merged.
+
+        It must if other weights train too, or if the checkpoint stores an adapted layer in another form.
+        """
+        if any(tensor.requires_grad for tensor in self.tensors.values()):
+            return []
+        specs = []
+        for name, cut in self.cuts.items():
+            if layer := self._adapters.get(cut.source):
+                if cut.axes != (0, 1) or cut.shape != self.source(name).shape:
+                    return []
+                specs.append(AdapterSpec(name, layer.r["default"], float(layer.scaling["default"])))
+        return specs
+
+    def shard_checksums(self) -> list[int]:
+        """Returns a checksum of this rank's share of each tensor, not counting adapters."""
+        return torch.stack([checksum(local_shard(tensor).values) for tensor in self.tensors.values()]).tolist()
+
     def write(self, name: str, rows: torch.Tensor, first_row: int = 0) -> None:
         """Copies this rank's share of `rows` into the model. They are a tensor's rows from `first_row` on."""
         shard = local_shard(self.source(name))
@@ -71,8 +92,8 @@ class WeightTable:
         tensor = self.cuts[name].view(self.source(name).detach())
         return tensor.narrow(0, piece.first_row, piece.shape[0]) if tensor.ndim else tensor
 
-    def gather(self, pieces: list[Piece]) -> torch.Tensor:
-        """Returns the uint8 bucket [bytes] of these pieces, with LoRA merged in.
+    def gather(self, pieces: list[Piece], merge: bool = True) -> torch.Tensor:
+        """Returns the uint8 bucket [bytes] of these pieces, by default with LoRA merged in.
 
         Every rank must call, and only rank 0 gets the whole bucket.
         """
@@ -81,11 +102,27 @@ class WeightTable:
         bucket = allocate(bucket_bytes(pieces), dtype=torch.uint8, device=device)
         for piece in pieces:
             name = piece.spec.name
-            overlap = _overlap(self.cuts[name], piece.view(bucket), piece.first_row, self._merged_shard(name))
+            shard = self._merged_shard(name) if merge else local_shard(self.source(name))
+            overlap = _overlap(self.cuts[name], piece.view(bucket), piece.first_row, shard)
             if overlap and _is_first_replica(self.source(name)):
                 overlap.in_rows.copy_(overlap.in_shard)
         if ranks.joined():  # each byte is zero on all ranks but its owner
             dist.reduce(bucket, 0, dist.ReduceOp.MAX)
+        return bucket
+
+    def gather_adapters(self, pieces: list[Piece]) -> torch.Tensor:
+        """Returns the uint8 bucket [bytes] of these pieces from `adapter_buckets`. Every rank must call."""
+        factors = {}
+        for name, cut in self.cuts.items():
+            if layer := self._adapters.get(cut.source):
+                name_a, name_b = factor_names(name)
+                factors[name_a] = layer.lora_A["default"].weight
+                factors[name_b] = layer.lora_B["default"].weight
+        device = factors[pieces[0].spec.name].device
+        bucket = torch.zeros(bucket_bytes(pieces), dtype=torch.uint8, device=device)
+        for piece in pieces:
+            rows = whole(factors[piece.spec.name]).narrow(0, piece.first_row, piece.shape[0])
+            piece.view(bucket).copy_(rows)
         return bucket
 
     def _merged_shard(self, name: str) -> Shard:

@@ -11,9 +11,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from instar.weights.adapters import push_layout
 from instar.weights.group import PushGroup, as_broken_push
 from instar.weights.memory import free_bytes, is_out_of_memory
-from instar.weights.shards import bucket_bytes, plan_buckets
+from instar.weights.shards import bucket_bytes
 from instar_protocol.messages import PushPlan
 
 log = logging.getLogger("instar.weights")
@@ -59,7 +60,7 @@ class PushRank:
 
     def _make_room(self, plan: PushPlan, spare_gpu_bytes: int = 0) -> bool:
         """Allocates the copy on the GPU if it fits `spare_gpu_bytes`, or else on the host. False means no room."""
-        sizes = [bucket_bytes(pieces) for pieces in plan_buckets(plan.offer.tensors)]
+        sizes = [bucket_bytes(pieces) for pieces in push_layout(plan.offer)]
         if sizes == [len(bucket) for bucket in self._copy]:
             return True
         self._copy = []

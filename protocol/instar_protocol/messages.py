@@ -644,6 +644,20 @@ class TensorSpec(Struct):
     shape: list[Count]
 
 
+class AdapterSpec(Struct):
+    """Describes one LoRA adapter of a push. The engine serves W + scale * B @ A.
+
+    Attributes:
+        name: The name of W among the push's tensors.
+        rank: The inner size of B @ A.
+        scale: LoRA's alpha, divided by the rank.
+    """
+
+    name: str
+    rank: Positive
+    scale: float
+
+
 class VersionReady(Message):
     """Offers new weights. It is the trainer's request to the broadcaster, which answers with a `PushPlan`.
 
@@ -655,6 +669,7 @@ class VersionReady(Message):
         gpu: The UUID of the GPU from which the trainer sends, or None for a CPU.
         timeout: Seconds for the process group to form, and for each bucket of weights to arrive.
         base: The version from which the trainer could send a delta, if any.
+        adapters: Those that the engines must merge into `tensors`. A delta then consists of the adapters.
     """
 
     version: Count
@@ -664,6 +679,7 @@ class VersionReady(Message):
     gpu: str | None
     timeout: float
     base: int | None = None
+    adapters: list[AdapterSpec] = []
 
     @property
     def load_seconds(self) -> float:

@@ -11,6 +11,7 @@ import torch
 from cluster import wait_until
 from instar import Lora, Policy
 from instar.weights import shards
+from instar.weights.adapters import adapter_buckets
 from instar.weights.sender import Sender
 from instar.weights.table import WeightTable
 from instar.weights.transfer import PROVED
@@ -39,11 +40,24 @@ async def complete(engine, generate):
     return reply
 
 
+def plan_for(engine, offer, delta=False):
+    return PushPlan(uuid.uuid4().hex, offer, uuid.uuid4().hex, "gloo", 1 + len(engine.gpus), {"engine": 1}, delta)
+
+
+async def load(engine, plan, staging):
+    await engine.stage_weights(plan, 1, staging)
+    await engine.pause()
+    try:
+        await engine.load_weights(plan, 1)
+    finally:
+        await engine.resume()
+
+
 async def push(engine, model, version=None, break_off=False, staging="auto", halfway=lambda: None):
     """As the engine service does it. `halfway` runs on the sender's thread. Returns the version."""
     table, sender = WeightTable(model), Sender("127.0.0.1", model.device)
     offer = sender.offer(next(VERSIONS) if version is None else version, table.specs(), timeout=60)
-    plan = PushPlan(uuid.uuid4().hex, offer, uuid.uuid4().hex, "gloo", 1 + len(engine.gpus), {"engine": 1})
+    plan = plan_for(engine, offer)
 
     def buckets():
         for index, pieces in enumerate(shards.plan_buckets(offer.tensors)):
@@ -53,15 +67,8 @@ async def push(engine, model, version=None, break_off=False, staging="auto", hal
                     raise ConnectionError
             yield table.gather(pieces)
 
-    async def load():
-        await engine.stage_weights(plan, 1, staging)
-        await engine.pause()
-        try:
-            await engine.load_weights(plan, 1)
-        finally:
-            await engine.resume()
-
-    await asyncio.gather(asyncio.to_thread(sender.send, plan, buckets()), load(), return_exceptions=break_off)
+    sending = asyncio.to_thread(sender.send, plan, buckets())
+    await asyncio.gather(sending, load(engine, plan, staging), return_exceptions=break_off)
     assert break_off or list(sender.take_receipts(plan).values()) == [PROVED] * len(engine.gpus)
     return offer.version
 
@@ -211,10 +218,19 @@ class EngineContract:
         reply = await complete(engine, request(max_tokens=5, forced=[7, 2, 7, 250, 9]))
         assert reply.token_ids == [7, 2, 7, 250, 9] and gaps(model, PROMPT, reply).max() < 1e-3
 
-    async def test_a_push_carries_lora_merged(self, engine):
+    @pytest.mark.parametrize("staging", ["auto", "none"])
+    async def test_the_engine_merges_adapters_and_with_a_copy_it_gets_nothing_else(self, engine, staging):
         policy = Policy.wrap(served_model(), tiny_tokenizer(), lora=Lora(2, 4))
-        for parameter in policy.parameters():
-            parameter.data.normal_(std=0.2)
-        await push(engine, policy.model)
-        reply = await complete(engine, request())
-        assert gaps(policy.model, PROMPT, reply).max() < 1e-3 < gaps(served_model(), PROMPT, reply).mean() / 50
+        table, sender = policy.backbone.weights, Sender("127.0.0.1", policy.device)
+        for is_first in (True, False, False):
+            for parameter in policy.parameters():
+                parameter.data.normal_(std=0.2)
+            offer = sender.offer(next(VERSIONS), table.specs(), 60, table.adapter_specs())
+            plan = plan_for(engine, offer, delta=staging == "auto" and not is_first)
+            buckets = [table.gather_adapters(pieces) for pieces in adapter_buckets(offer)]
+            if not plan.delta:
+                buckets += [table.gather(pieces, merge=False) for pieces in shards.plan_buckets(offer.tensors)]
+            await asyncio.gather(asyncio.to_thread(sender.send, plan, buckets, True), load(engine, plan, staging))
+            assert list(sender.take_receipts(plan).values()) == [PROVED] * len(engine.gpus)
+            reply = await complete(engine, request())
+            assert gaps(policy.model, PROMPT, reply).max() < 1e-3 < gaps(served_model(), PROMPT, reply).mean() / 50

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster import metric
-from instar import Policy
+from instar import Lora, Policy
 from instar.weights import shards, transfer
 from instar.weights.deltas import apply_changes, changes
 from instar.weights.memory import free_bytes
@@ -91,6 +91,61 @@ def test_a_delta_on_a_damaged_base_never_serves_and_a_full_push_follows(cluster,
         publish(run, policy)
         assert engine.version == 0 and "a delta gave other weights" in caplog.text
         assert publish(run, policy, engine) >= 1
+
+
+def publish_lora(run, policy, *engines):
+    """Changes the adapters and pushes. Returns the bytes sent, as a multiple of the adapters' own."""
+    adapters = list(policy.state.values())
+    for tensor in adapters:
+        tensor.data.normal_(std=0.1)
+    sent = getattr(run._publisher._sender, "sent_bytes", 0)
+    version = run.publish(policy)
+    table = policy.backbone.weights
+    rounding = {"atol": 1e-6 if policy.dtype == torch.float32 else 0.01, "rtol": 0}
+    for engine in engines:
+        assert engine.version == version
+        for pieces in shards.plan_buckets(table.specs()):
+            bucket = table.gather(pieces)
+            for piece in pieces:
+                torch.testing.assert_close(engine._weights.view(piece).float(), piece.view(bucket), **rounding)
+    return (run._publisher._sender.sent_bytes - sent) / sum(each.numel() * policy.dtype.itemsize for each in adapters)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_with_lora_only_the_adapters_travel_while_engines_have_the_frozen_weights(cluster, policy, monkeypatch, dtype):
+    monkeypatch.setattr(shards, "BUCKET_BYTES", 1000)  # so that a weight's rows lie in several buckets
+    policy = Policy.wrap(tiny_model(), tiny_tokenizer(), dtype=dtype, lora=Lora(2, 6))
+    first = cluster.add_engine("first", tiny_model(seed=99).to(policy.dtype))
+    with cluster.connect() as run:
+        assert publish_lora(run, policy, first) > 10
+        assert publish_lora(run, policy, first) < 1.02
+        joiner = cluster.add_engine("joiner", tiny_model(seed=98).to(policy.dtype))
+        run._actor.call(run._actor.wait_for_engines(2))
+        assert publish_lora(run, policy, first, joiner) > 10
+        assert publish_lora(run, policy, first, joiner) < 1.02
+        assert not run._publisher._sender._copy
+
+        policy.model.model.norm.weight.data[3] += 0.5  # frozen, and yet changed
+        assert publish_lora(run, policy, first, joiner) > 10
+        assert publish_lora(run, policy, first, joiner) < 1.02
+
+        policy.model.model.norm.weight.requires_grad_()
+        assert publish_lora(run, policy, first, joiner) > 10
+        policy.model.model.norm.weight.requires_grad_(False)
+        assert publish_lora(run, policy, first, joiner) > 10
+        assert publish_lora(run, policy, first, joiner) < 1.02
+    assert metric(cluster.actors["broadcaster"], "pushes_total", outcome="failed") == 0
+
+
+def test_adapters_on_damaged_frozen_weights_never_serve(cluster, policy, caplog):
+    policy = Policy.wrap(tiny_model(), tiny_tokenizer(), dtype="bfloat16", lora=Lora(2, 6))
+    engine = add_engine(cluster, "engine")
+    with cluster.connect() as run:
+        publish_lora(run, policy, engine)
+        engine._receiver._copy[-1][2:200] += 1
+        publish_lora(run, policy)
+        assert engine.version == 0 and "a delta gave other weights" in caplog.text
+        assert publish_lora(run, policy, engine) > 10
 
 
 def test_a_receiver_refuses_a_delta_on_another_base():

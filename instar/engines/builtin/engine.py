@@ -25,8 +25,8 @@ from instar.weights.files import checkpoint_table
 from instar.weights.memory import free_bytes
 from instar.weights.naming import CheckpointForm
 from instar.weights.proof import ReadBack, WrongWeights, some_of
-from instar.weights.receiver import Pieces, Receiver
-from instar.weights.shards import check_tensors, shapes_by_name
+from instar.weights.receiver import Receiver
+from instar.weights.shards import Pieces, check_tensors, shapes_by_name
 from instar.weights.table import WeightTable
 from instar_protocol.errors import InstarError, describe
 from instar_protocol.messages import Generate, PushPlan, Staging, TensorSpec, Tokens

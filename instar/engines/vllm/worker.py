@@ -17,8 +17,8 @@ from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from instar.engines.vllm.reload import Reloader
 from instar.weights.memory import describe_push_failure, free_bytes
 from instar.weights.proof import WrongWeights, some_of
-from instar.weights.receiver import Pieces, Receiver
-from instar.weights.shards import whole_tensors
+from instar.weights.receiver import Receiver
+from instar.weights.shards import Pieces, whole_tensors
 from instar_protocol.messages import PushPlan, Staging, TensorSpec
 
 _GPU_HEADROOM = 2 * 2**30  # beside a staged copy, for NCCL's buffers and the tensor that is being loaded

@@ -98,6 +98,7 @@ lint: $(VENV)/.installed
 bench: setup $(STACK)/.installed
 	$(BIN)/python benchmarks/addition_vs_trl.py
 	$(BIN)/python benchmarks/tools_vs_plain.py
+	$(BIN)/python benchmarks/long_episodes.py
 	$(STACK)/bin/python benchmarks/engine_vs_peers.py
 	$(STACK)/bin/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/push.py

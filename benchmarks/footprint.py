@@ -29,7 +29,7 @@ BATCHES = [
     (16, 4000, 0, False),
     (16, 3000, 2900, False),
     (1, 8000, 0, False),  # longer than the budget
-    (1, 8000, 0, True),
+    (8, 8000, 7000, False),
 ]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -226,6 +227,21 @@ def checkpoint_activations(layers: list[torch.nn.Module]) -> None:
     """
     for layer in layers:
         layer.forward = functools.partial(_checkpointed, layer.forward)
+
+
+@contextlib.contextmanager
+def checkpointing_activations(model: Any) -> Iterator[None]:
+    """Applies `checkpoint_activations` to the forward passes within the block, unless the model has it anyway."""
+    layers = [layer for layer in layers_of(model) if getattr(layer.forward, "func", None) is not _checkpointed]
+    own_forwards = [vars(layer).get("forward") for layer in layers]
+    checkpoint_activations(layers)
+    try:
+        yield
+    finally:
+        for layer, forward in zip(layers, own_forwards, strict=True):
+            del layer.forward
+            if forward:
+                layer.forward = forward
 
 
 def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -33,6 +33,7 @@ class Layout:
         predictors: [tokens], for each trained token the index of the input that predicts it, in the flattened rows.
         experts: [inputs, layers, top-k], the routes to replay. None if the engine recorded none.
         images: the images among the inputs, in order.
+        recomputes: whether the pass needs activation checkpointing, since some rank has more inputs than the budget.
     """
 
     input_ids: torch.Tensor
@@ -41,6 +42,7 @@ class Layout:
     predictors: torch.Tensor
     experts: torch.Tensor | None
     images: list[Image]
+    recomputes: bool = False
 
 
 def tree_layout(sequences: list[TrainingSequence], device: torch.device) -> Layout:

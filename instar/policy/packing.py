@@ -21,6 +21,7 @@ from instar_protocol.errors import InstarError
 from instar_protocol.messages import NO_VERSION, Segment
 
 _ONE_SEQUENCE_EACH = 0  # a budget within which no two sequences fit
+_LONG_TREE_FACTOR = 2  # how many times the size of its longest segment a tree over the budget may have
 
 
 def pack(
@@ -39,7 +40,7 @@ def pack(
     Args:
         batch: the episodes to train on.
         keep: for each episode, whether to forward it. The others still count in `batch_tokens`.
-        max_tokens: the most inputs in a micro-batch. A segment is never cut, so a longer one gets its own micro-batch.
+        max_tokens: the most inputs in a micro-batch. `Policy.pack` says what becomes of a longer segment.
         as_tree: whether the model can take a prefix tree. Otherwise it gets padded rows.
         images_as_tree: whether segments with images can share a tree. Otherwise each gets its own micro-batch.
         device: where the tensors go.
@@ -58,16 +59,19 @@ def pack(
         raise InstarError("a batch mixes segments with and without expert ids")
 
     without_images = [sequence for sequence in sequences if not sequence.images]
-    text_splitter = _TreeSplitter(without_images) if as_tree else _RowSplitter(without_images)
+    text_splitter = _TreeSplitter(without_images, max_tokens) if as_tree else _RowSplitter(without_images)
     text_bins = _split_evenly(text_splitter, max_tokens, ranks)
 
     # Ranks run images in the same rounds, since a sharded vision tower must run on all ranks or on none.
     with_images = [sequence for sequence in sequences if sequence.images]
     image_budget = max_tokens if images_as_tree else _ONE_SEQUENCE_EACH
-    image_bins = _split_evenly(_TreeSplitter(with_images), image_budget, ranks)
+    image_bins = _split_evenly(_TreeSplitter(with_images, image_budget), image_budget, ranks)
 
-    for members in _share_of_rank(text_bins, rank, ranks) + _share_of_rank(image_bins, rank, ranks):
+    for bins in _rounds(text_bins, ranks) + _rounds(image_bins, ranks):
+        members = bins[rank].sequences if rank < len(bins) else [_filler(like=bins[-1].sequences[0])]
         layout = tree_layout(members, device) if as_tree else padded_layout(members, device)
+        # Alike on all ranks, since expert-parallel layers talk to each other as they are recomputed.
+        layout.recomputes = bins[0].size > max_tokens
         batch.tally.forwarded_tokens += layout.input_ids.numel()
         micro_batch = _micro_batch(batch, members, layout, tokens_by_episode, device)
         micro_batch.draws = trained_draws(members, grammars)
@@ -98,20 +102,28 @@ class _Bin:
 class _TreeSplitter:
     """Fills bins with sequences that share prefixes. A shared input counts once in a bin's size."""
 
-    def __init__(self, sequences: list[TrainingSequence]) -> None:
+    def __init__(self, sequences: list[TrainingSequence], full_budget: int) -> None:
         # In sorted order, a sequence shares no more with any earlier sequence than with the one just before it.
         self._sequences = sorted(sequences, key=lambda sequence: sequence.keys.tobytes())
         self._shared_lengths = shared_prefix_lengths(self._sequences)
+        self._full_budget = full_budget
 
     def split(self, max_tokens: int) -> list[_Bin]:
+        """Under less than the full budget, the trees of long sequences shrink in proportion."""
         bins: list[_Bin] = []
+        longest = 0  # in the last bin
         for sequence, shared in zip(self._sequences, self._shared_lengths, strict=True):
             new_nodes = sequence.length - shared
-            if bins and bins[-1].size + new_nodes <= max_tokens:
+            longest = max(longest, sequence.length)
+            limit = max_tokens
+            if longest > self._full_budget > 0 and shared > new_nodes:
+                limit = _LONG_TREE_FACTOR * longest * max_tokens // self._full_budget
+            if bins and bins[-1].size + new_nodes <= limit:
                 bins[-1].sequences.append(sequence)
                 bins[-1].size += new_nodes
             else:
                 bins.append(_Bin([sequence], sequence.length))
+                longest = sequence.length
         return bins
 
 
@@ -149,16 +161,10 @@ def _split_evenly(splitter: _TreeSplitter | _RowSplitter, max_tokens: int, ranks
     return splitter.split(too_small_budgets + 1)
 
 
-def _share_of_rank(bins: list[_Bin], rank: int, ranks: int) -> list[list[TrainingSequence]]:
-    """Returns the sequences that this rank runs in each round. The bins of a round are of like size."""
+def _rounds(bins: list[_Bin], ranks: int) -> list[list[_Bin]]:
+    """Returns each round's bins, by rank. They are of like size, and the first is the largest."""
     largest_first = sorted(bins, key=lambda each: -each.size)
-    share = []
-    for round_start in range(0, len(bins), ranks):
-        if round_start + rank < len(bins):
-            share.append(largest_first[round_start + rank].sequences)
-        else:
-            share.append([_filler(like=largest_first[-1].sequences[0])])
-    return share
+    return [largest_first[start : start + ranks] for start in range(0, len(bins), ranks)]
 
 
 def _filler(like: TrainingSequence) -> TrainingSequence:

@@ -20,7 +20,7 @@ from instar.models.loading import choose_device, choose_dtype, shares_images
 from instar.models.saving import check_settings_can_be_saved
 from instar.models.settings import check_length, load_processor, sees_images
 from instar.policy import checkpoints, tree_masks
-from instar.policy.backbone import Backbone, load_backbone, wrap_backbone
+from instar.policy.backbone import Backbone, checkpointing_activations, load_backbone, wrap_backbone
 from instar.policy.layouts import Layout
 from instar.policy.load_balance import load_balance as balance_loss
 from instar.policy.logprobs import OutputHead, check_output_head, chosen_logprobs
@@ -206,6 +206,9 @@ class Policy:
     def pack(self, batch: Batch, keep: torch.Tensor | None = None, *, max_tokens: int = 4096) -> Iterator[MicroBatch]:
         """Cuts the batch into micro-batches of at most `max_tokens` inputs, and yields this rank's share.
 
+        A longer segment is never cut. Its micro-batch runs with activation checkpointing, and takes in segments that
+        share most of their tokens with it, up to twice its length.
+
         Episodes for which `keep` [episodes] is false are not forwarded, but still count in `batch_tokens`.
         Every rank gets equally many micro-batches, so some may have no tokens. Run those like any other.
         """
@@ -248,6 +251,8 @@ class Policy:
             self.routing.force(layout.experts if replay else None)
         with contextlib.ExitStack() as stack:
             choices = stack.enter_context(self.routing.watching()) if self.routing and load_balance else []
+            if layout.recomputes:
+                stack.enter_context(checkpointing_activations(self.model))
             hidden = self.backbone.hidden_states(self._model_inputs(layout), self.routing)
         hidden = hidden.flatten(0, 1)  # [inputs, hidden size]
 
@@ -372,11 +377,14 @@ class Policy:
             return None
         positions = layout.position_ids[0]
         masks: dict[str, Any] = {}
+        is_small = len(subtree_ends) < tree_masks.MIN_SPARSE_NODES["cuda" if subtree_ends.is_cuda else "cpu"]
         for layer_kind, window in self._windows.items():
-            if self._sparse and len(subtree_ends) >= tree_masks.MIN_SPARSE_NODES:
+            if is_small or self.backbone.native:
+                masks[layer_kind] = tree_masks.dense_mask(subtree_ends, positions, window, self.dtype)
+            elif self._sparse:
                 masks[layer_kind] = tree_masks.block_mask(subtree_ends, positions, window)
             else:
-                masks[layer_kind] = tree_masks.dense_mask(subtree_ends, positions, window, self.dtype)
+                masks[layer_kind] = tree_masks.compact_mask(subtree_ends, positions, window)
         if len(masks) > 1:
             return masks
         (only_mask,) = masks.values()

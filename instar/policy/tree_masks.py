@@ -1,6 +1,7 @@
 """Attention in which each node of a prefix tree sees only itself and its ancestors.
 
-The mask is either dense, or a list of blocks for FlexAttention. Both are made from the same three things:
+A small tree has a dense mask. A large one has a list of blocks for FlexAttention, or without that kernel a compact mask.
+All are made from the same three things:
 
 - `subtree_ends` [nodes] and `positions` [nodes], which `Layout` describes;
 - `window`, the number of positions that a sliding-window layer sees, or None for a layer that sees all.
@@ -20,13 +21,16 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from instar.models.attention import attention_cap, capped_attention
 from instar.models.settings import sees_images
+from instar.policy.tree_attention import attend_to_ancestors
 
 BACKEND = "instar_tree"
-MIN_SPARSE_NODES = 1024  # a smaller tree is not worth a kernel's compilation
+MIN_SPARSE_NODES = {"cpu": 256, "cuda": 1024}  # below, a dense mask is quicker, and needs no kernel compiled
 _BLOCK = 128  # nodes along each side of a block of FlexAttention's mask
-_CPU_BLOCK = 256  # nodes that gather their ancestors together, without FlexAttention
+_GATHER_BLOCK = 256  # nodes that gather their ancestors together
 _MIN_SPARSE_HEAD_SIZE = 16  # FlexAttention's kernel takes no smaller heads
 _NO_WINDOW = 2**30  # beyond any position
+
+MaskRows = Callable[[slice], torch.Tensor]  # which keys these queries see: booleans [rows, 1, queries, nodes]
 
 
 def dense_mask(
@@ -34,10 +38,18 @@ def dense_mask(
 ) -> torch.Tensor:
     """Returns an additive mask [1, 1, nodes, nodes]: 0 where the row's node sees the column's, and -inf elsewhere."""
     nodes = torch.arange(len(subtree_ends), device=subtree_ends.device)
-    sees = _visibility_rule(subtree_ends, positions, window)
+    sees = _visibility_rule(subtree_ends, positions, _window_ends(positions, window))
     visible = sees(0, 0, nodes[:, None], nodes)
     # Given a boolean mask, each layer would make and keep a float copy of its own.
     return torch.where(visible, 0.0, -torch.inf).to(dtype)[None, None]
+
+
+def compact_mask(subtree_ends: torch.Tensor, positions: torch.Tensor, window: int | None) -> torch.Tensor:
+    """Returns integers [1, 1, 3, nodes] that only `BACKEND` can read: subtree ends, positions and window ends.
+
+    Transformers hands a tensor of four dimensions on to the attention function as it is.
+    """
+    return torch.stack([subtree_ends, positions, _window_ends(positions, window)])[None, None]
 
 
 def block_mask(subtree_ends: torch.Tensor, positions: torch.Tensor, window: int | None) -> BlockMask:
@@ -63,17 +75,20 @@ def block_mask(subtree_ends: torch.Tensor, positions: torch.Tensor, window: int 
         needed_counts,
         needed_first,
         BLOCK_SIZE=_BLOCK,
-        mask_mod=_visibility_rule(subtree_ends, positions, window),
+        mask_mod=_visibility_rule(subtree_ends, positions, _window_ends(positions, window)),
         seq_lengths=(node_count, node_count),
     )
 
 
+def _window_ends(positions: torch.Tensor, window: int | None) -> torch.Tensor:
+    """Returns the first position from which each node can no longer be seen: [nodes]."""
+    return torch.full_like(positions, _NO_WINDOW) if window is None else positions + window
+
+
 def _visibility_rule(
-    subtree_ends: torch.Tensor, positions: torch.Tensor, window: int | None
+    subtree_ends: torch.Tensor, positions: torch.Tensor, window_ends: torch.Tensor
 ) -> Callable[..., torch.Tensor]:
     """Returns the function that says whether a query node sees a key node, in the form of FlexAttention's mask_mod."""
-    # [nodes], the first position from which each node can no longer be seen
-    window_ends = torch.full_like(positions, _NO_WINDOW) if window is None else positions + window
 
     def sees(row: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         in_subtree = (key <= query) & (query < subtree_ends[key])
@@ -101,35 +116,22 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, 
     [rows, nodes, heads, head size], and None in place of the attention weights.
     """
     scale = settings.get("scaling")
-    if cap := settings.get("softcap"):
-        output = _attend_block_by_block(query, key, value, _additive(attention_mask, query), scale, cap)
-    elif isinstance(attention_mask, BlockMask):
-        output = _attend_sparsely(query, key, value, attention_mask, scale)
-    elif query.is_cpu and _is_large_dense_mask(attention_mask):
-        output = _attend_block_by_block(query, key, value, attention_mask, scale, cap=None)
+    cap = settings.get("softcap")
+    if isinstance(attention_mask, BlockMask):
+        kernel = _flex_kernel(query.device.type)
+        output = kernel(*_in_one_dtype(query, key, value), block_mask=attention_mask, scale=scale, enable_gqa=True)
+    elif attention_mask is not None and attention_mask.dtype == torch.int64:
+        output = _attend_compactly(query, key, value, attention_mask, scale, cap)
+    elif cap:
+        output = _attend_block_by_block(query, key, value, _rows_of_sdpa_mask(attention_mask, query), scale, cap)
     else:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **settings)
     return output.transpose(1, 2).contiguous(), None
 
 
-def _additive(mask: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor:
-    """Returns any of SDPA's masks as an additive one. It takes None for a causal mask, and booleans too."""
-    if mask is None:
-        length = query.shape[2]
-        mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=query.device).tril()
-    return mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
-
-
-def _is_large_dense_mask(mask: torch.Tensor | None) -> bool:
-    return mask is not None and mask.is_floating_point() and mask.shape[2] >= MIN_SPARSE_NODES
-
-
-def _attend_sparsely(query: Any, key: Any, value: Any, mask: BlockMask, scale: float | None) -> torch.Tensor:
-    # Under autocast, rotary positions leave queries and keys in float32.
-    query = query.to(value.dtype)
-    key = key.to(value.dtype)
-    kernel = _flex_kernel(query.device.type)
-    return kernel(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
+def _in_one_dtype(query: Any, key: Any, value: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Under autocast, rotary positions leave queries and keys in float32."""
+    return query.to(value.dtype), key.to(value.dtype), value
 
 
 @functools.cache
@@ -137,32 +139,61 @@ def _flex_kernel(device_type: str) -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=True) if device_type == "cuda" else flex_attention
 
 
-def _attend_block_by_block(
+def _attend_compactly(
     query: Any, key: Any, value: Any, mask: torch.Tensor, scale: float | None, cap: float | None
 ) -> torch.Tensor:
-    """Stands in for FlexAttention, which has no backward pass on CPUs. Capped scores take this way on any device."""
+    """Stands in for FlexAttention, which has no backward pass on CPUs."""
+    subtree_ends, positions, window_ends = mask[0, 0]
+    fits_flash_kernel = query.is_cpu and not cap and query.shape[-1] == value.shape[-1]
+    if fits_flash_kernel and window_ends.min() > positions.max():  # no window hides anything
+        return attend_to_ancestors(*_in_one_dtype(query, key, value), subtree_ends, scale)
+
+    nodes = torch.arange(len(subtree_ends), device=query.device)
+    sees = _visibility_rule(subtree_ends, positions, window_ends)
+
+    def mask_rows(queries: slice) -> torch.Tensor:
+        return sees(0, 0, nodes[queries, None], nodes)[None, None]
+
+    return _attend_block_by_block(query, key, value, mask_rows, scale, cap)
+
+
+def _rows_of_sdpa_mask(mask: torch.Tensor | None, query: torch.Tensor) -> MaskRows:
+    """SDPA's mask is boolean or additive, or None for a causal one."""
+    nodes = torch.arange(query.shape[2], device=query.device)
+
+    def mask_rows(queries: slice) -> torch.Tensor:
+        if mask is None:
+            return (nodes <= nodes[queries, None])[None, None]
+        return mask[:, :, queries] == 0 if mask.is_floating_point() else mask[:, :, queries]
+
+    return mask_rows
+
+
+def _attend_block_by_block(
+    query: Any, key: Any, value: Any, mask_rows: MaskRows, scale: float | None, cap: float | None
+) -> torch.Tensor:
+    """Serves any mask, with or without capped scores, on any device."""
     outputs = []
-    for block_query, block_mask_rows in zip(query.split(_CPU_BLOCK, 2), mask.split(_CPU_BLOCK, 2), strict=True):
+    for start in range(0, query.shape[2], _GATHER_BLOCK):
+        queries = slice(start, start + _GATHER_BLOCK)
+        attend = functools.partial(_attend_to_visible, mask_rows, queries, scale, cap)
         # Recomputed in the backward pass, or each block of each layer would keep its copy of keys, values and mask.
-        output = checkpoint(
-            _attend_to_visible, block_query, block_mask_rows, key, value, scale, cap, use_reentrant=False
-        )
-        outputs.append(output)
+        outputs.append(checkpoint(attend, query[:, :, queries], key, value, use_reentrant=False))
     return torch.cat(outputs, 2)
 
 
 def _attend_to_visible(
-    query: Any, mask: Any, key: Any, value: Any, scale: float | None, cap: float | None
+    mask_rows: MaskRows, queries: slice, scale: float | None, cap: float | None, query: Any, key: Any, value: Any
 ) -> torch.Tensor:
     """Attends from a block of queries to only those keys that at least one of the queries sees."""
-    is_visible = mask.flatten(0, 2).amax(0) > -torch.inf  # [nodes]
-    visible = is_visible.nonzero()[:, 0]
+    sees = mask_rows(queries)
+    visible = sees.flatten(0, 2).any(0).nonzero()[:, 0]
     key = key.index_select(2, visible)
     value = value.index_select(2, visible)
-    mask = mask.index_select(3, visible)
+    sees = sees.index_select(3, visible)
     if cap:
-        return capped_attention(query, key, value, mask, scale, cap)
-    return sdpa(query, key, value, mask, scale=scale, enable_gqa=True)
+        return capped_attention(query, key, value, torch.where(sees, 0.0, -torch.inf), scale, cap)
+    return sdpa(query, key, value, sees, scale=scale, enable_gqa=True)
 
 
 AttentionInterface.register(BACKEND, _attend)

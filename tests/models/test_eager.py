@@ -53,7 +53,7 @@ def trained(tokens):
 @pytest.mark.parametrize("max_tokens", [1, 4096], ids=["alone", "as a tree"])
 @pytest.mark.parametrize("case", MODELS | SWITCHING)
 def test_the_trainers_gradient_is_that_of_eager_attention(case, max_tokens, monkeypatch):
-    monkeypatch.setattr(tree_masks, "_CPU_BLOCK", 16)
+    monkeypatch.setattr(tree_masks, "_GATHER_BLOCK", 16)
     sequences = sequences_for(case)
     policy = Policy.wrap(model_of(case), tiny_tokenizer())
     assert policy.trains_on_trees

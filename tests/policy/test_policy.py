@@ -79,6 +79,44 @@ def test_the_layouts_match_their_modules_example(family, input_ids, position_ids
     assert layout.predictors.tolist() == predictors
 
 
+def long_episodes(shared, own):
+    """Eight episodes, of which only the part that they do not share trains."""
+    rng = np.random.default_rng(0)
+    start = rng.integers(20, 300, shared).tolist()
+    rows = [[*start, 3 + index, *rng.integers(3, 300, own - 1)] for index in range(8)]
+    return batch_of(*(segment(row, np.arange(shared + own) >= shared) for row in rows))
+
+
+@pytest.mark.parametrize(
+    ("shared", "own", "sizes"),
+    [(12000, 1001, [20000]), (900, 301, [2400, 1800]), (600, 601, [1200] * 8), (900, 101, [1000] * 8)],
+)
+def test_long_segments_share_a_tree_of_up_to_twice_their_length(shared, own, sizes):
+    layouts = [each.layout for each in policy_of().pack(long_episodes(shared, own), max_tokens=1024)]
+    assert [layout.input_ids.numel() for layout in layouts] == sizes
+    assert {layout.recomputes for layout in layouts} == {sizes[0] > 1024}
+
+
+def test_long_segments_have_their_separate_gradients_and_keep_less_than_the_budget_does():
+    policy, batch = Policy.wrap(tiny_model(num_hidden_layers=4), tiny_tokenizer()), long_episodes(1200, 100)
+    advantages = torch.arange(8) - 3.5
+
+    def kept_values(batch):
+        (micro_batch,) = policy.pack(batch, max_tokens=512)
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: (saved.append(t.numel()), t)[1], lambda t: t):
+            policy.logprobs(micro_batch)
+        return sum(saved)
+
+    assert kept_values(batch) < kept_values(long_episodes(300, 27))
+    assert not any("forward" in vars(layer) for layer in policy.model.model.layers)
+    separate = (
+        -advantages[i] * plain_logprobs(policy.model, s.token_ids)[s.loss_mask].sum() / 800 for i, s in batch.segments()
+    )
+    packed = packed_losses(policy, batch, advantages, max_tokens=512)
+    torch.testing.assert_close(gradient(policy, packed), gradient(policy, separate), atol=1e-4, rtol=1e-3)
+
+
 def test_samples_without_a_gradient_are_not_forwarded():
     batch = batch_of(segment([3, 4, 5], [0, 1, 1]), segment([6, 7, 8, 9], [0, 0, 1, 1]))
     (micro_batch,) = policy_of().pack(batch, torch.tensor([True, False]))

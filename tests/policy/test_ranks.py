@@ -17,6 +17,7 @@ def text(*token_ids):
 
 
 THREE = batch_of(text(3, 4), text(5, 6, 7, 8), text(9, 10, 11, 12))
+LONG = batch_of(*(text(*range(3, 13), last, 4) for last in range(20, 24)), text(5, 6))
 IMAGE, IMAGE_IDS, PIXELS = picture(0)
 WITH_IMAGE = segment([3, *IMAGE_IDS, 4, 5, 6], [0] * (IMAGE.end + 1) + [1, 1], images=[IMAGE])
 
@@ -33,6 +34,7 @@ def trained(request, tmp_path_factory):
         "three micro-batches": {"model": llama, "batch": THREE, "max_tokens": 1},
         "one micro-batch": {"model": llama, "batch": batch_of(text(3, 4, 5))},
         "even": {"model": llama, "batch": batch_of(*(text(*range(n, n + 6)) for n in range(3, 11)))},
+        "long": {"model": llama, "batch": LONG, "max_tokens": 4},
         "restored": {"model": llama, "batch": THREE, "restore": root / "earlier" / "checkpoint"},
         "padded rows": {"model": saved(tiny_model("lfm2"), root / "lfm2"), "batch": THREE},
         "replay": {
@@ -68,6 +70,7 @@ def trained(request, tmp_path_factory):
         "load balance",
         "one micro-batch",
         "even",
+        "long",
         "restored",
         "padded rows",
         "replay",
@@ -92,6 +95,7 @@ def test_ranks_get_equally_many_micro_batches_of_like_size(trained):
     _, results, _ = trained
     assert results["three micro-batches"]["sizes"] == [[3, 1], [3, 0]]
     assert results["even"]["sizes"] == [[20], [20]]
+    assert results["long"]["sizes"] == [[14], [1]]
     assert results["one image"]["sizes"] == [[2, IMAGE.end + 2], [1, 0]]
 
 

@@ -1,11 +1,11 @@
-"""The block-sparse form of a tree's mask must be the dense form."""
+"""The block-sparse and the compact form of a tree's mask must be the dense form."""
 
 import numpy as np
 import pytest
 import torch
 
 from instar import Policy
-from instar.policy import tree_masks
+from instar.policy import tree_attention, tree_masks
 from tiny import batch_of, segment, tiny_model, tiny_tokenizer
 
 
@@ -34,24 +34,50 @@ def test_the_listed_blocks_are_exactly_those_with_an_ancestor(seed):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])  # the second has sliding windows
 def test_block_masks_give_the_dense_masks_logprobs(family, monkeypatch):
     policy, batch = Policy.wrap(tiny_model(family), tiny_tokenizer()), forest(0, 50)
+    monkeypatch.setitem(tree_masks.MIN_SPARSE_NODES, "cpu", 10**6)
     dense = policy.score(batch).logprobs
-    monkeypatch.setattr(tree_masks, "MIN_SPARSE_NODES", 0)
+    monkeypatch.setitem(tree_masks.MIN_SPARSE_NODES, "cpu", 0)
     policy._sparse = True
     monkeypatch.delattr(tree_masks, "dense_mask")
     torch.testing.assert_close(policy.score(batch).logprobs, dense, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.05)])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_gathered_blocks_give_the_dense_masks_gradient(family, dtype, tolerance, monkeypatch):
-    policy, gradients = Policy.wrap(tiny_model(family), tiny_tokenizer(), dtype=dtype), []
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("granite", {}),
+        ("gemma3_text", {}),
+        ("mistral", {}),
+        ("gemma2", {"attn_logit_softcapping": 2.0}),
+    ],
+)
+def test_compact_masks_give_the_dense_masks_gradient(family, settings, dtype, tolerance, monkeypatch):
+    policy, gradients = Policy.wrap(tiny_model(family, **settings), tiny_tokenizer(), dtype=dtype), []
     (micro_batch,) = policy.pack(forest(0, 50))
-    monkeypatch.setattr(tree_masks, "_CPU_BLOCK", 37)
+    monkeypatch.setattr(tree_masks, "_GATHER_BLOCK", 37)
+    monkeypatch.setattr(tree_attention, "_MIN_BLOCK", 16)
     for nodes in (10**6, 0):
-        monkeypatch.setattr(tree_masks, "MIN_SPARSE_NODES", nodes)
+        monkeypatch.setitem(tree_masks.MIN_SPARSE_NODES, "cpu", nodes)
         by_parameter = torch.autograd.grad(policy.logprobs(micro_batch).mean(), policy.parameters())
         gradients.append(torch.cat([gradient.flatten() for gradient in by_parameter]))
-    assert 0 < (gradients[0] - gradients[1]).norm() < tolerance * gradients[0].norm()
+        monkeypatch.setattr(tree_masks, "dense_mask", None)
+    assert (gradients[0] - gradients[1]).norm() < tolerance * gradients[0].norm()
+
+
+@pytest.mark.parametrize(("seed", "length"), [(0, 4), (1, 30), (2, 150), (3, 700)])  # the kernel's blocks have 512
+def test_attention_by_chains_equals_attention_under_the_dense_mask(seed, length):
+    (micro_batch,) = Policy.wrap(tiny_model(), tiny_tokenizer()).pack(forest(seed, length), max_tokens=99999)
+    ends, positions = micro_batch.layout.subtree_ends, micro_batch.layout.position_ids[0]
+    torch.manual_seed(seed)
+    inputs = [torch.randn(1, len(ends), heads, 4).transpose(1, 2).requires_grad_() for heads in (4, 2, 2)]
+    mask = tree_masks.dense_mask(ends, positions, None, torch.float32)
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, scale=0.9, enable_gqa=True)
+    found = tree_attention.attend_to_ancestors(*inputs, ends, 0.9)
+    upstream = torch.randn(expected.shape)
+    results = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (found, expected)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.gpu
@@ -64,7 +90,7 @@ def test_the_compiled_kernel_gives_the_dense_masks_gradient(dtype, tolerance):
         policy._sparse = sparse
         model.zero_grad()
         (micro_batch,) = policy.pack(batch, max_tokens=99999)
-        assert len(micro_batch.layout.subtree_ends) >= tree_masks.MIN_SPARSE_NODES
+        assert len(micro_batch.layout.subtree_ends) >= tree_masks.MIN_SPARSE_NODES["cuda"]
         policy.logprobs(micro_batch).mean().backward()
         return torch.cat([parameter.grad.flatten() for parameter in policy.parameters()])
 

@@ -219,7 +219,7 @@ async def test_images_in_a_shared_cache_and_under_a_sparse_mask_score_as_they_do
 
     policy = Policy.wrap(model.to(DEVICE), processor, dtype="float32")
     policy._sparse = True
-    monkeypatch.setattr(tree_masks, "MIN_SPARSE_NODES", 0)
+    monkeypatch.setitem(tree_masks.MIN_SPARSE_NODES, "cpu", 0)
     monkeypatch.delattr(tree_masks, "dense_mask")
     alone = [plain_logprobs(plain, s.token_ids, **pixels(s, s.token_ids.tolist()))[s.loss_mask] for s in segments]
     torch.testing.assert_close(policy.score(batch_of(*segments)).logprobs.cpu(), torch.cat(alone), atol=5e-3, rtol=0)

@@ -333,7 +333,7 @@ class TrainConfig(Struct):
     ratio_bounds: tuple[NotNegative, NotNegative] = (0.5, 2.0)  # "truncate" uses only the upper bound
     gate: tuple[NotNegative, NotNegative] = (0.5, 2.0)  # a sequence trains only if its geometric mean ratio is inside
 
-    micro_batch_tokens: Positive = 4096  # inputs in one forward pass; a longer segment gets a pass of its own
+    micro_batch_tokens: Positive = 4096  # inputs in one forward pass; a longer segment is recomputed, and never cut
     # The mean gap between the engines' and the trainer's log-probs that stops the run.
     # By default 0.001 in float32, and 0.2 in bfloat16.
     consistency_tolerance: AboveZero | None = None

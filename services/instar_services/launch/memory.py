@@ -17,6 +17,7 @@ _FLOAT32 = 4
 _BFLOAT16 = 2
 _ADAM_MOMENTS = 2 * _FLOAT32
 _LOGITS_PER_CHUNK = {False: 2**25, True: 2**28}  # by whether it is on a GPU, as in instar/policy/logprobs.py
+_LONG_TREE_FACTOR = 2  # as in instar/policy/packing.py
 _BYTES_PER_LOGIT = 3 * _FLOAT32  # the log-probs, their gradient and that of the logits
 _BYTES_PER_MASK_ENTRY = 7  # while a dense mask is built
 _BYTES_PER_RECURRENT_VALUE = 22 * _FLOAT32  # measured, for Transformers' gated delta rule without a fused kernel
@@ -64,7 +65,7 @@ def vllm_setting(config: Config, key: str, default: float) -> float:
 
 
 def trainer_memory(config: Config, model: ModelFacts, tokens: int, on_gpu: bool) -> TrainerMemory:
-    """Estimates a trainer rank's memory, for micro-batches of so many tokens."""
+    """Estimates a trainer rank's memory, for segments of up to so many tokens, or else for a full micro-batch."""
     train = config.train
     compute = compute_bytes(config, on_gpu)
     # Under LoRA, a single rank holds the frozen weights as it computes with them.
@@ -76,10 +77,16 @@ def trainer_memory(config: Config, model: ModelFacts, tokens: int, on_gpu: bool)
     moments = _ADAM_MOMENTS * trained // train.ranks
     offloaded = moments if train.offload_optimizer else 0
     state = (weights + _FLOAT32 * trained) // train.ranks + moments - offloaded
-    return TrainerMemory(state, _update_bytes(config, model, tokens, on_gpu, weight), offloaded)
+
+    update = _update_bytes(config, model, train.micro_batch_tokens, on_gpu, weight, train.activation_checkpointing)
+    if tokens > train.micro_batch_tokens:
+        shares = model.trains_on_trees and train.context_parallel == 1
+        inputs = _LONG_TREE_FACTOR * tokens if shares else tokens
+        update = max(update, _update_bytes(config, model, inputs, on_gpu, weight, recomputes=True))
+    return TrainerMemory(state, update, offloaded)
 
 
-def _update_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, weight: int) -> int:
+def _update_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, weight: int, recomputes: bool) -> int:
     """What the forward pass keeps, and on top of that the largest of the things that come and go."""
     train = config.train
     compute = compute_bytes(config, on_gpu)
@@ -102,12 +109,12 @@ def _update_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, 
         layer_gradients = 0 if config.lora.rank else weight * model.largest_layer
         casts = compute * (model.parameters - model.outside_layers) if compute != weight else 0
 
-    # On a GPU, trees take a sparse mask, except in AutoModel's own classes for mixtures of experts.
+    # Large trees take a sparse mask, except in AutoModel's own classes for mixtures of experts.
     may_be_native = bool(model.active_experts) and train.loader != "transformers" and not config.lora.rank
-    has_dense_mask = model.trains_on_trees and train.context_parallel == 1 and (may_be_native or not on_gpu)
+    has_dense_mask = model.trains_on_trees and train.context_parallel == 1 and may_be_native and on_gpu
     mask = tokens**2 if has_dense_mask else 0
     kept = gathered + mask * compute + own_tokens * model.hidden_size * 4 * _FLOAT32
-    if train.activation_checkpointing:
+    if recomputes:
         kept += own_tokens * model.layers * model.hidden_size * residual
         forward = casts + layer // 2  # autocast keeps each weight's cast until the pass ends
         backward = (layer + recurrent) * 5 // 4 + layer_gradients

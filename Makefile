@@ -103,6 +103,7 @@ bench: setup $(STACK)/.installed
 	$(STACK)/bin/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/push.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/rank_0.py
 	$(BIN)/python benchmarks/forks.py
 	$(BIN)/python benchmarks/footprint.py
 

@@ -10,7 +10,7 @@ from instar_protocol.errors import InstarError
 from instar_protocol.messages import Episode, Group, Prompt, Segment, StepEvent, Turn
 
 if TYPE_CHECKING:
-    from instar.batch import Batch
+    from instar.batch import Batch, BatchShare
     from instar.forks import batches_with_forks, fork
     from instar.policy.lora import Lora
     from instar.policy.micro_batch import MicroBatch, Part
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Batch",
+    "BatchShare",
     "Curriculum",
     "Episode",
     "Group",
@@ -56,6 +57,7 @@ __all__ = [
 # The module of each name that loads on first use. Most of these need torch, which takes seconds to import.
 _LAZY_MODULES = {
     "Batch": "instar.batch",
+    "BatchShare": "instar.batch",
     "Curriculum": "instar.run.curriculum",
     "Lora": "instar.policy.lora",
     "MicroBatch": "instar.policy.micro_batch",

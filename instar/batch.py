@@ -57,6 +57,15 @@ class BatchTokens:
     rewards: torch.Tensor  # each turn's, at the last trainable token up to its end
 
 
+@dataclass(frozen=True)
+class BatchShare:
+    """Which part of a step's groups one rank has. The whole batch is the shares in order."""
+
+    index: int  # the data-parallel rank's
+    count: int  # of shares
+    first_group: int  # how many groups the earlier shares got
+
+
 @dataclass
 class Batch:
     """The groups of episodes that one step trains on.
@@ -71,6 +80,7 @@ class Batch:
     groups: list[Group]
     max_lag: int  # tokens that were sampled more versions ago than this do not train
     tally: BatchStatistics = field(default_factory=BatchStatistics, repr=False)
+    share: BatchShare | None = None  # None for a whole batch
 
     def __post_init__(self) -> None:
         self.groups = [own for group in self.groups for own in group.by_player()]
@@ -148,7 +158,8 @@ def _turn_numbers(episode: Episode) -> np.ndarray:
 def _token_rewards(episode: Episode, turn_numbers: np.ndarray) -> np.ndarray:
     """Puts each turn's reward on its last trainable token, or if it has none, on that of the latest turn before it."""
     rewards = np.zeros(len(turn_numbers), np.float32)
-    last_token_of_turn = {number: place for place, number in enumerate(turn_numbers.tolist())}
+    turn_ends = np.flatnonzero(np.diff(turn_numbers, append=-1))
+    last_token_of_turn = dict(zip(turn_numbers[turn_ends].tolist(), turn_ends.tolist(), strict=True))
     place = None
     for number, turn in enumerate(episode.turns):
         place = last_token_of_turn.get(number, place)

@@ -10,6 +10,7 @@ data:
   nats.conf: |
     port: 4222
     http_port: 8222
+    max_payload: 8MB
     jetstream { store_dir: /store, max_file_store: {{ include "instar.busStoreBytes" . }} }
     authorization { token: $INSTAR_BUS_TOKEN }
 {{- with .Values.files }}

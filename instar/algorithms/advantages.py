@@ -80,8 +80,8 @@ def _within_groups(
 ) -> torch.Tensor:
     """Applies `estimate` to each group's rewards, in float64."""
     advantages = torch.zeros(len(rewards), dtype=torch.float64, device=rewards.device)
-    for group in group_ids.unique():
-        members = group_ids == group
+    _, sizes = group_ids.unique(return_counts=True)
+    for members in group_ids.argsort(stable=True).split(sizes.tolist()):
         values = rewards[members].double()
         if values.max() != values.min():  # equal rewards must give exactly 0, not rounding noise
             advantages[members] = estimate(values)

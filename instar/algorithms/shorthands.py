@@ -38,8 +38,9 @@ def policy_loss(
     """
     if weights is None:
         weights = importance_weights(logprobs, part)
-    if advantages.shape != (part.batch_episodes,):  # another shape would index or broadcast without complaint
-        raise InstarError(f"advantages have shape {[*advantages.shape]} for {part.batch_episodes} episodes")
+    episodes = part.batch_episodes if part.share_episodes is None else part.share_episodes
+    if advantages.shape != (episodes,):  # another shape would index or broadcast without complaint
+        raise InstarError(f"advantages have shape {[*advantages.shape]} for {episodes} episodes")
     check_alike(logprobs, weights)
     token_advantages = advantages.to(logprobs)[part.episode_ids]
     return token_mean(-weights * token_advantages * logprobs, part)

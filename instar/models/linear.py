@@ -15,7 +15,8 @@ _THROUGH_ONEDNN = _ON_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512
 _SLOW_BFLOAT16 = _USABLE and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 _MIN_WEIGHTS = 2**16  # below, compiling a kernel for each new shape costs more than it gains
 _MIN_ROWS_TO_WIDEN = 16  # below, converting the weights to float32 costs more than it gains
-_FEW_ROWS = range(65) if _ON_AMD else range(4, 49)  # as measured: where weights on the left are quicker
+# As measured: where weights on the left are quicker. On AMD that needs oneDNN, as MKL halves its rate at odd counts.
+_FEW_ROWS = range(65) if _THROUGH_ONEDNN else range(2, 25) if _ON_AMD else range(4, 49)
 
 Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # computes left @ right.T
 
@@ -51,8 +52,10 @@ def _forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
 
 
 def _float32_product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    multiply: Kernel = functools.partial(_multiply, _onednn_kernel) if _THROUGH_ONEDNN else F.linear
-    if len(rows) in _FEW_ROWS:
+    is_few = len(rows) in _FEW_ROWS
+    through_onednn = _THROUGH_ONEDNN or (_ON_AMD and is_few)
+    multiply: Kernel = functools.partial(_multiply, _onednn_kernel) if through_onednn else F.linear
+    if is_few:
         # The right operand is repacked at each call, so in a decode step the large one goes left.
         return multiply(weight, rows).T.contiguous()
     return multiply(rows, weight)

@@ -35,6 +35,7 @@ class MicroBatch:
         layout: the model's inputs. A loss does not need them.
         tally: the batch statistics, which all micro-batches of a batch share and `record` adds to.
         draws: for each token, what else than the temperature shaped its distribution. A loss does not need them.
+        share_episodes: `len(batch.episodes)` if the batch is a share, and so has fewer than `batch_episodes`.
     """
 
     token_ids: torch.Tensor
@@ -51,6 +52,7 @@ class MicroBatch:
     layout: Layout
     tally: BatchStatistics
     draws: list[Draw | None] | None = None
+    share_episodes: int | None = None
 
     def record(self, correction: Correction) -> None:
         """Adds the correction's gaps and gated sequences to the step's metrics and its consistency check."""

@@ -217,6 +217,9 @@ class Policy:
             raise InstarError(f"keep has {len(is_kept)} entries for {len(batch.episodes)} episodes")
         longest = max((len(segment.token_ids) for _, segment in batch.segments()), default=0)
         self.check_length(longest)
+        if batch.share and batch.share.count != self.backbone.data_ranks:
+            sizes = f"{batch.share.count} shares, and this policy {self.backbone.data_ranks} data-parallel ranks"
+            raise InstarError(f"the batch has {sizes}")
         return pack(
             batch,
             is_kept,
@@ -227,6 +230,7 @@ class Policy:
             grammars=self._grammars,
             rank=self.backbone.data_rank,
             ranks=self.backbone.data_ranks,
+            gather=self.gather,
         )
 
     def logprobs(self, part: MicroBatch) -> torch.Tensor:
@@ -298,12 +302,18 @@ class Policy:
                 scores = self.forward(micro_batch, replay=replay)
                 values = scores.logprobs if scores.values is None else scores.values  # unread without a value head
                 columns[micro_batch.token_index.cpu()] = torch.stack([scores.logprobs, values], 1).cpu()
-        columns = self.total(columns).to(self.device)  # each rank has filled in other tokens
+        if not batch.share:
+            columns = self.total(columns)  # each rank has filled in other tokens
+        columns = columns.to(self.device)
         return Scores(logprobs=columns[:, 0], values=None if self.value_head is None else columns[:, 1])
 
     def total(self, value: Any) -> Any:
         """Returns the sum of a number or a CPU tensor over the ranks that get different micro-batches."""
-        return sum(self.backbone.from_each_data_rank(value))
+        return sum(self.gather(value))
+
+    def gather(self, value: Any) -> list[Any]:
+        """Returns the value of each rank that gets different micro-batches, in the order of a batch's shares."""
+        return self.backbone.from_each_data_rank(value)
 
     def step(self, optimizer: torch.optim.Optimizer, max_grad_norm: float = math.inf) -> float:
         """Clips the gradients, takes the optimizer's step and clears the gradients.

@@ -42,7 +42,7 @@ class TrainingSequence:
     def routes(self) -> np.ndarray | None:
         """The experts that the engine chose, sorted within each layer: [length, layers, top-k]. None if it gave none.
 
-        This is not cached: every rank has every sequence, and forwards few of them.
+        This is not cached: a rank may have every sequence, and forward few of them.
         """
         if self.segment.experts is None:
             return None

@@ -1,6 +1,6 @@
 """Attention in which each node of a prefix tree sees only itself and its ancestors.
 
-A small tree has a dense mask. A large one has a list of blocks for FlexAttention, or without that kernel a compact mask.
+A small tree has a dense mask. A large one has a list of blocks for FlexAttention, or else a compact mask.
 All are made from the same three things:
 
 - `subtree_ends` [nodes] and `positions` [nodes], which `Layout` describes;

@@ -46,11 +46,11 @@ def append_metrics(folder: Path, line: Mapping[str, float | None]) -> None:
         file.write(json.dumps(finite(line)) + "\n")
 
 
-def append_message(folder: Path, message: Group | StepEvent) -> None:
-    """Adds a record to the trajectory file."""
-    record = to_record(message)
+def append_message(folder: Path, message: Group | StepEvent, encoded: bytes = b"") -> None:
+    """Adds a record to the trajectory file. `encoded` is the message as it arrived, if it did."""
+    record = to_record(message, encoded)
     with (folder / TRAJECTORIES).open("ab") as file:
-        file.write(record)
+        file.writelines(record)
 
 
 def read_metrics(folder: Path) -> Iterator[Line]:

@@ -32,10 +32,13 @@ class _Header(msgspec.Struct):
     format: int
 
 
-def to_record(message: Group | StepEvent) -> bytes:
-    """Returns the bytes to append to the file."""
-    data = encode(message)
-    return _LENGTH.pack(len(data)) + data
+def to_record(message: Group | StepEvent, encoded: bytes = b"") -> list[bytes]:
+    """Returns the pieces to append to the file. `encoded` is the message as it arrived, which saves encoding it."""
+    # Another program may order the fields in its own way, and a reader of a damaged file relies on ours.
+    starts_like_ours = _START.match(_LENGTH.pack(len(encoded)) + encoded[:_START_BYTES])
+    ends_like_ours = encoded[-8:-1] == b"\xa6format"
+    data = encoded if starts_like_ours and ends_like_ours else encode(message)
+    return [_LENGTH.pack(len(data)), data]
 
 
 class TrajectoryFile:

@@ -49,6 +49,7 @@ _READER = "trainer"  # the name of our consumer of trajectories
 _PATIENCE_SECONDS = 15.0  # with services that have not come up
 _TRIM_SECONDS = 5.0  # between trims of the trajectories stream and of the journals
 _JOURNAL_GRACE_SECONDS = 60.0  # for which a closed journal may wait to be removed together with older ones
+_TASKS_AT_ONCE = 32  # that wait for the bus to store them
 _MAX_OCCUPANCIES = 100_000
 _SHUTDOWN_SECONDS = 10.0
 _HURRIED_SECONDS = 2.0  # that a call still gets once the run is stopping
@@ -85,7 +86,7 @@ class TrainerActor(Actor):
         super().__init__(placement)
         self.first_version = 0  # the lowest that no earlier trainer has used; known after `open`
         # The journals of the training tasks that no finished step has taken. None until a step has finished.
-        self.open_journals: frozenset[str] | None = None
+        self.open_journals: set[str] | None = None
         self._journals = JournalSweeper(self.bus)
         self._folder = folder
         self._timeout = timeout
@@ -261,8 +262,8 @@ class TrainerActor(Actor):
 
     async def submit(self, tasks: list[Task]) -> None:
         """Puts the tasks on the agent pool's work queue."""
-        for task in tasks:
-            await self._outstanding.send(task)
+        for start in range(0, len(tasks), _TASKS_AT_ONCE):
+            await asyncio.gather(*map(self._outstanding.send, tasks[start : start + _TASKS_AT_ONCE]))
 
     async def void(self, task_ids: list[str]) -> None:
         """Forgets the training tasks in flight, which the pools then cancel, and the groups that they delivered."""
@@ -270,12 +271,14 @@ class TrainerActor(Actor):
             self._outstanding.discard(task_id)
         self._finished["train"] = asyncio.Queue()
 
-    async def next_group(self, purpose: Purpose, timeout: float) -> Group | None:
-        """Returns the next finished group, or None if none comes in time."""
+    async def next_groups(self, purpose: Purpose, most: int, timeout: float) -> list[Group]:
+        """Waits for a group to finish, and returns up to `most` that have. Returns none if none comes in time."""
+        finished = self._finished[purpose]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                return await self._finished[purpose].get()
-        return None
+                first = await finished.get()
+            return [first, *(finished.get_nowait() for _ in range(min(most - 1, finished.qsize())))]
+        return []
 
     async def record_step(self, event: StepEvent, key: str) -> None:
         """Writes a finished step to the run's folder, to Prometheus, and to the stream, where `key` must be unique."""
@@ -312,17 +315,17 @@ class TrainerActor(Actor):
         return run_files.sizes(self._folder)
 
     async def _read_groups(self) -> None:
-        async for message, delivery in self.bus.consume("trajectories", _READER):
+        async for message, delivery in self.bus.consume("trajectories", _READER, prefetch=True):
             if isinstance(message, Group):
-                self._accept(message)
+                self._accept(message, delivery.body)
             await delivery.ack()
 
-    def _accept(self, group: Group) -> None:
+    def _accept(self, group: Group, encoded: bytes) -> None:
         if group.task_id not in self._outstanding:  # its task was voided, or has been answered already
             self._groups_ignored.inc()
             return
         self._outstanding.discard(group.task_id)
-        run_files.append_message(self._folder, group)
+        run_files.append_message(self._folder, group, encoded)
         self._finished[group.purpose].put_nowait(group)
         self._groups_received.labels(group.purpose).inc()
 

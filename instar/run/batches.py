@@ -14,6 +14,7 @@ from instar.run.metrics import batch_metrics, training_metrics
 from instar.run.publish import Publisher
 from instar.run.resume import Checkpoints
 from instar.run.settings import RolloutSettings
+from instar.run.shares import trained_task_ids
 from instar.run.steps import RESERVED_METRICS, OpenStep, Steps, refuse_own_metrics, step_statistics
 from instar.run.tasks import Selection, Tasks
 from instar.tokens.token_tree import check_token_identity
@@ -154,8 +155,10 @@ class BatchStream:
         """Writes the step to the run's folder and to the bus."""
         self._steps.note_settings()
         batch = step.batch
-        trained = list(dict.fromkeys(group.task_id for group in batch.groups))  # a task has a group for each player
-        dropped = {task_id: reason for task_id, reason in step.drop_reasons.items() if task_id not in trained}
+        trained = self._coordinator.on_all_ranks(trained_task_ids)
+        dropped = dict(step.drop_reasons)
+        for task_id in trained:
+            dropped.pop(task_id, None)
         event = StepEvent(
             step=batch.step,
             version=self._publisher.version,

@@ -73,7 +73,7 @@ def failures(groups: list[Group]) -> Metrics:
 def _entropy(episodes: list[Episode]) -> Metrics:
     """A sampled token's negative log-prob is an estimate without bias of its distribution's entropy."""
     segments = [segment for episode in episodes for segment in episode.segments]
-    drawn_tokens = sum(np.count_nonzero(segment.temperatures) for segment in segments)
+    drawn_tokens = sum(np.count_nonzero(segment.temperatures > 0) for segment in segments)
     if not drawn_tokens:  # all were greedy
         return {}
     total = sum(float(segment.logprobs.sum()) for segment in segments)  # context and greedy tokens have 0

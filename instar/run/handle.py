@@ -23,6 +23,7 @@ from instar.run.hosting import HostedServices
 from instar.run.publish import Publisher
 from instar.run.resume import Checkpoints
 from instar.run.settings import RolloutSettings, RunSettings
+from instar.run.shares import hand_out
 from instar.run.steps import Steps
 from instar.run.tasks import Tasks
 from instar.run.teacher import teacher_logprobs
@@ -42,7 +43,8 @@ _BYTES_IN_GB = 2**30
 class Run:
     """A training loop's side of a run. `connect` or `launch` makes it. Use it as a context manager, from one thread.
 
-    On several ranks, all make the same calls and get the same results. Only rank 0's arguments count.
+    On several ranks, all make the same calls and get the same results, apart from a batch's shares.
+    Only rank 0's arguments count.
 
     Attributes:
         dir: The run's folder.
@@ -141,6 +143,7 @@ class Run:
         max_lag: int = 8,
         keep: Callable[[Group], bool] | None = None,
         curriculum: Curriculum | None = None,
+        shares: bool = False,
     ) -> Iterator[Batch]:
         """Yields a batch for each training step. Groups join a batch in the order that they finish.
 
@@ -159,6 +162,8 @@ class Run:
             max_lag: Tokens that were sampled more versions ago than this do not train.
             keep: A filter. A group for which it returns False is replaced by another prompt's.
             curriculum: Skips prompts that have lately had equal scores. Checkpoints hold its state.
+            shares: Whether each data-parallel rank gets only its share of the groups, which spares rank 0 when there
+                are many ranks. `Batch.share` then says which.
         """
         checked = (sampling or SamplingParams()).checked()
         rollout = RolloutSettings(samples, checked, max_length, keep, None, curriculum, max_lag, on_policy=ahead == 0)
@@ -168,8 +173,8 @@ class Run:
         if checked.top_k == 1 or checked.top_p == 0 or checked.min_p == 1:
             raise InstarError("with top_k=1, top_p=0 or min_p=1 no token has an alternative, so nothing would train")
         stream = self._batches.generate(prompts, rollout, groups=groups, ahead=ahead, last_step=steps, max_lag=max_lag)
-        while batch := self._coordinator.on_rank_zero(_next_or_none, stream):
-            self._coordinator.local.batch = batch
+        while self._coordinator.on_rank_zero(self._hand_out_next, stream, shares):
+            batch = self._coordinator.local.batch
             self.step = batch.step
             yield batch
 
@@ -191,6 +196,8 @@ class Run:
 
     def teacher_logprobs(self, batch: Batch) -> torch.Tensor:
         """Returns the frozen model's log-prob, at temperature 1, for each of `batch.tokens()`: [tokens]."""
+        if batch.share:
+            raise InstarError("the teacher scores only whole batches: leave out shares=True in run.batches()")
         logprobs = self._coordinator.on_rank_zero(teacher_logprobs, self._actor, self._publisher, batch)
         return logprobs.to(self._coordinator.local.policy.device)
 
@@ -234,6 +241,13 @@ class Run:
             elif ranks.rank() == 0:  # the open step never finished, so it is not recorded
                 self._actor.shut_down()
 
+    def _hand_out_next(self, stream: Iterator[Batch], shares: bool) -> bool:
+        """Gives the ranks the next batch. Returns False if there is none."""
+        batch = next(stream, None)
+        if batch:
+            hand_out(self._coordinator, batch, shares)
+        return batch is not None
+
     def _finish(self) -> None:
         try:
             self._batches.finish_step()
@@ -243,7 +257,3 @@ class Run:
                 log.warning("this start trained nothing: the run already had %d steps", self._steps.finished)
         finally:
             self._actor.shut_down()
-
-
-def _next_or_none(stream: Iterator[Batch]) -> Batch | None:
-    return next(stream, None)

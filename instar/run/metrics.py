@@ -36,7 +36,7 @@ def batch_metrics(batch: Batch, dropped: list[Group]) -> dict[str, float]:
 
 def total_statistics(policy: Policy, batch: Batch) -> BatchStatistics:
     """Adds up what the ranks' micro-batches have recorded of the batch. Every rank must call."""
-    return BatchStatistics.total(policy.backbone.from_each_data_rank(batch.tally))
+    return BatchStatistics.total(policy.gather(batch.tally))
 
 
 def training_metrics(

@@ -88,7 +88,7 @@ class Tasks:
     def finish_step(self) -> None:
         """Marks the tasks of the last batch as done."""
         self._in_open_step = []
-        self._keep_journals(self.outstanding)
+        self._actor.open_journals = {task.journal for task in self.outstanding}  # it removes the others
 
     def restore(self, cursor: Cursor, outstanding: list[Task]) -> None:
         """Remembers a checkpoint's place in the prompts. It takes effect when the loop comes to the same prompts."""
@@ -133,12 +133,15 @@ class Tasks:
         selection = Selection()
         failed_in_a_row = 0
         filtered_in_a_row = 0  # a failed group does not end this streak
+        arrived: deque[Group] = deque()  # never more than the batch still needs
         while len(selection.taken) < count:
             room = pool_size - len(self._in_flight) - len(selection.taken)
             selection.skipped_prompts += self._send_training_tasks(room, rollout)
             if not self._in_flight:  # the prompts have run out
                 break
-            group = self._next_group("train", while_waiting)
+            if not arrived:
+                arrived += self._next_groups("train", count - len(selection.taken), while_waiting)
+            group = arrived.popleft()
             task = self._in_flight.pop(group.task_id)
             if rollout.curriculum:
                 self.streaks.note(group, rollout.curriculum)
@@ -178,7 +181,7 @@ class Tasks:
             submitted += len(tasks)
             if len(groups) == submitted:
                 return groups
-            groups.append(self._next_group("eval", while_waiting))
+            groups += self._next_groups("eval", submitted - len(groups), while_waiting)
 
     def _send_training_tasks(self, count: int, rollout: RolloutSettings) -> int:
         """Sends up to `count` tasks, first for voided prompts. Returns how many prompts the curriculum skipped."""
@@ -191,19 +194,16 @@ class Tasks:
         self.cursor.drawn += len(new) + skipped
         self.cursor.submitted += len(new)
         # Until our first step has ended, we may yet draw tasks for which an earlier trainer has left journals.
-        if tasks and self._actor.open_journals is not None:
-            self._keep_journals([*self.outstanding, *tasks])
+        if self._actor.open_journals is not None:
+            self._actor.open_journals.update(task.journal for task in tasks)
         self._submit(tasks)
         self._in_flight |= {task.task_id: task for task in tasks}
         return skipped
 
-    def _keep_journals(self, tasks: list[Task]) -> None:
-        """Lets the actor remove the journals of all other training tasks."""
-        self._actor.open_journals = frozenset(task.journal for task in tasks)
-
     def _submit(self, tasks: list[Task]) -> None:
         """Puts the tasks on the bus's work queue."""
-        self._actor.call_unless_hurried(self._actor.submit(tasks))
+        if tasks:
+            self._actor.call_unless_hurried(self._actor.submit(tasks))
 
     def _new_tasks(
         self, purpose: Purpose, prompts: Iterable[Any], first_seed_index: int, rollout: RolloutSettings
@@ -241,15 +241,16 @@ class Tasks:
             task.earlier_versions = lineage.replayable(rollout.max_lag, rollout.on_policy)
         return task
 
-    def _next_group(self, purpose: Purpose, while_waiting: Callable[[], None]) -> Group:
-        """Waits for a group to finish, and meanwhile pushes the weights to engines that lack them."""
+    def _next_groups(self, purpose: Purpose, most: int, while_waiting: Callable[[], None]) -> list[Group]:
+        """Waits for 1 to `most` groups to finish, and meanwhile pushes the weights to engines that lack them."""
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
             while_waiting()
             self._publisher.catch_up()
-            if group := self._actor.call(self._actor.next_group(purpose, timeout=_POLL_SECONDS)):
-                self._alerts.note_group(group)
-                return group
+            if groups := self._actor.call(self._actor.next_groups(purpose, most, timeout=_POLL_SECONDS)):
+                for group in groups:
+                    self._alerts.note_group(group)
+                return groups
         missing = self._actor.call(self._actor.missing_roles())
         cause = f": no {' and no '.join(missing)} is up" if missing else ""
         raise InstarError(f"no group finished in {self._timeout:g} seconds{cause}")

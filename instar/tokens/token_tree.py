@@ -18,7 +18,7 @@ _LITTLE_ENDIAN_INT32 = "<i4"
 
 def checksum(ids: np.ndarray | list[int], earlier: int = 0) -> int:
     """Returns the CRC-32 of token ids. `earlier` is the checksum of the ids before them."""
-    return zlib.crc32(np.asarray(ids, _LITTLE_ENDIAN_INT32).tobytes(), earlier)
+    return zlib.crc32(np.ascontiguousarray(ids, _LITTLE_ENDIAN_INT32).data, earlier)
 
 
 class Context:
@@ -121,9 +121,12 @@ def check_token_identity(groups: list[Group]) -> None:
     """Checks the ids up to the end of each turn against the checksum of the engine that sampled that turn."""
     for group in groups:
         for episode in group.episodes:
-            for turn in episode.turns:
-                token_ids = episode.segments[turn.segment].token_ids[: turn.end]
-                if checksum(token_ids) != turn.checksum:
+            checked: dict[int, tuple[int, int]] = {}  # by segment: up to where, and with which checksum
+            for turn in sorted(episode.turns, key=lambda turn: turn.end):
+                start, earlier = checked.get(turn.segment, (0, 0))
+                found = checksum(episode.segments[turn.segment].token_ids[start : turn.end], earlier)
+                checked[turn.segment] = (turn.end, found)
+                if found != turn.checksum:
                     raise InstarError(f"the episode {episode.episode_id} holds other token ids than its engine saw")
 
 

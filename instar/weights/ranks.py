@@ -2,6 +2,8 @@
 
 import functools
 import os
+import pickle
+import warnings
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -64,6 +66,27 @@ def gather(value: T) -> list[T]:
     if count() > 1:
         dist.all_gather_object(values, value, group=_control_group())
     return values
+
+
+def scatter(values: list[T]) -> T:
+    """Returns this rank's item of rank 0's list. Every rank must call.
+
+    torch's own `scatter_object_list` would pad every item to the largest, and hold several copies of all of them.
+    """
+    group = _control_group()
+    if rank() == 0:
+        for receiver in range(1, count()):
+            data = pickle.dumps(values[receiver], pickle.HIGHEST_PROTOCOL)
+            with warnings.catch_warnings(action="ignore"):  # that bytes are not writable
+                sent = torch.frombuffer(data, dtype=torch.uint8)
+            dist.send(torch.tensor([len(data)], device="cpu"), receiver, group)
+            dist.send(sent, receiver, group)
+        return values[0]
+    size = torch.empty(1, dtype=torch.long, device="cpu")
+    dist.recv(size, 0, group)
+    received = torch.empty(int(size), dtype=torch.uint8, device="cpu")
+    dist.recv(received, 0, group)
+    return pickle.loads(received.numpy().data)
 
 
 @functools.cache

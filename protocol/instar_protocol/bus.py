@@ -15,7 +15,7 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import nats.js.errors
@@ -45,6 +45,7 @@ MAX_MESSAGE_BYTES = 2**31
 _DECLARE_TIMEOUTS = 3  # multiples of TIMEOUT, for creating the streams
 _DOWNLOAD_TIMEOUTS = 12  # multiples of TIMEOUT, for fetching a large message
 _FETCH_SECONDS = 2
+_PREFETCH_BYTES = 2**25  # at most. A server drops a client that is 64 MiB behind.
 _RETRY_SECONDS = 0.5
 _MAX_REFUSALS = 40
 _MAX_WAITING_FETCHES = 65536
@@ -70,12 +71,14 @@ class Delivery:
         stream: The stream that it came from.
         raw: The message as nats-py gave it.
         breaks: The bus's `breaks` when the message came.
+        body: The message as its sender encoded it, also if it travelled by reference.
     """
 
     bus: "Bus"
     stream: Stream
     raw: Msg
     breaks: int = 0
+    body: bytes = b""
 
     async def ack(self) -> None:
         """Tells the server that the message has been dealt with."""
@@ -269,10 +272,13 @@ class Bus:
                     await self.delete_object(data)
         return ack.seq
 
-    async def consume(self, stream: Stream, consumer: str) -> AsyncIterator[tuple[Message, Delivery]]:
+    async def consume(
+        self, stream: Stream, consumer: str, prefetch: bool = False
+    ) -> AsyncIterator[tuple[Message, Delivery]]:
         """Yields each message with the handle that acknowledges it, and fetches none before it is needed.
 
-        Readers that give the same consumer name share its messages and its position.
+        Readers that give the same consumer name share its messages and its position. With `prefetch`, one fetch takes
+        several of the messages that wait, which suits a lone reader that acknowledges each at once.
         """
 
         async def subscribe() -> JetStreamContext.PullSubscription:
@@ -284,36 +290,44 @@ class Bus:
 
         while True:
             subscription = await self.insist_on_stores(subscribe, "be read")
-            while delivery := await self._fetch(stream, subscription):
-                try:
-                    message = await self.unpack_or_count(delivery.raw.data)
-                except OUTAGE_ERRORS as error:  # the message will come again
-                    log.info("bus: %s", describe(error))
-                    continue
-                if message is None:  # malformed, so it must not come again
-                    await delivery.ack()
-                else:
-                    yield message, delivery
+            count = 1
+            while deliveries := await self._fetch(stream, subscription, count):
+                if prefetch:  # a fetch for more than there are would wait for the rest
+                    waiting = deliveries[-1].raw.metadata.num_pending
+                    count = max(1, min(waiting, _PREFETCH_BYTES // self.max_payload))
+                for delivery in deliveries:
+                    try:
+                        message, body = await self._unpack_with_body(delivery.raw.data)
+                    except MalformedMessage as error:
+                        self._set_aside(error)
+                        await delivery.ack()  # so that it does not come again
+                    except OUTAGE_ERRORS as error:  # the message will come again
+                        log.info("bus: %s", describe(error))
+                    else:
+                        yield message, replace(delivery, body=body)
             with contextlib.suppress(*OUTAGE_ERRORS):
                 await subscription.unsubscribe()
 
-    async def _fetch(self, stream: Stream, subscription: JetStreamContext.PullSubscription) -> Delivery | None:
-        """Waits for the next message. Returns None if the server is there, but the subscription no longer works."""
+    async def _fetch(
+        self, stream: Stream, subscription: JetStreamContext.PullSubscription, count: int
+    ) -> list[Delivery]:
+        """Waits for up to `count` messages. Returns none if the server is there, but the subscription is dead."""
         while True:
             breaks = self.breaks
             try:
-                (raw,) = await subscription.fetch(1, timeout=_FETCH_SECONDS)
-                return Delivery(self, stream, raw, breaks)
+                fetched = await subscription.fetch(count, timeout=_FETCH_SECONDS)
+                return [Delivery(self, stream, raw, breaks) for raw in fetched]
             except TimeoutError:
                 pass
             except OUTAGE_ERRORS as error:
                 log.info("bus: %s", describe(error))
                 await asyncio.sleep(_RETRY_SECONDS)
+            count = 1
             if self.connected:
                 try:
                     await subscription.consumer_info()  # a fetch from a consumer that is gone only times out
                 except OUTAGE_ERRORS:
-                    return None
+                    return []
 
     async def queued_tasks(self) -> range:
         """Returns a range with the number of each task in the work queue. It may also have numbers of tasks that left.
@@ -395,10 +409,13 @@ class Bus:
         try:
             return await self._unpack(data)
         except MalformedMessage as error:
-            self.malformed += 1
-            if self.malformed.bit_count() == 1:  # only at powers of two, so that a flood cannot fill the log
-                log.warning("set aside message number %d: %s", self.malformed, error)
+            self._set_aside(error)
             return None
+
+    def _set_aside(self, error: MalformedMessage) -> None:
+        self.malformed += 1
+        if self.malformed.bit_count() == 1:  # only at powers of two, so that a flood cannot fill the log
+            log.warning("set aside message number %d: %s", self.malformed, error)
 
     async def delete_object(self, data: bytes) -> None:
         """If these bytes are a `Reference`, deletes the object that it refers to."""
@@ -432,10 +449,15 @@ class Bus:
         return encode(reference)
 
     async def _unpack(self, data: bytes) -> Message:
+        message, _ = await self._unpack_with_body(data)
+        return message
+
+    async def _unpack_with_body(self, data: bytes) -> tuple[Message, bytes]:
         message = decode(data)
         if isinstance(message, Reference):
-            return decode(await self._download(message))
-        return message
+            data = await self._download(message)
+            message = decode(data)
+        return message, data
 
     async def _download(self, reference: Reference) -> bytes:
         store = await self._open_bucket(reference)

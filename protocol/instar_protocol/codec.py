@@ -14,7 +14,10 @@ from instar_protocol import prefixes
 from instar_protocol.errors import MalformedMessage
 from instar_protocol.messages import FORMAT, Group, Message
 
-_ARRAY_DTYPES = {"bool", "uint8", "uint16", "int16", "int32", "int64", "float32", "float64"}
+_ARRAY_DTYPES = {
+    name: np.dtype(name).newbyteorder("<")
+    for name in ("bool", "uint8", "uint16", "int16", "int32", "int64", "float32", "float64")
+}
 _MIN_MSGPACK_INTEGER = -(2**63)
 _MAX_MSGPACK_INTEGER = 2**64 - 1
 _BIG_INTEGER = 1  # the code of our msgpack extension: the decimal digits of an integer outside those limits
@@ -86,8 +89,7 @@ def _pack_array(value: Any) -> dict[str, Any]:
 def _unpack_array(_: type, value: Any) -> np.ndarray:
     match value:
         case {"dtype": str(dtype), "shape": list(shape), "data": bytes(data)} if dtype in _ARRAY_DTYPES:
-            little_endian = np.dtype(dtype).newbyteorder("<")
-            return np.frombuffer(data, little_endian).reshape(shape)
+            return np.frombuffer(data, _ARRAY_DTYPES[dtype]).reshape(shape)
     raise ValueError("expected an array: a map of dtype, shape and data")
 
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine_contract import PROMPT, EngineContract, complete, gaps, push, request, served_model
+from instar.engines.builtin import padded_forward
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.engines.builtin.sampling import sample
 from instar.engines.builtin.sequence import Sequence
@@ -44,6 +45,38 @@ async def test_logprobs_match_transformers_in_a_mixed_batch(family, device):
     assert [len(reply.token_ids) for reply in replies] == [5, 7, 9, 11, 13]
     for (prompt, heat), reply in zip(cases, replies, strict=True):
         assert gaps(tiny_model(family), prompt, reply, heat).max() < 1e-4
+
+
+HYBRID = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+WITHOUT_TREES = {
+    "qwen3_5_text": HYBRID | {"layer_types": ["linear_attention", "full_attention"]},
+    "lfm2": {},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
+    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "mamba": {"state_size": 4},
+}
+
+
+@pytest.mark.parametrize("family", WITHOUT_TREES)
+async def test_models_without_trees_decode_together_as_requests_come_and_go(family, monkeypatch):
+    monkeypatch.setattr(padded_forward, "_FREE_PADDING", 0)
+    model, rows = tiny_model(family, **WITHOUT_TREES[family]), []
+    engine = BuiltinEngine(tiny_model(family, **WITHOUT_TREES[family]), tiny_tokenizer(), max_batch=6)
+    engine.version = 0
+    engine._model.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+
+    async def in_turn(seed, *cases):
+        for prompt, length in cases:
+            reply = await complete(engine, request(prompt, length, seed, urgent=len(prompt) == 3))
+            assert len(reply.token_ids) == length and gaps(model, prompt, reply).max() < 1e-3
+
+    await asyncio.gather(
+        *(in_turn(seed, (PROMPT, 3 + 4 * seed), ([9], 4)) for seed in range(4)),
+        in_turn(4, (PROMPT * 8, 2), (PROMPT[:2], 9)),
+        in_turn(5, ([7], 1), (PROMPT[:3], 3), (PROMPT * 2, 2)),
+        in_turn(6, ([8, 9], 14)),
+    )
+    assert max(rows) == (1 if family == "mamba" else 6)  # whose cache takes no padding
 
 
 @given(

@@ -1,11 +1,14 @@
 """Two ranks under FSDP2 must train as one does."""
 
+import itertools
+
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from adapters import saved_adapter
-from instar import Lora, Policy
+from instar import Batch, Lora, Policy
 from mixtures import moe
 from ranks_program import train, train_on_ranks, weights_in
 from replay import sampled_batch
@@ -14,6 +17,13 @@ from tiny import batch_of, picture, plain_logprobs, saved, segment, tiny_model, 
 
 def text(*token_ids):
     return segment(token_ids, [0, *[1] * (len(token_ids) - 1)])
+
+
+def in_groups(batch, *sizes):
+    (group,), ends = batch.groups, itertools.accumulate(sizes, initial=0)
+    cuts = itertools.pairwise(ends)
+    groups = [replace(group, task_id=f"t{start}", episodes=group.episodes[start:end]) for start, end in cuts]
+    return Batch(batch.step, batch.version, groups, batch.max_lag)
 
 
 THREE = batch_of(text(3, 4), text(5, 6, 7, 8), text(9, 10, 11, 12))
@@ -53,6 +63,12 @@ def trained(request, tmp_path_factory):
             "model": saved(vision, root / "vision", processor),
             "batch": batch_of(WITH_IMAGE, text(5, 6, 7), text(8, 9)),
         },
+        "shares": {"model": llama, "batch": in_groups(LONG, 4, 1), "max_tokens": 11, "shares": True},
+        "shares, one image": {
+            "model": str(root / "vision"),
+            "batch": in_groups(batch_of(WITH_IMAGE, text(5, 6, 7), text(8, 9)), 1, 2),
+            "shares": True,
+        },
         "offloaded": {"model": llama, "batch": THREE, "offload": True, "restore": root / "adam" / "checkpoint"},
         "lora": {"model": llama, "batch": THREE, "lora": Lora(3, 6), "restore": root / "lora" / "checkpoint"},
         "from an adapter": {"model": saved_adapter(llama, root / "adapter")[0], "batch": THREE, "lora": Lora(3, 6)},
@@ -75,6 +91,8 @@ def trained(request, tmp_path_factory):
         "padded rows",
         "replay",
         "one image",
+        "shares",
+        "shares, one image",
         "offloaded",
         "lora",
         "from an adapter",
@@ -96,6 +114,8 @@ def test_ranks_get_equally_many_micro_batches_of_like_size(trained):
     assert results["three micro-batches"]["sizes"] == [[3, 1], [3, 0]]
     assert results["even"]["sizes"] == [[20], [20]]
     assert results["long"]["sizes"] == [[14], [1]]
+    assert results["shares"]["sizes"] == [[11] * 4, [1, 0, 0, 0]]
+    assert results["shares, one image"]["sizes"] == [[3, 0], [0, IMAGE.end + 2]]
     assert results["one image"]["sizes"] == [[2, IMAGE.end + 2], [1, 0]]
 
 

@@ -20,6 +20,8 @@ from families import FAMILIES, family_checkpoint, family_model
 from instar import InstarError, Policy, Prompt, SamplingParams
 from instar.algorithms import policy_loss, token_mean
 from instar.engines.builtin.engine import BuiltinEngine
+from instar.engines.builtin.padded_forward import PaddedForward
+from instar.engines.interface import EngineStats
 from instar.models.loading import attention_windows, blank_model, choose_device, load_model, shares_images
 from instar.models.settings import load_processor
 from instar.policy import automodel, tree_masks
@@ -193,7 +195,8 @@ def test_packed_gradients_are_plain_ones_and_the_docs_say_how_they_are_packed(ch
         text_trees, *image_trees = [part.layout.subtree_ends is not None for part in parts]
         packing.append("Trees" if text_trees and all(image_trees) else "Trees, for text" if text_trees else "Rows")
 
-    builtin = "Batches" if attention_windows(found) else "One request at a time"
+    assert attention_windows(found) or PaddedForward(found, None, EngineStats()).batches_requests
+    builtin = "Trees" if attention_windows(found) else "Rows"
     builtin += ", no images" if FAMILIES[family].vision and not shares_images(found) else ""
     assert f"| {family} | {' | '.join(packing)} | {builtin} |" in DOCS.read_text()
 

@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 
 from instar import OffloadedAdamW, Policy
 from instar.algorithms import policy_loss, token_mean
+from instar.run.shares import deal
 from instar.weights import ranks, shards
 
 
-def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, balance=False, **settings):
+def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, balance=False, shares=False, **settings):
     """Trains one step, saves the weights and a checkpoint in `folder`, and returns what the ranks saw.
 
     It uses SGD with a rate of 1, so that the saved weights show the gradient. The momentum is state to restore.
@@ -27,10 +28,11 @@ def train(folder, model, batch, max_tokens=4096, restore=None, offload=False, ba
     if restore:
         policy.load_checkpoint(restore, optimizer)
     sizes = []
-    for micro_batch in policy.pack(batch, max_tokens=max_tokens):
+    own = deal(batch, policy.backbone.data_ranks)[policy.backbone.data_rank] if shares else batch
+    for micro_batch in policy.pack(own, max_tokens=max_tokens):
         scores = policy.forward(micro_batch, entropy=policy.value_head is not None, load_balance=balance)
         logprobs = scores.logprobs
-        loss = policy_loss(logprobs, micro_batch, batch.rewards - 1.5, torch.ones_like(logprobs))
+        loss = policy_loss(logprobs, micro_batch, own.rewards - 1.5, torch.ones_like(logprobs))
         if scores.values is not None:
             loss = loss + token_mean((scores.values - 1) ** 2 + scores.entropy, micro_batch)
         if balance:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from instar.engines.builtin.forward import SharedForward
+from instar.engines.builtin.padded_forward import PaddedForward
 from instar.engines.builtin.sampling import sample
-from instar.engines.builtin.separate_forward import SeparateForward
 from instar.engines.builtin.sequence import Sequence
 from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
@@ -77,13 +77,14 @@ class BuiltinEngine:
         avoid_cudnn_attention(model.device)
         routing = _observable_routing(model)
         self.has_experts = routing is not None
-        self._forward: SharedForward | SeparateForward
+        self._forward: SharedForward | PaddedForward
         if windows := attention_windows(model):
             by_layer = [windows[kind] for kind in layer_kinds(model)]
             self._forward = SharedForward(model, processor, by_layer, cache_tokens, step_tokens, routing, self.stats)
         else:
-            log.warning("%s cannot share prefixes, so requests run one by one, slowly", type(model).__name__)
-            self._forward = SeparateForward(model, routing, self.stats)
+            self._forward = PaddedForward(model, routing, self.stats)
+            if not self._forward.batches_requests:
+                log.warning("%s has a cache of its own, so requests run one by one, slowly", type(model).__name__)
 
         self._open: dict[Sequence, asyncio.Queue[Tokens]] = {}  # oldest first; max_tokens bounds each queue
         self._compute = ThreadPoolExecutor(1, "compute")

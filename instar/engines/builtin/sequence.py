@@ -1,7 +1,6 @@
 """The built-in engine's state for one open request."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +21,6 @@ class Sequence:
     cached: int = 0  # how many of the tokens have their keys and values in the cache
     epoch: int | None = None  # of the cache when `cached` was counted; in any other epoch, `cached` is out of date
     slots: np.ndarray = field(init=False)  # for `SharedForward`: the first `cached` entries are the sequence's path
-    model_cache: dict[str, Any] = field(default_factory=dict)  # for `SeparateForward`: as arguments for the model
     grid: torch.Tensor | None = None  # [3, context]: the context's rotary positions, if its images lie on a grid
     routed: int = 0  # the position up to which the tokens' experts have been reported
     reply: ReplyState | None = None  # if the request's settings shape its logits

@@ -34,6 +34,7 @@ _OPERATIONAL_KEYS = (
     "train.keep_checkpoints",
     "train.stall_timeout",
     "train.ranks",
+    "train.shares",
     "train.loader",
     "train.tensor_parallel",
     "train.expert_parallel",

@@ -268,6 +268,8 @@ def _check_parallel_sizes(engine: EngineConfig, train: TrainConfig) -> None:
         )
     if train.loader == "transformers" and train.needs_automodel:
         raise InstarError("tensor, expert and context parallel training need train.loader=automodel")
+    if train.shares and train.distills:
+        raise InstarError("a teacher scores only whole batches: leave train.shares out")
     if engine.vllm.get("enable_prefix_caching") is False and train.routing_replay:
         raise InstarError("vLLM reports experts only with prefix caching, and train.routing_replay needs them")
 

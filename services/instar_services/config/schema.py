@@ -350,6 +350,7 @@ class TrainConfig(Struct):
     context_parallel: Positive = 1  # ranks that split each sequence; needs AutoModel
     activation_checkpointing: bool = False  # compute each layer again in the backward pass, to save memory
     offload_optimizer: bool = False  # keep AdamW's moments in host memory
+    shares: bool | None = None  # whether each rank gets only its share of a batch; by default, with many ranks
     # The most of its GPU that a rank's tensors may take. Beside vLLM, the launcher sets this.
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] | None = None
 

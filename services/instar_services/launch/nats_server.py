@@ -101,6 +101,7 @@ def _server_settings(host: str, port: int, token: str, folder: Path) -> str:
     store_bytes = shutil.disk_usage(folder).total
     return (
         f'listen: "{host}:{port}"\n'
+        "max_payload: 8MB\n"  # so that few groups of long episodes take the slow way, through the object store
         f'authorization {{ token: "{token}" }}\n'
         f'jetstream {{ store_dir: "{store_dir}", max_file_store: {store_bytes} }}\n'
     )

@@ -46,6 +46,21 @@ def load_estimator(name: str) -> Estimator:
     return load_function(name) if ":" in name else getattr(algorithms, name)
 
 
+def over_all_shares(estimator: Estimator, policy: instar.Policy, share: instar.BatchShare) -> Estimator:
+    """Shows an estimator the whole batch's rewards, and returns those of its advantages that are this rank's."""
+    if estimator in (algorithms.grpo, algorithms.dr_grpo, algorithms.rloo):  # which look at one group at a time
+        return estimator
+
+    def estimate(rewards: torch.Tensor, group_ids: torch.Tensor) -> torch.Tensor:
+        distinct_ids, own_ids = group_ids.unique(return_inverse=True)
+        first_id = sum(policy.gather(len(distinct_ids))[: share.index])
+        all_rewards, all_ids = zip(*policy.gather((rewards, first_id + own_ids)), strict=True)
+        advantages = _checked(estimator, torch.cat(all_rewards), torch.cat(all_ids))
+        return advantages.split([len(each) for each in all_rewards])[share.index]
+
+    return estimate
+
+
 def estimate_advantages(
     batch: instar.Batch,
     train: TrainConfig,

@@ -16,6 +16,9 @@ from instar_services.trainer.update import Learner
 
 log = logging.getLogger("instar.trainer")
 
+_MIN_RANKS_FOR_SHARES = 16
+_MIN_GROUPS_IN_A_SHARE = 2  # for each minibatch
+
 
 def train(run: instar.Run, config: Config) -> None:
     """Trains for `train.steps` steps, from the latest checkpoint if there is one, and saves `final/`."""
@@ -59,6 +62,7 @@ def train(run: instar.Run, config: Config) -> None:
         max_lag=settings.max_lag,
         keep=keep,
         curriculum=instar.Curriculum(data.rest_after, data.rest_for) if data.rest_after else None,
+        shares=_uses_shares(config, policy.backbone.data_ranks),
     )
     for batch in batches:
         finished_steps = batch.step - 1
@@ -108,6 +112,14 @@ def evaluate(run: instar.Run, config: Config) -> None:
             max_length=config.rollout.max_length,
             teacher=config.train.distills,
         )
+
+
+def _uses_shares(config: Config, data_ranks: int) -> bool:
+    """Shares spare rank 0, but only a whole batch can be cut evenly among ranks that have few groups each."""
+    if config.train.shares is not None:
+        return config.train.shares
+    has_enough_groups = config.rollout.groups_per_step >= _MIN_GROUPS_IN_A_SHARE * config.train.minibatches * data_ranks
+    return data_ranks >= _MIN_RANKS_FOR_SHARES and has_enough_groups and not config.train.distills
 
 
 def _load_filter(name: str) -> Callable[[instar.Group], bool] | None:

@@ -13,7 +13,13 @@ import instar
 from instar import algorithms
 from instar.data.user_files import load_function
 from instar_services.config import Config
-from instar_services.trainer.advantages import Advantages, TrainingRun, estimate_advantages, load_estimator
+from instar_services.trainer.advantages import (
+    Advantages,
+    TrainingRun,
+    estimate_advantages,
+    load_estimator,
+    over_all_shares,
+)
 from instar_services.trainer.setup import load_policy, make_optimizer
 
 _MAX_SKIPPED_STEPS = 5  # in a row
@@ -77,9 +83,10 @@ class Learner:
 
         mean_terms = defaultdict[str, float](float, {"clipped_fraction": 0.0} if self._unclipped_loss else {})
         grad_norms = []
+        minibatch_ids = (batch.group_ids + (batch.share.first_group if batch.share else 0)) % train.minibatches
         for _ in range(train.epochs):
             for minibatch in range(train.minibatches):
-                episodes = targets.keep & (batch.group_ids % train.minibatches == minibatch)
+                episodes = targets.keep & (minibatch_ids == minibatch)
                 for micro_batch in self.policy.pack(batch, episodes, max_tokens=train.micro_batch_tokens):
                     terms = self._loss_terms(micro_batch, targets)
                     loss: Any = sum(coefficients[name] * term for name, term in terms.items())
@@ -92,7 +99,8 @@ class Learner:
         if train.kl_target:
             self._run.log(kl_coef=coefficients["kl"])
             if math.isfinite(kl := totals.get("kl", math.nan)):
-                self._kl_scale *= algorithms.kl_factor(kl, train.kl_target, len(batch.episodes), train.kl_horizon)
+                episode_count = self.policy.total(len(batch.episodes)) if batch.share else len(batch.episodes)
+                self._kl_scale *= algorithms.kl_factor(kl, train.kl_target, episode_count, train.kl_horizon)
         return self._report(lr, totals, grad_norms)
 
     def state_dict(self) -> dict[str, float]:
@@ -152,7 +160,8 @@ class Learner:
         score = functools.partial(self.policy.score, batch, max_tokens=train.micro_batch_tokens)
         old = score() if train.estimator == "gae" else None
         values = old.values if old else None
-        advantages = estimate_advantages(batch, train, self._estimator, values, self._run, self.policy.device)
+        estimator = over_all_shares(self._estimator, self.policy, batch.share) if batch.share else self._estimator
+        advantages = estimate_advantages(batch, train, estimator, values, self._run, self.policy.device)
 
         # An episode with no advantage is not forwarded, unless another term or a user's loss can give it a gradient.
         keep = advantages.nonzero_episodes

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from command import THREE_TURNS, all_end, family_of, instar, lines
+from instar_services.trainer.replay import replay
 from tiny import plain_logprobs
 
 
@@ -81,10 +82,12 @@ def test_a_whole_run_on_two_engines(start, model_folder, device):
     assert "no run is live" in instar("status", "run").stderr
 
 
-def test_two_ranks_train_and_push_a_tied_head(start, model_folder):
+def test_two_ranks_train_on_shares_as_one_does_and_push_a_tied_head(start, model_folder):
     Path("hold").unlink()
+    # This estimator needs the whole batch's rewards, and minibatches need each group's place in that batch.
+    shares = "train.shares=true", "train.estimator=reinforce", "train.minibatches=2", "rollout.groups_per_step=5"
     launcher = start(
-        "train.ranks=2", "train.lr=1e-3", "train.checkpoint_every=4", "rollout.ahead=0", "model.device=cpu"
+        "train.ranks=2", "train.lr=1e-3", "train.checkpoint_every=4", "rollout.ahead=0", "model.device=cpu", *shares
     )
     output, _ = launcher.communicate(timeout=200)
     assert launcher.returncode == 0, output
@@ -95,6 +98,11 @@ def test_two_ranks_train_and_push_a_tied_head(start, model_folder):
     assert after.lm_head.weight is after.model.embed_tokens.weight
     assert not after.lm_head.weight.equal(before.lm_head.weight)
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-4", "step-6"]
+
+    replay(Path("run"), Path("on-one-rank"), [])
+    for name in ("episodes", "loss", "grad_norm"):
+        alone = [line[name] for line in lines("on-one-rank/metrics.jsonl")]
+        assert [line[name] for line in steps] == pytest.approx(alone, rel=0.01, abs=1e-4)
 
     result = instar("eval", "run.toml", "--model", "run/checkpoints/step-6", "--samples", "3", "model.device=cpu")
     assert result.returncode == 0, result.stderr

@@ -102,6 +102,7 @@ bench: setup $(STACK)/.installed
 	$(STACK)/bin/python benchmarks/engine_vs_peers.py
 	$(STACK)/bin/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/push.py
+	$(BIN)/python benchmarks/push.py --lora 8
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/rank_0.py
 	$(BIN)/python benchmarks/forks.py

@@ -1,8 +1,9 @@
-"""A push of SmolLM2-135M against a bare broadcast, the engine's pause in it, and the bytes of a bfloat16 delta.
+"""A push of SmolLM2-135M against a bare broadcast, the engine's pause, and the bytes of deltas and of LoRA's pushes.
 
 Times are those of a real run in float32. Its training steps are also pushed as bfloat16 to a second copy of the model.
 """
 
+import argparse
 import multiprocessing
 import statistics
 import tempfile
@@ -107,11 +108,45 @@ def weigh_deltas(run: instar.Run, learner: Learner) -> None:
         print(f"Step {batch.step}: {size / 1e6:.1f} MB, {full / size:.1f} times fewer, in {seconds:.2f} s")
 
 
-if __name__ == "__main__":
+def weigh_adapters(rank: int, backend: str) -> None:
+    """Pushes random adapters in a real run, which proves and probes each push."""
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = f"run.dir={scratch}", "model.device=cpu", f"lora.rank={rank}", f"engine.backend={backend}"
+        with instar.launch(ADDITION, *settings) as run:
+            policy = instar.Policy.load(MODEL, device="cpu", lora=instar.Lora(rank))
+            run.publish(policy)
+            sender = run._publisher._sender
+            sizes = []
+            seconds = []
+            for _ in range(ROUNDS):
+                for parameter in policy.parameters():
+                    parameter.data.normal_(std=0.003)
+                before = sender.sent_bytes
+                started = time.monotonic()
+                run.publish(policy)
+                seconds.append(time.monotonic() - started)
+                sizes.append(sender.sent_bytes - before)
+    merged = sum(tensor.nbytes for tensor in policy.backbone.weights.tensors.values())
+    print(f"LoRA of rank {rank} to {backend}: {max(sizes) / 1e6:.1f} MB, {merged / max(sizes):.0f} times fewer")
+    print(f"  A whole publish, with its checks: {statistics.median(seconds):.3f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lora", type=int, metavar="RANK", help="measure only a push of such adapters")
+    parser.add_argument("--backend", default="builtin", help="of the engine for --lora")
+    arguments = parser.parse_args()
     restart_tuned()
+    if arguments.lora:
+        weigh_adapters(arguments.lora, arguments.backend)
+        return
     settings = "model.device=cpu", "rollout.ahead=0", f"train.steps={STEPS}"
     with tempfile.TemporaryDirectory() as scratch, instar.launch(ADDITION, f"run.dir={scratch}", *settings) as run:
         learner = Learner(run, load_config(run.dir / "config.toml"))
         run.publish(learner.policy)
         time_pushes(run, learner.policy)
         weigh_deltas(run, learner)
+
+
+if __name__ == "__main__":
+    main()

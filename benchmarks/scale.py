@@ -216,7 +216,7 @@ def overlap_and_scaling() -> None:
 
 def auto_ahead() -> None:
     """Measures what ahead="auto" settles on: as it is, with twice the slots, and behind a slow trainer."""
-    auto = replace(QUICK, ahead="auto", warm_up=40)
+    auto = replace(QUICK, ahead="auto", warm_up=120)
     for cluster in (auto, replace(auto, slots=16), replace(auto, train_seconds=8)):
         measure(cluster)
 

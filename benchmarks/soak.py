@@ -99,9 +99,17 @@ def report(runs: list[Soaked]) -> None:
         print(f"{name:13} {how:14} {times}, {resampled[f'{name}/{how}'] / len(seconds):4.0f} tokens sampled again")
 
     sampled = sum(each.sampled_tokens for each in audits)
-    rolled_back = sampled - resampled.total() - sum(each.trained_tokens for each in audits)
-    print(f"\nOf {sampled:,} sampled tokens, {resampled.total() / sampled:.2%} were thrown away in replies under way,")
-    print(f"and {rolled_back / sampled:.2%} by a trainer's rollback or at the run's end")
+    thrown_away = {
+        "in replies under way": resampled.total(),
+        "in episodes that started over": sum(each.abandoned_tokens for each in audits),
+        "as too old to train": sum(each.stale_tokens for each in audits),
+    }
+    # The other audit has shown that no trainer lost a task, so the rest belonged to a trainer that ended.
+    untrained = sampled - sum(each.trained_tokens for each in audits)
+    thrown_away["by a trainer's rollback or at the run's end"] = untrained - sum(thrown_away.values())
+    print(f"\nOf {sampled:,} sampled tokens, these were thrown away:")
+    for cause, tokens in thrown_away.items():
+        print(f"{tokens / sampled:7.2%} {cause}")
     effects, repeated = sum(each.effects for each in audits), sum(each.repeated_effects for each in audits)
     print(f"Of {effects:,} side effects, {repeated} were under way at a fault and ran again")
 

@@ -59,11 +59,11 @@ class BatchTokens:
 
 @dataclass(frozen=True)
 class BatchShare:
-    """Which part of a step's groups one rank has. The whole batch is the shares in order."""
+    """Which of a step's groups one rank has."""
 
     index: int  # the data-parallel rank's
     count: int  # of shares
-    first_group: int  # how many groups the earlier shares got
+    group_numbers: list[int]  # each group's index in the whole batch, as they were dealt
 
 
 @dataclass
@@ -98,7 +98,9 @@ class Batch:
     @property
     def group_ids(self) -> torch.Tensor:
         """Each episode's index into `groups`: [episodes]."""
-        return torch.tensor([index for index, group in enumerate(self.groups) for _ in group.episodes])
+        return torch.tensor(
+            [index for index, group in enumerate(self.groups) for _ in group.episodes], dtype=torch.long
+        )
 
     def turns(self) -> BatchTurns:
         """Lists the batch's replies, for advantages by turn."""
@@ -112,7 +114,8 @@ class Batch:
 
     def tokens(self) -> BatchTokens:
         """Lists the batch's trainable tokens, episode by episode and segment by segment."""
-        episode_ids, turn_ids, logprobs, rewards = [], [], [], []
+        # Each list starts with an empty vector, for a batch that has no episode left.
+        episode_ids, turn_ids, logprobs, rewards = ([np.empty(0, kind)] for kind in ("int64", "int64", "f4", "f4"))
         earlier_turns = 0
         for index, episode in enumerate(self.episodes):
             trainable = np.concatenate([self.trainable(segment) for segment in episode.segments])

@@ -46,6 +46,8 @@ def batches_with_forks(run: "Run", prompts: Iterable[Any], **settings: Any) -> I
     An episode has failed if its score is below 1. The turn is drawn from its second half. A fork is not forked again.
     A list of prompts becomes `Mix([prompts])`, so each call starts it anew, and in the order of seed 0.
     """
+    if settings.get("shares"):
+        raise InstarError("batches_with_forks needs whole batches: leave shares=True out")
     forks: deque[Prompt] = deque(maxlen=_MAX_WAITING_FORKS)  # only rank 0 draws from it
 
     def forks_first() -> Iterator[Prompt]:

@@ -20,7 +20,8 @@ class Bin:
 class TreeSplitter:
     """Fills bins with sequences that share prefixes. A shared input counts once in a bin's size."""
 
-    def __init__(self, sequences: list[TrainingSequence], full_budget: int) -> None:
+    def __init__(self, sequences: list[TrainingSequence], full_budget: int | None) -> None:
+        """Sequences that are longer than `full_budget` may share a tree above it. With None, no tree does."""
         # In sorted order, a sequence shares no more with any earlier sequence than with the one just before it.
         self._sequences = sorted(sequences, key=lambda sequence: sequence.keys.tobytes())
         self._shared_lengths = shared_prefix_lengths(self._sequences)
@@ -37,7 +38,7 @@ class TreeSplitter:
             new_nodes = sequence.length - shared
             longest = max(longest, sequence.length)
             limit = max_tokens
-            if longest > self._full_budget > 0 and shared > new_nodes:
+            if self._full_budget and longest > self._full_budget and shared > new_nodes:
                 limit = _LONG_TREE_FACTOR * longest * max_tokens // self._full_budget
             if bins and bins[-1].size + new_nodes <= limit:
                 bins[-1].sequences.append(sequence)

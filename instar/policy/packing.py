@@ -47,6 +47,7 @@ def pack(
     rank: int,
     ranks: int,
     gather: Gather,
+    may_recompute: bool = True,
 ) -> Iterator[MicroBatch]:
     """Yields this rank's micro-batches: first those of text alone, then those with images.
 
@@ -61,6 +62,7 @@ def pack(
         rank: this process's number among the data-parallel ranks.
         ranks: how many data-parallel ranks there are.
         gather: is called only for a batch's share.
+        may_recompute: if not, a segment over the budget gets a plain micro-batch of its own.
     """
     all_sequences = _training_sequences(batch)
     tokens_by_episode = [0] * len(keep)
@@ -79,17 +81,18 @@ def pack(
         return _rounds_of_whole(splitter, budget, rank, ranks)
 
     without_images = [sequence for sequence in sequences if not sequence.images]
-    rounds = rounds_of(TreeSplitter(without_images, max_tokens) if as_tree else RowSplitter(without_images), max_tokens)
+    long_from = max_tokens if may_recompute else None
+    rounds = rounds_of(TreeSplitter(without_images, long_from) if as_tree else RowSplitter(without_images), max_tokens)
 
     # Ranks run images in the same rounds, since a sharded vision tower must run on all ranks or on none.
     with_images = [sequence for sequence in sequences if sequence.images]
     image_budget = max_tokens if images_as_tree else ONE_SEQUENCE_EACH
-    rounds += rounds_of(TreeSplitter(with_images, image_budget), image_budget)
+    rounds += rounds_of(TreeSplitter(with_images, long_from if images_as_tree else None), image_budget)
 
     for each in rounds:
         layout = tree_layout(each.sequences, device) if as_tree else padded_layout(each.sequences, device)
         # Alike on all ranks, since expert-parallel layers talk to each other as they are recomputed.
-        layout.recomputes = each.largest > max_tokens
+        layout.recomputes = may_recompute and each.largest > max_tokens
         batch.tally.forwarded_tokens += layout.input_ids.numel()
         micro_batch = _micro_batch(
             batch, each.sequences, layout, tokens_by_episode, sum(token_counts), sum(episode_counts), device

@@ -231,6 +231,8 @@ class Policy:
             rank=self.backbone.data_rank,
             ranks=self.backbone.data_ranks,
             gather=self.gather,
+            # AutoModel's own classes need a mask of nodes² entries, and safeguards for their experts' recomputation.
+            may_recompute=not self.backbone.native,
         )
 
     def logprobs(self, part: MicroBatch) -> torch.Tensor:
@@ -389,7 +391,7 @@ class Policy:
         masks: dict[str, Any] = {}
         is_small = len(subtree_ends) < tree_masks.MIN_SPARSE_NODES["cuda" if subtree_ends.is_cuda else "cpu"]
         for layer_kind, window in self._windows.items():
-            if is_small or self.backbone.native:
+            if is_small or self.backbone.native or self.model.config.model_type in tree_masks.NEED_DENSE_MASKS:
                 masks[layer_kind] = tree_masks.dense_mask(subtree_ends, positions, window, self.dtype)
             elif self._sparse:
                 masks[layer_kind] = tree_masks.block_mask(subtree_ends, positions, window)

@@ -25,6 +25,7 @@ from instar.policy.tree_attention import attend_to_ancestors
 
 BACKEND = "instar_tree"
 MIN_SPARSE_NODES = {"cpu": 256, "cuda": 1024}  # below, a dense mask is quicker, and needs no kernel compiled
+NEED_DENSE_MASKS = {"doge"}  # families whose layers read the mask themselves
 _BLOCK = 128  # nodes along each side of a block of FlexAttention's mask
 _GATHER_BLOCK = 256  # nodes that gather their ancestors together
 _MIN_SPARSE_HEAD_SIZE = 16  # FlexAttention's kernel takes no smaller heads

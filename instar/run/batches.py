@@ -155,7 +155,7 @@ class BatchStream:
         """Writes the step to the run's folder and to the bus."""
         self._steps.note_settings()
         batch = step.batch
-        trained = self._coordinator.on_all_ranks(trained_task_ids)
+        trained = trained_task_ids(self._coordinator, batch)
         dropped = dict(step.drop_reasons)
         for task_id in trained:
             dropped.pop(task_id, None)

@@ -144,6 +144,7 @@ class Run:
         keep: Callable[[Group], bool] | None = None,
         curriculum: Curriculum | None = None,
         shares: bool = False,
+        minibatches: int = 1,
     ) -> Iterator[Batch]:
         """Yields a batch for each training step. Groups join a batch in the order that they finish.
 
@@ -164,16 +165,20 @@ class Run:
             curriculum: Skips prompts that have lately had equal scores. Checkpoints hold its state.
             shares: Whether each data-parallel rank gets only its share of the groups, which spares rank 0 when there
                 are many ranks. `Batch.share` then says which.
+            minibatches: For a loop that trains group i of the whole batch in minibatch i % minibatches. Each share
+                then gets an even part of each minibatch.
         """
         checked = (sampling or SamplingParams()).checked()
         rollout = RolloutSettings(samples, checked, max_length, keep, None, curriculum, max_lag, on_policy=ahead == 0)
         at_first = 1 if ahead == "auto" else ahead
         if groups < 1 or isinstance(at_first, str) or not 0 <= at_first <= max_lag or rollout.sampling.temperature == 0:
             raise InstarError("training needs groups and temperature above 0, and 0 <= ahead <= max_lag or 'auto'")
+        if minibatches < 1:
+            raise InstarError("minibatches must be 1 or more")
         if checked.top_k == 1 or checked.top_p == 0 or checked.min_p == 1:
             raise InstarError("with top_k=1, top_p=0 or min_p=1 no token has an alternative, so nothing would train")
         stream = self._batches.generate(prompts, rollout, groups=groups, ahead=ahead, last_step=steps, max_lag=max_lag)
-        while self._coordinator.on_rank_zero(self._hand_out_next, stream, shares):
+        while self._coordinator.on_rank_zero(self._hand_out_next, stream, shares, minibatches):
             batch = self._coordinator.local.batch
             self.step = batch.step
             yield batch
@@ -241,11 +246,11 @@ class Run:
             elif ranks.rank() == 0:  # the open step never finished, so it is not recorded
                 self._actor.shut_down()
 
-    def _hand_out_next(self, stream: Iterator[Batch], shares: bool) -> bool:
+    def _hand_out_next(self, stream: Iterator[Batch], shares: bool, minibatches: int) -> bool:
         """Gives the ranks the next batch. Returns False if there is none."""
         batch = next(stream, None)
         if batch:
-            hand_out(self._coordinator, batch, shares)
+            hand_out(self._coordinator, batch, shares, minibatches)
         return batch is not None
 
     def _finish(self) -> None:

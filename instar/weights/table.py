@@ -71,7 +71,8 @@ class WeightTable:
         specs = []
         for name, cut in self.cuts.items():
             if layer := self._adapters.get(cut.source):
-                if cut.axes != (0, 1) or cut.shape != self.source(name).shape:
+                is_transposed = cut.axes == (1, 0)
+                if is_transposed or cut.shape != self.source(name).shape:
                     return []
                 specs.append(AdapterSpec(name, layer.r["default"], float(layer.scaling["default"])))
         return specs

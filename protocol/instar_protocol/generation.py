@@ -102,8 +102,8 @@ class Dispatcher:
         progress = _Progress()
         while True:
             servers = await self._wait_for_servers(request, only)
-            server = self._balancer.choose(servers, request, avoid=progress.failed_servers)
             remainder = progress.remainder(request, reply_to=self._actor.id)
+            server = self._balancer.choose(servers, remainder, avoid=progress.servers_to_avoid)
             try:
                 async with contextlib.aclosing(self._attempt(server, remainder)) as chunks:
                     async for chunk in chunks:
@@ -236,6 +236,11 @@ class _Progress:
         self.failed_servers.append(server_id)
         if not isinstance(error, ServerLost):
             self.errors += 1
+
+    @property
+    def servers_to_avoid(self) -> list[str]:
+        """One loss is likely the bus's. A server that is still up then has the tokens that were lost."""
+        return self.failed_servers if self.errors or len(self.failed_servers) > 1 else []
 
     @property
     def is_hopeless(self) -> bool:

@@ -3,11 +3,12 @@
 The agent and the engines append to one file, so its lines are in the order of time.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from live import recorded_steps
 
+EPISODES_IN_A_TASK = 4  # as `write_project` has it
 AGENT = """
 import asyncio, secrets
 from pathlib import Path
@@ -42,18 +43,23 @@ class Worker(ChatAgent):
 AgentRunner = ChatAgentRunner(Worker)
 """
 # For the project's sitecustomize.py. A token is noted as it is sampled, whether or not it ever leaves the engine.
+# A request is noted even if the engine still has its reply, which would otherwise hide a journal that lacks it.
 ENGINE_NOTES = """
 if "serve" in sys.orig_argv and "engine" in sys.orig_argv:
     import contextlib
     from instar.engines.builtin.engine import BuiltinEngine
+    from instar_services.engine.recent import RecentReplies
     ledger = Path(__file__).with_name("ledger").open("a", buffering=1)
-    generate = BuiltinEngine.generate
+    generate, take_request = BuiltinEngine.generate, RecentReplies.generate
+
+    def take_request_and_note(replies, request):
+        if request.sampling.stop:
+            ledger.write(f"sampling {request.sampling.stop[0]} {request.affinity}\\n")
+        return take_request(replies, request)
 
     async def generate_and_note(engine, request):
         turn = f"{request.sampling.stop[0]} {request.affinity}" if request.sampling.stop else None
         position = request.sampled
-        if turn:
-            ledger.write(f"sampling {turn}\\n")
         async with contextlib.aclosing(generate(engine, request)) as chunks:
             async for chunk in chunks:
                 position += len(chunk.token_ids)
@@ -62,6 +68,7 @@ if "serve" in sys.orig_argv and "engine" in sys.orig_argv:
                 yield chunk
 
     BuiltinEngine.generate = generate_and_note
+    RecentReplies.generate = take_request_and_note
 """
 
 
@@ -69,6 +76,8 @@ if "serve" in sys.orig_argv and "engine" in sys.orig_argv:
 class Audit:
     sampled_tokens: int
     resampled_tokens: Counter  # by the latest fault. Only within one task, and a new trainer has new tasks
+    abandoned_tokens: int  # of episodes that started over within their task
+    stale_tokens: int  # that reached a step, and were too old to train
     trained_tokens: int
     effects: int
     repeated_effects: int  # within one task; each was under way at a fault
@@ -94,6 +103,7 @@ def audit(project, rolls_back=False):
     finished = set()
     sampled, fault = 0, "none"
     resampled, effects, reply_lengths = Counter(), Counter(), Counter()
+    tokens_by_episode = defaultdict(Counter)  # for each task
     task_of = {}  # by episode, the last that has sampled for it
     with (project / "ledger").open() as ledger:
         for line in ledger:
@@ -116,7 +126,12 @@ def audit(project, rolls_back=False):
             else:
                 position = int(from_engine[1])
                 sampled += 1
+                tokens_by_episode[task][name] += 1
                 resampled[fault] += reply_lengths[task, turn] + 1 - position  # 0 unless the reply has gone back
                 reply_lengths[task, turn] = position
-    trained = sum(line["sampled_tokens"] for line in recorded_steps(project / "run"))
-    return Audit(sampled, resampled, trained, effects.total(), effects.total() - len(effects))
+    # An episode that starts over draws a new name. Which ones did is not known, so this counts the longest.
+    abandoned = sum(sum(sorted(each.values())[EPISODES_IN_A_TASK:]) for each in tokens_by_episode.values())
+    steps = recorded_steps(project / "run")
+    stale = sum(line["stale_tokens"] for line in steps)
+    trained = sum(line["sampled_tokens"] for line in steps) - stale
+    return Audit(sampled, resampled, abandoned, stale, trained, effects.total(), effects.total() - len(effects))

@@ -61,6 +61,13 @@ async def test_a_retry_goes_to_another_server_and_on_from_the_tokens_received():
     assert second.request_id != first.request_id
 
 
+async def test_after_one_loss_a_retry_goes_back_for_the_lost_tokens_and_after_two_elsewhere():
+    client = Client(lambda asked: [Tokens(asked.request_id, offset=5)])
+    with pytest.raises(ServerLost):
+        await client.dispatcher.generate(request(affinity="group"))
+    assert client.servers_asked().startswith("aab")
+
+
 async def test_errors_and_losses_each_have_their_limit():
     failing = Client(lambda asked: [error(asked)])
     with pytest.raises(GenerationError, match="no room"):

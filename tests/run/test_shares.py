@@ -10,28 +10,31 @@ from instar.run.shares import deal
 from tiny import segment, tiny_model, tiny_tokenizer
 
 
-def group(name, length, rewards, players=("",)):
+def group(name, length, rewards):
     played = segment([3] * length, [0] + [1] * (length - 1))
-    episodes = [Episode(name, each, each, "done", [played], [], player=who) for who in players for each in rewards]
+    episodes = [Episode(name, each, each, "done", [played], []) for each in rewards]
     return Group(name, "train", Prompt(name), episodes)
 
 
-@given(st.lists(st.tuples(st.integers(2, 99), st.booleans()), min_size=4, max_size=30), st.integers(2, 4))
-def test_each_task_is_in_one_share_and_no_share_has_much_more_to_train(drawn, count):
-    groups = [group(f"t{n}", length, [0.0, float(is_varied)], "ab") for n, (length, is_varied) in enumerate(drawn)]
-    batch = Batch(7, 6, groups, 8)
-    shares = deal(batch, count)
-    assert sorted(id(each) for share in shares for each in share.groups) == sorted(map(id, batch.groups))
-    assert sum(len({each.task_id for each in share.groups}) for share in shares) == len(groups)
-    for index, share in enumerate(shares):
-        assert share.groups and share.share.first_group == sum(len(each.groups) for each in shares[:index])
+@given(
+    st.lists(st.tuples(st.integers(2, 99), st.booleans()), min_size=4, max_size=40),
+    st.integers(2, 4),
+    st.integers(1, 3),
+)
+def test_each_group_keeps_its_number_and_each_minibatch_is_spread_evenly(drawn, count, minibatches):
+    batch = Batch(7, 6, [group(f"t{n}", length, [0.0, float(varies)]) for n, (length, varies) in enumerate(drawn)], 8)
+    shares = deal(batch, count, minibatches)
+    assert sorted(number for share in shares for number in share.share.group_numbers) == list(range(len(drawn)))
+    for share in shares:
+        assert share.groups and [each.task_id for each in share.groups] == [f"t{n}" for n in share.share.group_numbers]
+    for minibatch in range(minibatches):
+        numbers = [[n for n in share.share.group_numbers if n % minibatches == minibatch] for share in shares]
+        lengths = [sum(drawn[n][0] for n in own if drawn[n][1]) for own in numbers]
+        assert max(lengths) - min(lengths) <= 2 * max(length for length, _ in drawn)
 
-    def trained_length(share):
-        varied = [each for each in share.groups if each.episodes[1].reward and each.episodes[1].player == "a"]
-        return sum(len(each.episodes[0].segments[0].token_ids) for each in varied)
 
-    lengths = [trained_length(share) for share in shares]
-    assert max(lengths) - min(lengths) <= max(length for length, _ in drawn)
+def test_a_batch_that_a_loop_has_emptied_has_no_tokens():
+    assert Policy.wrap(tiny_model(), tiny_tokenizer()).score(Batch(1, 0, [], 8)).logprobs.shape == (0,)
 
 
 def test_a_policy_with_other_ranks_refuses_a_share():

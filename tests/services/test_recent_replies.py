@@ -1,5 +1,6 @@
 """A request that reaches an engine again gets the tokens that were lost on the way, and only those."""
 
+import asyncio
 import contextlib
 
 import msgspec
@@ -57,6 +58,40 @@ async def test_a_retry_gets_the_lost_tokens_with_their_own_version_and_then_new_
     assert (rest.finish, len(rest.top_logprobs)) == ("length", LENGTH - received)
 
 
+@pytest.mark.parametrize("first_attempt", ["goes on", "stalls", "leaves", "is cancelled"])
+async def test_a_retry_shares_the_sampling_of_an_attempt_that_is_still_open(engine, first_attempt):
+    whole, sampled = await read(engine, asking()), []
+
+    async def counting(asked):
+        async with contextlib.aclosing(engine.generate(asked)) as chunks:
+            async for chunk in chunks:
+                sampled.extend(chunk.token_ids)
+                yield chunk
+
+    replies = recent.RecentReplies(counting)
+    first = replies.generate(asking())
+    for _ in range(5):
+        await anext(first)
+
+    async def read_on():
+        async with contextlib.aclosing(first):
+            async for _ in first:
+                if first_attempt == "leaves":
+                    break
+
+    reading_on = asyncio.ensure_future(asyncio.sleep(0) if first_attempt == "stalls" else read_on())
+    retry = asyncio.ensure_future(read(replies, asking().after(whole.token_ids[:2], len(PROMPT) + 1)))
+    await asyncio.sleep(0)
+    if first_attempt == "is cancelled":
+        reading_on.cancel()
+    rest, _ = await asyncio.gather(retry, reading_on, return_exceptions=True)
+    await first.aclose()
+    assert (rest.token_ids, rest.finish) == (whole.token_ids[2:], "length")
+    assert rest.experts.tolist() == whole.experts[len(PROMPT) + 1 :].tolist()
+    assert (await read(replies, asking())).token_ids == sampled == whole.token_ids
+    assert not replies._open
+
+
 OTHERS = {
     "task": asking(affinity="other"),
     "seed": asking(seed=4),
@@ -81,6 +116,5 @@ async def test_old_replies_are_forgotten(engine, monkeypatch, limit):
     replies = recent.RecentReplies(engine.generate)
     await read(replies, asking())
     monkeypatch.setattr(recent, limit, 0)
-    await read(replies, asking(seed=4))
     engine.version = 1
     assert set((await read(replies, asking())).versions) == {1}

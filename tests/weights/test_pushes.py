@@ -137,6 +137,12 @@ def test_with_lora_only_the_adapters_travel_while_engines_have_the_frozen_weight
     assert metric(cluster.actors["broadcaster"], "pushes_total", outcome="failed") == 0
 
 
+def test_an_adapted_layer_of_one_row_does_not_make_a_push_whole():
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "shared_expert_intermediate_size": 8}
+    policy = Policy.wrap(tiny_model("qwen2_moe", moe_intermediate_size=8, **experts), tiny_tokenizer(), lora=Lora(2))
+    assert any("shared_expert_gate" in spec.name for spec in policy.backbone.weights.adapter_specs())
+
+
 def test_adapters_on_damaged_frozen_weights_never_serve(cluster, policy, caplog):
     policy = Policy.wrap(tiny_model(), tiny_tokenizer(), dtype="bfloat16", lora=Lora(2, 6))
     engine = add_engine(cluster, "engine")

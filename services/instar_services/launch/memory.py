@@ -79,11 +79,18 @@ def trainer_memory(config: Config, model: ModelFacts, tokens: int, on_gpu: bool)
     state = (weights + _FLOAT32 * trained) // train.ranks + moments - offloaded
 
     update = _update_bytes(config, model, train.micro_batch_tokens, on_gpu, weight, train.activation_checkpointing)
-    if tokens > train.micro_batch_tokens:
+    if _may_be_native(config, model):
+        update = _update_bytes(config, model, tokens, on_gpu, weight, train.activation_checkpointing)
+    elif tokens > train.micro_batch_tokens:
         shares = model.trains_on_trees and train.context_parallel == 1
         inputs = _LONG_TREE_FACTOR * tokens if shares else tokens
         update = max(update, _update_bytes(config, model, inputs, on_gpu, weight, recomputes=True))
     return TrainerMemory(state, update, offloaded)
+
+
+def _may_be_native(config: Config, model: ModelFacts) -> bool:
+    """Whether AutoModel may load a class of its own, as it does for mixtures of experts."""
+    return bool(model.active_experts) and config.train.loader != "transformers" and not config.lora.rank
 
 
 def _update_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, weight: int, recomputes: bool) -> int:
@@ -110,8 +117,7 @@ def _update_bytes(config: Config, model: ModelFacts, tokens: int, on_gpu: bool, 
         casts = compute * (model.parameters - model.outside_layers) if compute != weight else 0
 
     # Large trees take a sparse mask, except in AutoModel's own classes for mixtures of experts.
-    may_be_native = bool(model.active_experts) and train.loader != "transformers" and not config.lora.rank
-    has_dense_mask = model.trains_on_trees and train.context_parallel == 1 and may_be_native and on_gpu
+    has_dense_mask = model.trains_on_trees and train.context_parallel == 1 and _may_be_native(config, model) and on_gpu
     mask = tokens**2 if has_dense_mask else 0
     kept = gathered + mask * compute + own_tokens * model.hidden_size * 4 * _FLOAT32
     if recomputes:

@@ -63,6 +63,7 @@ def train(run: instar.Run, config: Config) -> None:
         keep=keep,
         curriculum=instar.Curriculum(data.rest_after, data.rest_for) if data.rest_after else None,
         shares=_uses_shares(config, policy.backbone.data_ranks),
+        minibatches=settings.minibatches,
     )
     for batch in batches:
         finished_steps = batch.step - 1

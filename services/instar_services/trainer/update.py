@@ -83,7 +83,8 @@ class Learner:
 
         mean_terms = defaultdict[str, float](float, {"clipped_fraction": 0.0} if self._unclipped_loss else {})
         grad_norms = []
-        minibatch_ids = (batch.group_ids + (batch.share.first_group if batch.share else 0)) % train.minibatches
+        group_numbers = torch.tensor(batch.share.group_numbers)[batch.group_ids] if batch.share else batch.group_ids
+        minibatch_ids = group_numbers % train.minibatches
         for _ in range(train.epochs):
             for minibatch in range(train.minibatches):
                 episodes = targets.keep & (minibatch_ids == minibatch)

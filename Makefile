@@ -1,4 +1,5 @@
 PYTHON ?= python3
+TEST_WORKERS ?= 2
 VENV := .venv
 BIN := $(VENV)/bin
 
@@ -44,7 +45,7 @@ $(BIN)/bwrap: | $(VENV)/.installed
 	"import pathlib, instar_services.launch.nats_server as n; n.fetch_program('bubblewrap', 'bwrap', pathlib.Path('$(BIN)').resolve())"
 
 test: setup $(BIN)/bwrap
-	$(BIN)/pytest -q $(addprefix --ignore=,$(PROCESS_TESTS))
+	$(BIN)/pytest -q --numprocesses $(TEST_WORKERS) --dist loadfile $(addprefix --ignore=,$(PROCESS_TESTS))
 
 test-processes: setup
 	$(BIN)/pytest -q $(PROCESS_TESTS)

@@ -22,9 +22,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def nats_server(tmp_path_factory):
+    """With NATS's own default limit, so that a large message is soon made."""
     folder = tmp_path_factory.mktemp("nats")
     with Children(folder) as children:
-        yield start_server(find_server(None, print), folder / "bus", "unused", children)
+        yield start_server(find_server(None, print), folder / "bus", "unused", children, max_payload=2**20)
 
 
 @pytest.fixture

@@ -44,9 +44,9 @@ def pack(
     images_as_tree: bool,
     device: torch.device,
     grammars: Grammars,
-    rank: int,
-    ranks: int,
-    gather: Gather,
+    rank: int = 0,
+    ranks: int = 1,
+    gather: Gather = lambda value: [value],
     may_recompute: bool = True,
 ) -> Iterator[MicroBatch]:
     """Yields this rank's micro-batches: first those of text alone, then those with images.

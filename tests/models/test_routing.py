@@ -80,8 +80,7 @@ def test_packing_keeps_few_bytes_for_the_routes_of_micro_batches_that_are_yet_to
     routes = rng.integers(128, size=(count, length - 1, 48, 8), dtype=np.uint8)
     batch = batch_of(*(segment(range(length), np.arange(length) > 0, experts=own) for own in routes))
     tracemalloc.start()
-    alone = {"rank": 0, "ranks": 1, "gather": None}
-    next(pack(batch, [True] * count, length, True, False, torch.device("cpu"), grammars=None, **alone))
+    next(pack(batch, [True] * count, length, True, False, torch.device("cpu"), grammars=None))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak / (count * length) < 100

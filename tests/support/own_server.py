@@ -45,7 +45,7 @@ class OwnServer:
         self.folder = folder
         self.children = children
         self.log = children.log("bus")
-        self.address = start_server(find_server(None, print), folder, "run", children)
+        self.address = start_server(find_server(None, print), folder, "run", children, max_payload=2**20)
 
     def kill(self):
         self.children.stop(["bus"], grace=0)

@@ -189,14 +189,14 @@ def test_an_engine_that_was_away_for_its_probe_is_checked_when_it_is_back(cluste
 
 def test_a_trainer_that_runs_out_of_memory_in_a_push_says_so(cluster, policy, monkeypatch):
     cluster.add_engine()
-    monkeypatch.setattr(policy.backbone.weights, "gather", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(policy.backbone.weights, "gather", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with cluster.connect() as run, pytest.raises(InstarError, match="trainer ran out of memory in the push"):
         run.publish(policy)
 
 
 def test_a_bug_in_the_trainers_half_of_a_push_is_not_taken_for_a_lost_peer(cluster, policy, monkeypatch):
     cluster.add_engine()
-    monkeypatch.setattr(policy.backbone.weights, "gather", lambda _: torch.ones(2) @ torch.ones(3))
+    monkeypatch.setattr(policy.backbone.weights, "gather", lambda *_: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="inconsistent tensor size"), cluster.connect() as run:
         run.publish(policy)
 

@@ -189,9 +189,11 @@ class LiveRun:
         progress = msgspec.msgpack.decode((run_files.checkpoints(self.folder)[-1] / "run.msgpack").read_bytes())
         path, covered = self.folder / run_files.TRAJECTORIES, progress["sizes"][run_files.TRAJECTORIES]
         os.truncate(path, covered)
-        before = list(run_files.read_messages(self.folder))
+        # Only the end is decoded, or in a long run the launcher would kill the trainer as hung before this is done.
+        with run_files.open_trajectories(self.folder) as file:
+            first_lost = max(position for position in file.positions() if position <= covered - 1000)
+        lost = list(run_files.read_messages(self.folder, first_lost))
         os.truncate(path, covered - 1000)
-        lost = before[len(list(run_files.read_messages(self.folder))) :]
         records = [encode(message) for message in cut_records(self.project) + lost]
         (self.project / CUT_RECORDS).write_bytes(msgspec.msgpack.encode(records))
 

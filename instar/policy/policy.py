@@ -207,7 +207,7 @@ class Policy:
         """Cuts the batch into micro-batches of at most `max_tokens` inputs, and yields this rank's share.
 
         A longer segment is never cut. Its micro-batch runs with activation checkpointing, and takes in segments that
-        share most of their tokens with it, up to twice its length.
+        share most of their tokens with it, up to twice its length. AutoModel's own classes do neither.
 
         Episodes for which `keep` [episodes] is false are not forwarded, but still count in `batch_tokens`.
         Every rank gets equally many micro-batches, so some may have no tokens. Run those like any other.

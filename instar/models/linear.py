@@ -15,6 +15,8 @@ _THROUGH_ONEDNN = _ON_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512
 _SLOW_BFLOAT16 = _USABLE and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 _MIN_WEIGHTS = 2**16  # below, compiling a kernel for each new shape costs more than it gains
 _MIN_ROWS_TO_WIDEN = 16  # below, converting the weights to float32 costs more than it gains
+_TYPICAL_ROWS = 16  # of a decode step; oneDNN chooses its layout for that
+_MOST_PACKED_BYTES = 2**32  # a larger model may not fit a laptop twice
 # As measured: where weights on the left are quicker. On AMD that needs oneDNN, as MKL halves its rate at odd counts.
 _FEW_ROWS = range(65) if _THROUGH_ONEDNN else range(2, 25) if _ON_AMD else range(4, 49)
 
@@ -28,6 +30,25 @@ def speed_up_linear_layers(model: torch.nn.Module, device: torch.device) -> None
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and "forward" not in vars(layer):
             layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def layers_to_pack(model: torch.nn.Module, device: torch.device) -> list[torch.nn.Linear]:
+    """Returns the layers that `pack_linear_layers` should be given. Their weights will be in memory twice."""
+    if device.type != "cpu" or not _USABLE:
+        return []
+    layers = [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
+    layers = [layer for layer in layers if layer.weight.dtype == torch.float32 and layer.weight.numel() >= _MIN_WEIGHTS]
+    return layers if sum(layer.weight.nbytes for layer in layers) <= _MOST_PACKED_BYTES else []
+
+
+def pack_linear_layers(layers: list[torch.nn.Linear]) -> None:
+    """Copies the weights into oneDNN's layout, which a product would otherwise make anew at each call.
+
+    In inference mode the layers then use the copies. So this must be called again whenever the weights have changed.
+    """
+    for layer in layers:
+        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
+        layer.forward = functools.partial(_packed_forward, layer, packed)  # type: ignore[method-assign]
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -49,6 +70,12 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 
 def _forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
     return linear(inputs, layer.weight, layer.bias)
+
+
+def _packed_forward(layer: torch.nn.Linear, packed: torch.Tensor, inputs: torch.Tensor) -> Any:
+    if not (torch.is_inference_mode_enabled() and inputs.numel()):
+        return _forward(layer, inputs)
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, packed, layer.bias, "none", [], "")
 
 
 def _float32_product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,11 @@
 """The CPU's quicker linear layers, checked against torch's own in values and gradients."""
 
-import asyncio
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine_contract import PROMPT, complete, gaps, request
+from engine_contract import PROMPT, complete, gaps, push, request
 from instar import Lora, Policy
 from instar.engines.builtin.engine import BuiltinEngine
 from instar.models import linear
@@ -68,8 +66,10 @@ def test_a_policy_has_the_gradients_of_plain_transformers(length, settings, monk
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
-def test_an_engine_has_the_logprobs_of_plain_transformers():
+async def test_an_engine_has_the_logprobs_of_plain_transformers_before_and_after_a_push():
     engine = BuiltinEngine(tiny_model(attention_bias=True), tiny_tokenizer())
-    engine.version = 0
-    reply = asyncio.run(complete(engine, request(PROMPT * 8)))
-    assert gaps(tiny_model(attention_bias=True), PROMPT * 8, reply).max() < 1e-4
+    assert bool(engine._packed_layers) == linear._USABLE
+    await engine.keep_loaded_weights()
+    assert gaps(tiny_model(attention_bias=True), PROMPT * 8, await complete(engine, request(PROMPT * 8))).max() < 1e-4
+    await push(engine, pushed := tiny_model(attention_bias=True, seed=5), 1)
+    assert gaps(pushed, PROMPT * 8, await complete(engine, request(PROMPT * 8))).max() < 1e-4

@@ -9,5 +9,5 @@ Its key-value cache is a tree with a node for each distinct prefix. The words in
 
 `engine` queues requests and runs steps. In a step, `forward` gives the new tokens their slots from `prefix_cache` and
 calls the model, `attention` lets each row attend to its path, and `sampling` draws the next tokens. Models that cannot
-run as a tree use `padded_forward`.
+run as a tree use `padded_forward`. With `engine.compile`, `forward` leaves the steps that only decode to `compiled`.
 """

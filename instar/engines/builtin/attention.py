@@ -68,14 +68,14 @@ def plan_blocks(spans: list[Span], positions: np.ndarray, device: torch.device) 
     """Divides a step's spans into attention calls. `positions` [capacity] has each slot's position in its sequence."""
     blocks = []
     first_row = 0
-    for neighbours in _join_spans(spans, _CALL_COST.get(device.type, 0)):
-        block = _make_block(neighbours, first_row, positions, device)
+    for neighbours in join_spans(spans, _CALL_COST.get(device.type, 0)):
+        block = make_block(neighbours, first_row, positions, device)
         blocks.append(block)
         first_row = block.rows.stop
     return blocks
 
 
-def _join_spans(spans: list[Span], call_cost: int) -> list[list[Span]]:
+def join_spans(spans: list[Span], call_cost: int) -> list[list[Span]]:
     """Joins neighbours for as long as the query-key pairs that get masked out cost less than another call."""
     joined: list[list[Span]] = []
     rows = slots = wasted_pairs = 0  # of the last list in `joined`
@@ -98,7 +98,9 @@ def _join_spans(spans: list[Span], call_cost: int) -> list[list[Span]]:
     return joined
 
 
-def _make_block(spans: list[Span], first_row: int, positions: np.ndarray, device: torch.device) -> Block:
+def make_block(spans: list[Span], first_row: int, positions: np.ndarray, device: torch.device) -> Block:
+    """Returns the attention call for these spans, whose rows start at `first_row` of the step."""
+
     def on_device(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(device)
 

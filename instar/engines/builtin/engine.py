@@ -15,8 +15,8 @@ from instar.engines.builtin.sampling import sample
 from instar.engines.builtin.sequence import Sequence
 from instar.engines.interface import EngineStats
 from instar.engines.requests import check_request, finish_of
-from instar.models.experts import Routing
-from instar.models.linear import speed_up_linear_layers
+from instar.models.experts import Routing, expert_blocks
+from instar.models.linear import layers_to_pack, pack_linear_layers, speed_up_linear_layers
 from instar.models.loading import attention_windows, avoid_cudnn_attention, gpu_uuid, layer_kinds, shares_images
 from instar.models.settings import longest_sequence
 from instar.sampling.draws import ReplyState
@@ -53,11 +53,12 @@ class BuiltinEngine:
         cache_tokens: int = 65536,
         step_tokens: int = 2048,
         keeps_kv: bool = False,
+        compiles: bool = False,
     ) -> None:
         """`processor` is the model's tokenizer or image processor, and `host` the address at which pushes arrive.
 
         A step takes at most `max_batch` requests and about `step_tokens` new tokens. The cache keeps the keys and
-        values of `cache_tokens` tokens.
+        values of `cache_tokens` tokens. `compiles` is `engine.compile`.
         """
         self.version: int | None = None
         self.gpus = [gpu_uuid(model.device)]
@@ -73,7 +74,6 @@ class BuiltinEngine:
         self._receiver = Receiver(host, model.device)
         self._weights = checkpoint_table(model)
 
-        speed_up_linear_layers(model, model.device)
         avoid_cudnn_attention(model.device)
         routing = _observable_routing(model)
         self.has_experts = routing is not None
@@ -91,6 +91,9 @@ class BuiltinEngine:
         self._staging = ThreadPoolExecutor(1, "staging")  # asyncio's own would hold up the exit if a push hung
         self._model_lock = asyncio.Lock()  # held for each step, and for the whole of a pause
         self._stepping: asyncio.Task[None] | None = None
+        self._packed_layers: list[torch.nn.Linear] = []
+        # CUDA graphs belong to a thread. And OpenMP's workers sleep between operations once a second thread has some.
+        self._compute.submit(self._speed_up, compiles).result()
 
     async def generate(self, request: Generate) -> AsyncGenerator[Tokens, None]:
         """Adds the request to the running batch, and yields a chunk for each token that it samples."""
@@ -151,6 +154,7 @@ class BuiltinEngine:
         self.check_weights(plan.offer.tensors)
         self.version = None  # if the load fails, the model is a mix of two versions
         await self._on_compute_thread(self._receiver.load, plan, first_rank, self._write)
+        await self._on_compute_thread(pack_linear_layers, self._packed_layers)
         self._forward.forget(keep_running=self.keeps_kv)
         self.version = plan.offer.version
 
@@ -165,6 +169,19 @@ class BuiltinEngine:
             self._stepping.cancel()
         self._compute.shutdown(wait=False, cancel_futures=True)
         self._staging.shutdown(wait=False, cancel_futures=True)
+
+    def _speed_up(self, compiles: bool) -> None:
+        """Compiles the decode steps if that is wanted and possible, and else chooses the linear layers' kernels."""
+        model = self._model
+        if compiles and isinstance(self._forward, SharedForward) and not expert_blocks(model):
+            log.info("compiling the decode steps, which can take minutes")
+            self._forward.compile()
+            return
+        if compiles:
+            log.warning("engine.compile is left out for %s: it needs a dense model with trees", type(model).__name__)
+        speed_up_linear_layers(model, model.device)
+        self._packed_layers = layers_to_pack(model, model.device)
+        pack_linear_layers(self._packed_layers)
 
     def _write(self, pieces: Pieces) -> None:
         """Writes a push into the model and reads it back. Raises WrongWeights unless the model then has just that."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from instar.engines.builtin.attention import BACKEND, LayerCache, Span, Step, plan_blocks
+from instar.engines.builtin.compiled import CompiledDecode
 from instar.engines.builtin.prefix_cache import PrefixCache
 from instar.engines.builtin.sequence import Sequence
 from instar.engines.interface import EngineStats
@@ -58,39 +59,29 @@ class SharedForward:
         self._routing = routing
         routes_shape = (cache_tokens, *routing.shape) if routing else (0,)
         self._routes = np.zeros(routes_shape, np.uint16)  # [slots, expert layers, top-k]
+        self._compiled: CompiledDecode | None = None
+
+    def compile(self) -> None:
+        """Compiles the steps that only decode. Call it before the first step, on the thread that runs the steps."""
+        self._compiled = CompiledDecode(self._model, self._storage, self._cache.capacity, self._windows)
 
     def __call__(self, sequences: list[Sequence]) -> tuple[list[Sequence], torch.Tensor]:
         """Runs one step. Returns the sequences that can sample now, and their logits [sequences, vocabulary]."""
         schedule = self._schedule(sequences)
         device = self._model.device
-        row_slots = np.array(list(schedule.row_of_slot))  # [rows]
-
         # Logits are needed only at each ready sequence's last token, and identical sequences share that row.
         last_rows = [schedule.row_of_slot[sequence.slots[sequence.cached - 1]] for sequence in schedule.ready]
-        logit_rows, logit_indices = torch.tensor(last_rows, dtype=torch.long, device=device).unique(return_inverse=True)
+        rows = torch.tensor(last_rows, dtype=torch.long, device=device)
 
-        step = Step(
-            storage=self._storage,
-            capacity=self._cache.capacity,
-            windows=self._windows,
-            row_slots=torch.from_numpy(row_slots).to(device),
-            blocks=plan_blocks(list(schedule.spans.values()), self._cache.positions, device),
-        )
-        input_ids = torch.tensor([schedule.tokens], device=device)  # [1, rows]
-        pixels = image_inputs(self._processor, schedule.images, input_ids) if schedule.images else {}
-        logits = self._model(
-            input_ids=input_ids,
-            **pixels,
-            position_ids=self._position_ids(row_slots, schedule.spans).to(device),
-            use_cache=False,
-            logits_to_keep=logit_rows,
-            cache_step=step,  # Transformers hands it on to the attention backend
-        ).logits  # [1, logit rows, vocabulary]
-
-        if self._routing and (used := self._routing.used()) is not None:
-            self._routes[row_slots] = used.cpu().numpy()
+        spans = list(schedule.spans.values())
+        has_images = any(sequence.request.images for sequence in schedule.spans)
+        if self._compiled and not has_images and self._compiled.takes(spans):
+            logits = self._compiled(schedule.tokens, spans, self._cache.positions)[rows]
+        else:
+            distinct_rows, indices = rows.unique(return_inverse=True)
+            logits = self._logits(schedule, distinct_rows)[indices]
         self._stats.computed_tokens += len(schedule.tokens)
-        return schedule.ready, logits[0, logit_indices]
+        return schedule.ready, logits
 
     def routes(self, sequence: Sequence, start: int) -> np.ndarray:
         """Returns the experts of the cached tokens from `start` on: [tokens, expert layers, top-k].
@@ -107,6 +98,31 @@ class SharedForward:
             self._cache.hide()
         else:
             self._cache.clear()
+
+    def _logits(self, schedule: _Schedule, rows: torch.Tensor) -> torch.Tensor:
+        """Runs the model on all of the step's rows, and returns the logits of these: [rows, vocabulary]."""
+        device = self._model.device
+        row_slots = np.array(list(schedule.row_of_slot))
+        step = Step(
+            storage=self._storage,
+            capacity=self._cache.capacity,
+            windows=self._windows,
+            row_slots=torch.from_numpy(row_slots).to(device),
+            blocks=plan_blocks(list(schedule.spans.values()), self._cache.positions, device),
+        )
+        input_ids = torch.tensor([schedule.tokens], device=device)  # [1, the step's rows]
+        pixels = image_inputs(self._processor, schedule.images, input_ids) if schedule.images else {}
+        output = self._model(
+            input_ids=input_ids,
+            **pixels,
+            position_ids=self._position_ids(row_slots, schedule.spans).to(device),
+            use_cache=False,
+            logits_to_keep=rows,
+            cache_step=step,  # Transformers hands it on to the attention backend
+        )
+        if self._routing and (used := self._routing.used()) is not None:
+            self._routes[row_slots] = used.cpu().numpy()
+        return output.logits[0]
 
     def _schedule(self, sequences: list[Sequence]) -> _Schedule:
         """Gives the sequences rows in their order, and stops at the first that does not get all the rows it needs."""

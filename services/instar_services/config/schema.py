@@ -246,6 +246,7 @@ class EngineConfig(Struct):
     data_parallel: Positive = 1  # vLLM's data parallel size inside one replica
     expert_parallel: Positive = 1  # 1, or tensor_parallel * data_parallel to spread experts over all ranks
     vllm: dict[str, Any] = {}  # further arguments for vLLM's engine
+    compile: bool = False  # the built-in engine decodes in fixed shapes, and on a GPU with CUDA graphs
 
     @property
     def ranks(self) -> int:

@@ -27,6 +27,7 @@ def load_engine(config: Config, host: str) -> Engine:
             max_batch=settings.max_batch,
             cache_tokens=settings.cache_tokens,
             keeps_kv=settings.keep_kv,
+            compiles=settings.compile,
         )
 
     from instar.engines.vllm.engine import VllmEngine

@@ -23,6 +23,7 @@ _BYTES_PER_MASK_ENTRY = 7  # while a dense mask is built
 _BYTES_PER_RECURRENT_VALUE = 22 * _FLOAT32  # measured, for Transformers' gated delta rule without a fused kernel
 _VLLM_STEP_TOKENS = {False: 8192, True: 16384}  # its default, by whether the GPU is large
 _LARGE_GPU = 70 * GIB
+_MOST_PACKED_BYTES = 2**32  # as in instar/models/linear.py, which imports torch
 _BUILTIN_STEP_TOKENS = 2048
 
 
@@ -45,7 +46,7 @@ class EngineMemory:
     """The bytes that one rank of an engine needs on its device."""
 
     weights: int
-    workspace: int  # for a step and for a push
+    workspace: int  # for a step, for a push, and on a CPU for a packed copy of the weights
     per_cached_token: int
 
 
@@ -171,12 +172,14 @@ def engine_memory(
     # vLLM's loaders take whole tensors, of which the embedding or a layer's fused experts are the largest.
     largest_tensor = max(model.vocabulary * model.hidden_size, model.expert_parameters // max(model.layers, 1))
     push = 2 * compute * largest_tensor if backend == "vllm" and takes_pushes else 0
+    may_pack = backend == "builtin" and not on_gpu and compute == _FLOAT32 and not engine.compile
+    packed = compute * shared if may_pack and compute * shared <= _MOST_PACKED_BYTES else 0
 
     if backend == "vllm" and model.compressed_width:
         cached = model.compressed_width
     else:
         cached = model.cached_width // min(engine.tensor_parallel, model.key_heads)
-    return EngineMemory(weights, step + logits + push, model.caching_layers * cached * compute)
+    return EngineMemory(weights, step + logits + push + packed, model.caching_layers * cached * compute)
 
 
 def checkpoint_bytes(model: ModelFacts) -> int:

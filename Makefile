@@ -108,6 +108,7 @@ bench: setup $(STACK)/.installed
 	$(BIN)/python benchmarks/rank_0.py
 	$(BIN)/python benchmarks/forks.py
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/profiles.py
 
 # Pins what .venv holds. To upgrade: empty the file, remove .venv, and run `make setup constraints`.
 constraints:

@@ -2,7 +2,8 @@
 
 Each gets the same requests in float32 at temperature 1, with every reply held to its length. Each is warmed up on
 other prompts, and the best of its settings and rounds counts; `generate` is slow, and gets one round for each batch
-size. Run it from .venv-stack, which has vLLM.
+size. The last two rows have a random hybrid model, in batches and one request at a time. Run it from .venv-stack,
+which has vLLM.
 """
 
 import os
@@ -12,19 +13,11 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import MODEL, ROOT, restart_tuned, sample_all
+from common import MODEL, ROOT, VLLM, restart_tuned, sample_all
 
 from instar_protocol.messages import Sampling
 
 GROUPS, SAMPLES, ROUNDS = 8, 8, 2
-VLLM = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_KVCACHE_SPACE": "4",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))),
-}
 
 
 def workload(tokenizer, seed: int, groups: int) -> tuple[list[list[int]], list[int]]:
@@ -35,17 +28,32 @@ def workload(tokenizer, seed: int, groups: int) -> tuple[list[list[int]], list[i
     return prompts, rng.lognormal(np.log(20), 0.7, len(prompts)).clip(4, 64).astype(int).tolist()
 
 
-def builtin(tokenizer):
+def builtin(tokenizer, **settings):
     import torch
 
-    from instar.engines.builtin.engine import BuiltinEngine
     from instar.models.loading import load_model
 
-    model = load_model(MODEL, torch.float32, torch.device("cpu"))
+    return on_builtin_engine(load_model(MODEL, torch.float32, torch.device("cpu")), tokenizer, settings)
+
+
+def hybrid(tokenizer, **settings):
+    """Eight layers of Qwen3.5, of which six are recurrent, at the width of SmolLM2-135M."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 8}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
+    config = AutoConfig.for_model("qwen3_5_text", **sizes, **heads)
+    return on_builtin_engine(AutoModelForCausalLM.from_config(config).eval(), tokenizer, settings)
+
+
+def on_builtin_engine(model, tokenizer, settings: dict):
+    from instar.engines.builtin.engine import BuiltinEngine
+
+    engine = BuiltinEngine(model, tokenizer, **settings)
+    engine.version = 0
 
     def sample(prompts, lengths):
-        engine = BuiltinEngine(model, tokenizer)
-        engine.version = 0
+        engine._forward.forget(keep_running=False)  # or a round would find the last one's prompts in the cache
         return [*map(len, sample_all(engine, prompts, [*map(Sampling, lengths)]))]
 
     return sample
@@ -87,6 +95,10 @@ CONTENDERS = [
     *((generate, {"batch": size}) for size in (8, 16, 64)),
     (vllm, {"enforce_eager": True, "block_size": 32}),
     (vllm, {"enforce_eager": False, "block_size": 32}),
+    (builtin, {}),  # again, to show the machine's drift
+    (builtin, {"compiles": True}),
+    (hybrid, {}),
+    (hybrid, {"max_batch": 1}),
 ]
 
 

@@ -94,9 +94,9 @@ def engine() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
     plain = min(seconds(lambda: model.generate(inputs, **settings)) for _ in range(2))
 
-    async def sample() -> float:
-        builtin = BuiltinEngine(model, TOKENIZER)
+    async def sample(builtin: BuiltinEngine) -> float:
         await builtin.keep_loaded_weights()
+        builtin._forward.forget(keep_running=False)
 
         async def read(seed: int) -> None:
             async for _ in builtin.generate(Generate("", prompts[seed], Sampling(64), seed)):
@@ -106,7 +106,12 @@ def engine() -> None:
         await asyncio.gather(*map(read, range(64)))
         return time.perf_counter() - started
 
-    ours = min(asyncio.run(sample()) for _ in range(2))
+    def best_seconds(compiles: bool) -> float:
+        builtin = BuiltinEngine(model, TOKENIZER, compiles=compiles)
+        return min(asyncio.run(sample(builtin)) for _ in range(3))  # the first rounds record the CUDA graphs
+
+    ours = best_seconds(compiles=False)
+    print(f"With engine.compile, the built-in engine is {ours / best_seconds(compiles=True):.1f} times as fast")
     print(
         f"8 prompts x 8 replies of 64 tokens: built-in engine {4096 / ours:,.0f} a second, generate {4096 / plain:,.0f}"
     )

@@ -139,7 +139,7 @@ def run_rank(load: Load, address: BusAddress, folder: Path) -> None:
         print(f"  {by_cpu:.1f} million sampled tokens a second of rank 0's CPU, and {by_clock:.1f} by the clock")
 
 
-def measure(load: Load, profile: str | None) -> None:
+def measure(load: Load) -> None:
     """Starts the bus, the stand-in for the pools and the ranks, and prints what they found."""
     with tempfile.TemporaryDirectory() as scratch, Children(Path(scratch)) as children:
         address = start_server(find_server(None, print), Path(scratch, "bus"), "bench", children)
@@ -152,8 +152,7 @@ def measure(load: Load, profile: str | None) -> None:
         command = [sys.executable, __file__, "--serve", json.dumps([asdict(load), address.url, scratch])]
         children.start("pools", command, environment)
         for rank in range(load.ranks):
-            sampler = ["py-spy", "record", "-f", "raw", "-o", profile, "--"] if profile and not rank else []
-            children.start(f"rank-{rank}", [*sampler, *command], environment | {"RANK": str(rank)})
+            children.start(f"rank-{rank}", command, environment | {"RANK": str(rank)})
         children.running["rank-0"].wait(1800)
         print(f"{load.ranks} ranks, {'shares' if load.shares else 'whole batches'}, prompts of {load.prompt_tokens:,}")
         log = children.log("pools").read_text() + children.log("rank-0").read_text()
@@ -167,13 +166,12 @@ def main() -> None:
     loads = [Load(2000, True, 8), Load(8000, True, 8), Load(2000, False, 8)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", type=json.loads, help='one load, as in {"prompt_tokens": 2000, "shares": ...}')
-    parser.add_argument("--profile", metavar="FILE", help="for py-spy's samples of rank 0")
     parser.add_argument("--serve", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     restart_tuned()
     if not arguments.serve:
         for load in [Load(**arguments.only)] if arguments.only else loads:
-            measure(load, arguments.profile)
+            measure(load)
         return
     settings, url, folder = arguments.serve
     address = BusAddress(url, "bench", Credentials.from_environment())

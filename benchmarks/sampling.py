@@ -17,8 +17,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import MODEL, ROOT, restart_tuned
-from engine_vs_peers import VLLM
+from common import MODEL, ROOT, VLLM, restart_tuned
 
 from instar_protocol import messages
 from instar_protocol.codec import encode

@@ -1,0 +1,84 @@
+"""Profiles the benchmarks' own side with py-spy, and writes a summary of each into benchmarks/profiles/.
+
+Sampling slows a program, so these runs are apart from the timed ones. A sample counts for the innermost of Instar's
+functions in its stack, and for the frame that was running, which may be a library's.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from common import ADDITION, ROOT, restart_tuned
+
+FOLDER = Path(__file__).with_name("profiles")
+SAMPLES_PER_SECOND = 25
+SMALLEST_PROCESS = 0.05  # as a share of all samples
+SMALLEST_LINE = 0.01  # as a share of its process's
+COMMANDS = {
+    "addition": ["-m", "instar_services", "run", ADDITION, "data.eval=", "train.steps=12", "run.dir={scratch}/run"],
+    "tools": ["benchmarks/tools_vs_plain.py", "--steps", "2", "--plain-steps", "0"],
+    "long_episodes": ["benchmarks/long_episodes.py", "--way", "One tree", "{scratch}/gradient"],
+    "engine": ["benchmarks/engine_vs_peers.py", "0"],
+    "push": ["benchmarks/push.py"],
+    "rank_0": ["benchmarks/rank_0.py", "--only", json.dumps({"prompt_tokens": 2000, "shares": True, "ranks": 2})],
+}
+
+
+def record(name: str) -> list[str]:
+    """Returns py-spy's lines, each a stack and its count."""
+    with tempfile.TemporaryDirectory() as scratch:
+        samples = Path(scratch, "samples")
+        arguments = [str(word).replace("{scratch}", scratch) for word in COMMANDS[name]]
+        sampler = [Path(sys.executable).with_name("py-spy"), "record", "--subprocesses", "--nonblocking"]
+        sampler += ["--rate", str(SAMPLES_PER_SECOND), "--format", "raw", "--function", "--output", samples]
+        subprocess.run([*sampler, "--", sys.executable, *arguments], cwd=ROOT, stdout=subprocess.DEVNULL, timeout=1800)
+        return samples.read_text().splitlines()
+
+
+def place_of(frames: list[str]) -> str:
+    if any("<frozen importlib" in frame for frame in frames):
+        return "imports"
+    frames = [re.sub(r":\d+\)$", ")", frame) for frame in frames]
+    ours = [frame for frame in frames if "(instar" in frame]
+    return " > ".join(dict.fromkeys([*ours[-1:], frames[-1]]))
+
+
+def summarize(lines: list[str]) -> str:
+    processes = defaultdict(Counter)
+    for line in lines:
+        stack, count = line.rsplit(" ", 1)
+        _, _, number, frames = re.fullmatch(r'(.*;)?(process (\d+):".*?");?(.*)', stack).groups()
+        if frames:
+            processes[number][place_of(frames.split(";"))] += int(count)
+
+    total = sum(places.total() for places in processes.values())
+    text = ""
+    for places in sorted(processes.values(), key=Counter.total, reverse=True):
+        own = places.total()
+        if own >= SMALLEST_PROCESS * total:
+            text += f"A process with {own / total:.0%} of the samples, {own / SAMPLES_PER_SECOND:.0f} s\n"
+            shares = [(place, count / own) for place, count in places.most_common()]
+            text += "".join(f"{share:6.1%}  {place}\n" for place, share in shares if share >= SMALLEST_LINE)
+            text += "\n"
+    return text.rstrip() + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=COMMANDS)
+    arguments = parser.parse_args()
+    restart_tuned()
+    FOLDER.mkdir(exist_ok=True)
+    for name in [arguments.only] if arguments.only else COMMANDS:
+        summary = summarize(record(name))
+        (FOLDER / f"{name}.txt").write_text(summary)
+        print(f"{name}\n\n{summary}")
+
+
+if __name__ == "__main__":
+    main()

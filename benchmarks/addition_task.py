@@ -1,5 +1,6 @@
 """The addition task's settings and its held-out reward, for both sides of addition_vs_trl.py."""
 
+import gc
 import runpy
 import statistics
 
@@ -19,6 +20,7 @@ def held_out_reward(model, tokenizer) -> float:
     from instar.engines.builtin.engine import BuiltinEngine
     from instar.models.loading import load_model
 
+    gc.collect()  # the last call's model, which is part of a cycle
     plain = load_model(CONFIG.model.name, model.dtype, model.device)  # TRL patches its model's forward
     plain.load_state_dict(model.state_dict())
     engine = BuiltinEngine(plain, tokenizer)

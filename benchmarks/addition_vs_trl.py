@@ -3,7 +3,7 @@
 All read examples/addition/addition.toml, so model, precision, prompts, batch and lengths are the same. TRL is measured
 on its own and with vLLM, each with the fastest of its candidate settings. The clock starts with the process, and leaves
 evaluation out: TRL's stops for it, and Instar's weights are rebuilt from the recorded batches after the run. TRL ends
-once it has the reward: it pads each batch to its longest reply, so its steps do not get shorter.
+once it has the reward. Instar's later steps are shorter, so the steps that all have run are also compared on their own.
 """
 
 import argparse
@@ -28,10 +28,11 @@ from instar_services.config import load_config
 
 WHOLE = {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1}
 IN_FOUR = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4}
+CONTINUOUS = {"use_transformers_continuous_batching": True}
 WITH_VLLM = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 128}
 NO_CORRECTION = {"vllm_importance_sampling_correction": False}  # which saves a forward pass
 PEERS = {
-    "TRL": [WHOLE, IN_FOUR, WHOLE | {"cache_implementation": "static"}],
+    "TRL": [WHOLE, IN_FOUR, WHOLE | {"cache_implementation": "static"}, IN_FOUR | CONTINUOUS],
     "TRL with vLLM": [WHOLE | WITH_VLLM | NO_CORRECTION, IN_FOUR | WITH_VLLM | NO_CORRECTION],
 }
 TRIAL_STEPS = 2
@@ -100,15 +101,17 @@ def matmul_rate() -> float:
     return 2 * 2048**3 / min(map(statistics.median, timings))
 
 
-def summarize(name: str, result: dict) -> tuple[float, float]:
+def summarize(name: str, result: dict, common_steps: int) -> tuple[float, float, float]:
     seconds, step = result["seconds"], result["goal_step"]
     median, to_goal = statistics.median(seconds), result["start"] + sum(seconds[:step]) if step else math.inf
+    early = statistics.median(seconds[:common_steps])
     print(
         f"{name}: start {result['start']:.1f} s, median step {median:.2f} s, mean {statistics.fmean(seconds):.2f} s, "
+        f"median of the first {common_steps} {early:.2f} s, "
         f"reward {GOAL} at step {step}, after {to_goal:.0f} s. Held out, each {EVAL_EVERY} steps:",
         *(f"{reward:.2f}" for reward in result["held_out"]),
     )
-    return median, to_goal
+    return median, early, to_goal
 
 
 def main() -> None:
@@ -121,19 +124,23 @@ def main() -> None:
     best = {peer: fastest_settings(peer, {"bf16": arguments.dtype == "bfloat16"}) for peer in PEERS}
     borrowed = measure_trl(best["TRL"] | {"max_steps": TRIAL_STEPS, "borrows_kernels": True})["seconds"][-1]
     print(f"TRL's trial with Instar's linear layers patched in, which is no setting of TRL's: {borrowed:.1f} s")
+    compiled = measure_trl(best["TRL with vLLM"] | {"max_steps": TRIAL_STEPS, "compiles_vllm": True})
+    print(f"The trial with vLLM compiled: {compiled['seconds'][-1]:.1f} s, after a start of {compiled['start']:.0f} s")
     checked = best["TRL with vLLM"] | {"max_steps": TRIAL_STEPS, "vllm_importance_sampling_correction": True}
     print(f"After an update, vLLM's log-probs differ from TRL's by {measure_trl(checked)['gaps'][-1]:.1g}")
 
     figures = {name: [] for name in [*PEERS, "Instar"]}
     for seed in range(arguments.seeds):
+        results = {}
         for peer, settings in best.items():
-            result = measure_trl(settings | {"max_steps": arguments.steps, "seed": seed}, to_goal=True)
-            figures[peer].append(summarize(f"{peer}, seed {seed}", result))
+            results[peer] = measure_trl(settings | {"max_steps": arguments.steps, "seed": seed}, to_goal=True)
         with tempfile.TemporaryDirectory() as scratch:
-            result = measure_instar(seed, arguments.steps, arguments.dtype, Path(scratch, "run"))
-        figures["Instar"].append(summarize(f"Instar, seed {seed}", result))
+            results["Instar"] = measure_instar(seed, arguments.steps, arguments.dtype, Path(scratch, "run"))
+        common_steps = min(len(result["seconds"]) for result in results.values())
+        for name, result in results.items():
+            figures[name].append(summarize(f"{name}, seed {seed}", result, common_steps))
 
-    for index, what in enumerate(["Median step", f"Time to reward {GOAL}"]):
+    for index, what in enumerate(["Median step", "Median of the steps that all have run", f"Time to reward {GOAL}"]):
         medians = {name: statistics.median(each[index] for each in seeds) for name, seeds in figures.items()}
         own = medians.pop("Instar")
         for peer, theirs in medians.items():

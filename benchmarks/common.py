@@ -34,6 +34,12 @@ def restart_tuned() -> None:
         os.execve(sys.executable, sys.orig_argv, wanted | os.environ)
 
 
+def returning_freed_memory(least_bytes: int) -> dict[str, str]:
+    """The environment for a process that gives freed blocks of this size back at once."""
+    untuned = {name: value for name, value in os.environ.items() if name not in ALLOCATOR}
+    return untuned | {"MALLOC_MMAP_THRESHOLD_": str(least_bytes)}
+
+
 def scrape(url: str) -> dict[str, float]:
     """By name, summed over labels."""
     totals: dict[str, float] = {}

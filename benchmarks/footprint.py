@@ -1,7 +1,6 @@
 """The time from launch to first step, the CPU that idle services use, and the trainer's memory as batches grow."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-from common import ROOT, live_services
+from common import ROOT, live_services, returning_freed_memory
 
 import instar
 from instar.algorithms import token_mean
@@ -90,7 +89,7 @@ def main() -> None:
         print(f"Launch to first step: {statistics.median(seconds):.1f} s, of", *(f"{each:.1f}" for each in seconds))
         shares = idle_shares(Path(scratch, "0"))
         print("Idle, as shares of a core:", ", ".join(f"{name} {share:.1%}" for name, share in sorted(shares.items())))
-    exact = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that freed memory does not count
+    exact = returning_freed_memory(2**16)  # so that freed memory does not count
     for batch in BATCHES:
         peak = subprocess.check_output([sys.executable, __file__, json.dumps(batch)], env=exact, text=True)
         print(

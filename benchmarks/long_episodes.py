@@ -6,7 +6,6 @@ Each way runs in a process of its own, for its peak memory.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-from common import MODEL, ROOT
+from common import MODEL, ROOT, returning_freed_memory
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import instar
@@ -71,7 +70,7 @@ def main() -> None:
         print(json.dumps(update(way, arguments.layers, gradient_file)))
         return
 
-    exact = os.environ | {"MALLOC_MMAP_THRESHOLD_": "8388608"}  # so that freed activations do not count
+    exact = returning_freed_memory(2**23)  # so that freed activations do not count
     with tempfile.TemporaryDirectory() as scratch:
         gradient_file = str(Path(scratch, "gradient"))
         tree = None

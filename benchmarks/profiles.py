@@ -7,6 +7,7 @@ functions in its stack, and for the frame that was running, which may be a libra
 import argparse
 import json
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -36,7 +37,11 @@ def record(name: str) -> list[str]:
         arguments = [str(word).replace("{scratch}", scratch) for word in COMMANDS[name]]
         sampler = [Path(sys.executable).with_name("py-spy"), "record", "--subprocesses", "--nonblocking"]
         sampler += ["--rate", str(SAMPLES_PER_SECOND), "--format", "raw", "--function", "--output", samples]
-        subprocess.run([*sampler, "--", sys.executable, *arguments], cwd=ROOT, stdout=subprocess.DEVNULL, timeout=1800)
+        # py-spy does not pass on its command's exit status.
+        script = f"{shlex.join([sys.executable, *arguments])} && touch {shlex.quote(scratch)}/done"
+        subprocess.run([*sampler, "--", "sh", "-c", script], cwd=ROOT, stdout=subprocess.DEVNULL, timeout=1800)
+        if not Path(scratch, "done").exists():
+            sys.exit(f"the benchmark {name} failed")
         return samples.read_text().splitlines()
 
 

@@ -11,7 +11,7 @@ import instar
 
 
 def train(settings: dict, to_goal: bool, launched: float, folder: str) -> dict:
-    """`settings` are arguments of `GRPOConfig`, and "borrows_kernels" for Instar's linear layers."""
+    """`settings` are arguments of `GRPOConfig`, and two of ours: "borrows_kernels" and "compiles_vllm"."""
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -20,6 +20,7 @@ def train(settings: dict, to_goal: bool, launched: float, folder: str) -> dict:
     rows = [{"prompt": [{"role": "user", "content": prompt.content}], "label": prompt.label} for prompt in prompts]
     result = {"seconds": [], "start": 0.0, "goal_step": None, "held_out": [], "gaps": []}
     borrows_kernels = settings.pop("borrows_kernels", False)
+    compiles_vllm = settings.pop("compiles_vllm", False)
 
     def reward(completions, label, **_) -> list[float]:
         return [float(is_correct(c[0]["content"], answer)) for c, answer in zip(completions, label, strict=True)]
@@ -62,7 +63,7 @@ def train(settings: dict, to_goal: bool, launched: float, folder: str) -> dict:
     )
     assert arguments.generation_batch_size == CONFIG.rollout.groups_per_step * CONFIG.rollout.samples_per_prompt
     if arguments.use_vllm:
-        adapt_to_vllm_on_cpu("bfloat16" if arguments.bf16 else "float32", folder)
+        adapt_to_vllm_on_cpu("bfloat16" if arguments.bf16 else "float32", compiles_vllm, folder)
     trainer = GRPOTrainer(CONFIG.model.name, reward, arguments, Dataset.from_list(rows), callbacks=[Clock()])
     if borrows_kernels:
         from instar.models.linear import speed_up_linear_layers
@@ -72,7 +73,7 @@ def train(settings: dict, to_goal: bool, launched: float, folder: str) -> dict:
     return result
 
 
-def adapt_to_vllm_on_cpu(dtype: str, folder: str) -> None:
+def adapt_to_vllm_on_cpu(dtype: str, compiles: bool, folder: str) -> None:
     """TRL writes into vLLM's weights, which on a CPU are packed away. So this reloads them, as vLLM provides for."""
     from functools import partial
 
@@ -91,8 +92,8 @@ def adapt_to_vllm_on_cpu(dtype: str, folder: str) -> None:
     # With a group at hand, vLLM opens no port for its own.
     torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=0, world_size=1)
     vllm_generation.VLLMGeneration.sync_weights = sync_weights
-    # TRL has no setting for either. Compiling would add more to the start than it takes from all steps together.
-    vllm_generation.LLM = partial(vllm_generation.LLM, dtype=dtype, enforce_eager=True)
+    # TRL has no setting for either.
+    vllm_generation.LLM = partial(vllm_generation.LLM, dtype=dtype, enforce_eager=not compiles)
 
 
 if __name__ == "__main__":

@@ -32,11 +32,12 @@ def speed_up_linear_layers(model: torch.nn.Module, device: torch.device) -> None
             layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
 
 
-def layers_to_pack(model: torch.nn.Module, device: torch.device) -> list[torch.nn.Linear]:
-    """Returns the layers that `pack_linear_layers` should be given. Their weights will be in memory twice."""
-    if device.type != "cpu" or not _USABLE:
+def layers_to_pack(model: torch.nn.Module) -> list[torch.nn.Linear]:
+    """Returns those of the sped-up layers that `pack_linear_layers` should get. They will be in memory twice."""
+    if not _USABLE:
         return []
-    layers = [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
+    ours = (_forward, _packed_forward)
+    layers: list[Any] = [layer for layer in model.modules() if getattr(layer.forward, "func", None) in ours]
     layers = [layer for layer in layers if layer.weight.dtype == torch.float32 and layer.weight.numel() >= _MIN_WEIGHTS]
     return layers if sum(layer.weight.nbytes for layer in layers) <= _MOST_PACKED_BYTES else []
 
@@ -75,7 +76,8 @@ def _forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
 def _packed_forward(layer: torch.nn.Linear, packed: torch.Tensor, inputs: torch.Tensor) -> Any:
     if not (torch.is_inference_mode_enabled() and inputs.numel()):
         return _forward(layer, inputs)
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, packed, layer.bias, "none", [], "")
+    bias = None if layer.bias is None else layer.bias.contiguous()  # the kernel would ignore its strides
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, packed, bias, "none", [], "")
 
 
 def _float32_product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

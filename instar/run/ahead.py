@@ -12,6 +12,7 @@ _EASING = 0.04  # the fall where more tasks are of no use
 _CAREFUL_RISE = 0.01  # once some tokens are about to go stale
 _STALE_FALL = 0.1
 _CEILING_RISE = 0.004  # at each change
+_CEILING_RECOVERY = 0.05  # in its place while no token is half as old as allowed, as after a passing delay
 _MAX_STALE_SHARE = 0.01  # of the sampled tokens. A few very long replies go stale whatever `ahead` is.
 _LEAST_WAITING_SHARE = 0.02  # of the trainer's time. With less, more groups would only wait for it.
 _LEAST_SECONDS = 3.0  # of steps between two changes. Engines report once a second.
@@ -33,7 +34,8 @@ class AutoAhead:
         self._in_flight.append(1 + self.batches)
         if self._total("seconds") < _LEAST_SECONDS:
             return
-        self._ceiling *= 1 + _CEILING_RISE
+        is_far_from_stale = all(2 * step["max_lag"] <= self._max_lag for step in self._steps)
+        self._ceiling *= 1 + (_CEILING_RECOVERY if is_far_from_stale else _CEILING_RISE)
         if self._total("stale_tokens") > _MAX_STALE_SHARE * self._total("sampled_tokens"):
             # Those tokens aged through all the latest steps, so this step's value alone is not to blame.
             self._ceiling = min(self._ceiling, max(1, (1 - _STALE_FALL) * fmean(self._in_flight)))

@@ -132,7 +132,8 @@ def _beside_the_model(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    torch.cuda.synchronize(device)
+    # It waits for streams, since waiting for the whole device is an error while the model records a CUDA graph.
+    torch.cuda.current_stream(device).synchronize()
     with torch.cuda.stream(_side_stream(device)):
         yield
-    torch.cuda.synchronize(device)
+    _side_stream(device).synchronize()

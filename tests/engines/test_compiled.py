@@ -54,10 +54,14 @@ async def test_one_program_decodes_in_few_shapes_and_follows_a_push(family, prog
     assert all(size.bit_count() == 1 for shape in shapes for size in shape)
 
 
-async def test_a_mixture_of_experts_runs_uncompiled_and_says_so(programs, caplog):
-    engine = BuiltinEngine(tiny_model("qwen3_moe"), tiny_tokenizer(), compiles=True)
+DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+
+
+@pytest.mark.parametrize(("family", "settings"), [("qwen3_moe", {}), ("llama", DYNAMIC_ROPE)])
+async def test_a_model_that_branches_on_values_runs_uncompiled_and_says_so(family, settings, programs, caplog):
+    engine = BuiltinEngine(tiny_model(family, **settings), tiny_tokenizer(), compiles=True)
     engine.version = 0
-    await check_requests_of_many_lengths(engine, tiny_model("qwen3_moe"))
+    await check_requests_of_many_lengths(engine, tiny_model(family, **settings))
     assert not programs and "engine.compile is left out" in caplog.text
 
 

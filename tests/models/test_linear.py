@@ -66,6 +66,19 @@ def test_a_policy_has_the_gradients_of_plain_transformers(length, settings, monk
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[:3])
+def test_a_packed_layer_takes_any_strides(layout):
+    layer = torch.nn.Linear(33, 17)
+    layer.weight.data = layout(layer.weight.data)
+    layer.bias.data = layout(layer.bias.data[None])[0]
+    inputs = layout(torch.randn(2, 5, 33))
+    expected = layer(inputs)
+    linear.speed_up_linear_layers(layer, torch.device("cpu"))
+    linear.pack_linear_layers(linear.layers_to_pack(layer))
+    with torch.inference_mode():
+        torch.testing.assert_close(layer(inputs), expected)
+
+
 async def test_an_engine_has_the_logprobs_of_plain_transformers_before_and_after_a_push():
     engine = BuiltinEngine(tiny_model(attention_bias=True), tiny_tokenizer())
     assert bool(engine._packed_layers) == linear._USABLE

@@ -35,7 +35,7 @@ def test_it_settles_just_where_the_engines_are_full(needed):
 
 def test_it_does_not_pass_max_lag_or_let_tokens_go_stale():
     assert settled(lambda _: {"engine_occupancy": 0.1}, max_lag=3) == 3
-    assert 1 < settled(lambda batches: {"engine_occupancy": 0.9, "stale_tokens": 9 * (batches > 2)}) < 2.8
+    assert 1 < settled(lambda batches: {"engine_occupancy": 0.9, "stale_tokens": 9 * (batches > 2), "max_lag": 8}) < 2.8
 
 
 def stale_shares(max_lag, steps=120, groups=64, update_seconds=5):
@@ -69,6 +69,16 @@ def stale_shares(max_lag, steps=120, groups=64, update_seconds=5):
 def test_engines_that_never_fill_do_not_make_it_swing_into_stale_tokens(max_lag):
     shares, batches = stale_shares(max_lag)
     assert statistics.fmean(shares) < 0.01 and max(shares) < 0.25 and batches > max_lag / 5
+
+
+def test_a_passing_delay_does_not_keep_the_engines_empty_for_long():
+    auto = AutoAhead(max_lag=8)
+    for number in range(25):
+        occupancy = min(1, (1 + auto.batches) / 4)
+        step = {"seconds": 60, "wait_seconds": 20, "sampled_tokens": 100, "engine_occupancy": occupancy}
+        delayed = number == 1
+        auto.note_step(step | {"stale_tokens": 5 * delayed, "max_lag": 9 if delayed else round(auto.batches)})
+    assert occupancy > 0.95
 
 
 def test_it_does_not_add_lag_behind_a_trainer_that_never_waits():

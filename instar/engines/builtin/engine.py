@@ -173,14 +173,16 @@ class BuiltinEngine:
     def _speed_up(self, compiles: bool) -> None:
         """Compiles the decode steps if that is wanted and possible, and else chooses the linear layers' kernels."""
         model = self._model
-        if compiles and isinstance(self._forward, SharedForward) and not expert_blocks(model):
+        # Experts, and a RoPE that changes with the length, make the program depend on its inputs' values.
+        is_static = not expert_blocks(model) and longest_sequence(model.config) is None
+        if compiles and is_static and isinstance(self._forward, SharedForward):
             log.info("compiling the decode steps, which can take minutes")
             self._forward.compile()
             return
         if compiles:
-            log.warning("engine.compile is left out for %s: it needs a dense model with trees", type(model).__name__)
+            log.warning("engine.compile is left out: it needs a dense model with prefix trees and a fixed RoPE")
         speed_up_linear_layers(model, model.device)
-        self._packed_layers = layers_to_pack(model, model.device)
+        self._packed_layers = layers_to_pack(model)
         pack_linear_layers(self._packed_layers)
 
     def _write(self, pieces: Pieces) -> None:

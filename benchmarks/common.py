@@ -1,9 +1,11 @@
 """What the benchmarks share: the model, the process settings, and a look at a live service."""
 
 import asyncio
+import contextlib
 import os
 import sys
 import urllib.request
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +40,22 @@ def returning_freed_memory(least_bytes: int) -> dict[str, str]:
     """The environment for a process that gives freed blocks of this size back at once."""
     untuned = {name: value for name, value in os.environ.items() if name not in ALLOCATOR}
     return untuned | {"MALLOC_MMAP_THRESHOLD_": str(least_bytes)}
+
+
+@contextlib.contextmanager
+def profiling_operators():
+    """If PROFILE_FILE is set, as by profiles.py, writes there which of torch's operators took the block's time."""
+    if not (path := os.environ.get("PROFILE_FILE")):
+        yield
+        return
+    import torch
+
+    with torch.profiler.profile() as profile:
+        yield
+    seconds = Counter({event.key: event.self_cpu_time_total / 1e6 for event in profile.key_averages()})
+    total = seconds.total()
+    lines = [f"{own / total:6.1%}  {name}\n" for name, own in seconds.most_common() if own >= total / 100]
+    Path(path).write_text(f"An update with {total:.0f} s in torch's operators\n{''.join(lines)}")
 
 
 def scrape(url: str) -> dict[str, float]:

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-from common import MODEL, ROOT, returning_freed_memory
+from common import MODEL, ROOT, profiling_operators, returning_freed_memory
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import instar
@@ -51,9 +51,10 @@ def update(way: str, layers: int, gradient_file: str) -> dict[str, float]:
     resting = psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     started = time.monotonic()
-    for call in range(EPISODES // together):
-        for micro_batch in policy.pack(batch, torch.arange(EPISODES) // together == call, max_tokens=budget):
-            (advantages[micro_batch.episode_ids] * policy.logprobs(micro_batch)).sum().backward()
+    with profiling_operators():
+        for call in range(EPISODES // together):
+            for micro_batch in policy.pack(batch, torch.arange(EPISODES) // together == call, max_tokens=budget):
+                (advantages[micro_batch.episode_ids] * policy.logprobs(micro_batch)).sum().backward()
     seconds = time.monotonic() - started
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 2**10
     torch.save(torch.cat([parameter.grad.flatten() for parameter in policy.parameters()]), gradient_file)

@@ -1,11 +1,13 @@
-"""Profiles the benchmarks' own side with py-spy, and writes a summary of each into benchmarks/profiles/.
+"""Profiles Instar's side of the benchmarks, and writes a summary of each into benchmarks/profiles/.
 
-Sampling slows a program, so these runs are apart from the timed ones. A sample counts for the innermost of Instar's
-functions in its stack, and for the frame that was running, which may be a library's.
+Profiling slows a program, so these runs are apart from the timed ones. An update is profiled by torch's operators, and
+the rest with py-spy. A sample counts for the innermost of Instar's functions in its stack, and for the frame that was
+running. py-spy stops no process and drops a sample whose stack changes, so short Python calls get too small a share.
 """
 
 import argparse
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -20,10 +22,12 @@ FOLDER = Path(__file__).with_name("profiles")
 SAMPLES_PER_SECOND = 25
 SMALLEST_PROCESS = 0.05  # as a share of all samples
 SMALLEST_LINE = 0.01  # as a share of its process's
+UPDATES = {
+    "tools": ["benchmarks/tools_vs_plain.py", "--steps", "1", "--plain-steps", "0"],
+    "long_episodes": ["benchmarks/long_episodes.py", "--way", "One tree", os.devnull],
+}
 COMMANDS = {
     "addition": ["-m", "instar_services", "run", ADDITION, "data.eval=", "train.steps=12", "run.dir={scratch}/run"],
-    "tools": ["benchmarks/tools_vs_plain.py", "--steps", "2", "--plain-steps", "0"],
-    "long_episodes": ["benchmarks/long_episodes.py", "--way", "One tree", "{scratch}/gradient"],
     "engine": ["benchmarks/engine_vs_peers.py", "0"],
     "push": ["benchmarks/push.py"],
     "rank_0": ["benchmarks/rank_0.py", "--only", json.dumps({"prompt_tokens": 2000, "shares": True, "ranks": 2})],
@@ -75,14 +79,18 @@ def summarize(lines: list[str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=COMMANDS)
+    parser.add_argument("--only", choices=UPDATES | COMMANDS)
     arguments = parser.parse_args()
     restart_tuned()
     FOLDER.mkdir(exist_ok=True)
-    for name in [arguments.only] if arguments.only else COMMANDS:
-        summary = summarize(record(name))
-        (FOLDER / f"{name}.txt").write_text(summary)
-        print(f"{name}\n\n{summary}")
+    for name in [arguments.only] if arguments.only else UPDATES | COMMANDS:
+        path = FOLDER / f"{name}.txt"
+        if name in UPDATES:
+            environment = os.environ | {"PROFILE_FILE": str(path)}
+            subprocess.check_output([sys.executable, *UPDATES[name]], cwd=ROOT, env=environment, timeout=1800)
+        else:
+            path.write_text(summarize(record(name)))
+        print(f"{name}\n\n{path.read_text()}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from common import MODEL, distinct_prefixes, live_services, restart_tuned, scrape
+from common import MODEL, distinct_prefixes, live_services, profiling_operators, restart_tuned, scrape
 
 import instar
 from instar.agents import Env, Result, StepEnvRunner
@@ -139,7 +139,8 @@ def measure_instar(rows: list[dict], steps: int, folder: Path) -> float:
         for batch in run.batches(iter(rows), groups=GROUPS, samples=SAMPLES, ahead=0, steps=steps, sampling=sampling):
             computed, sampled_at = scrape(engine)["computed_tokens_total"] - before, time.monotonic()
             assert [len(episode.turns) for episode in batch.episodes] == [TURNS] * GROUPS * SAMPLES
-            learner.learn(batch)
+            with profiling_operators():
+                learner.learn(batch)
             run.publish(learner.policy)
             seconds.append(time.monotonic() - started)
             print(

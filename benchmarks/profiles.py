@@ -61,7 +61,7 @@ def summarize(lines: list[str]) -> str:
     processes = defaultdict(Counter)
     for line in lines:
         stack, count = line.rsplit(" ", 1)
-        _, _, number, frames = re.fullmatch(r'(.*;)?(process (\d+):".*?");?(.*)', stack).groups()
+        number, frames = re.fullmatch(r'.*process (\d+):".*";?(.*)', stack).groups()
         if frames:
             processes[number][place_of(frames.split(";"))] += int(count)
 

@@ -1,5 +1,6 @@
 PYTHON ?= python3
-TEST_WORKERS ?= 2
+# More than a small machine has cores, since many tests wait on timers.
+TEST_WORKERS ?= 4
 VENV := .venv
 BIN := $(VENV)/bin
 

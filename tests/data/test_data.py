@@ -174,7 +174,7 @@ def test_an_iterable_may_hold_strings_chats_and_numpy_values():
         ("a.csv", b"prompt\n\nprompt,label\na,1", "line 1: this line or the next"),
         ("a.tsv", b'prompt\tlabel\n"To be\t1\nnot to be"\t2', "line 2: a quote may or may not"),
         ("a.json", b'{"prompt": "Solve these", "data": [{"prompt": "a"}]}', "in 'data' and elsewhere"),
-        ("a.csv.gz", gzip.compress(b"prompt\na")[:-9], "ended before"),
+        ("a.csv.gz", gzip.compress(b"prompt\na", mtime=0)[:-9], "ended before"),
         ("a.xlsx", b"PK\x03\x04", "save its table as CSV"),
         ("a.parquet", b"prompt\na", "as Parquet"),
     ],

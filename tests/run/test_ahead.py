@@ -35,7 +35,7 @@ def test_it_settles_just_where_the_engines_are_full(needed):
 
 def test_it_does_not_pass_max_lag_or_let_tokens_go_stale():
     assert settled(lambda _: {"engine_occupancy": 0.1}, max_lag=3) == 3
-    assert 1 < settled(lambda batches: {"engine_occupancy": 0.9, "stale_tokens": 9 * (batches > 2), "max_lag": 8}) < 2.8
+    assert 1 < settled(lambda batches: {"engine_occupancy": 0.9, "stale_tokens": 9 * (batches > 2)}) < 2.8
 
 
 def stale_shares(max_lag, steps=120, groups=64, update_seconds=5):
